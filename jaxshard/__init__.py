@@ -1,0 +1,71 @@
+"""jaxshard feeds JAX training from tars, Parquet, ArrayRecord and TFDS, in place.
+
+What is trained on is a pure function of the data, the seed and one integer, the position.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxshard import analysis, checkpoint, image, shuffle
+    from jaxshard._errors import Error
+    from jaxshard._loader.loader import Loader
+    from jaxshard._mixture import Mixture
+    from jaxshard._packing import Packed
+    from jaxshard._sampler import IndexSampler
+    from jaxshard._sources.array import ArraySource
+    from jaxshard._sources.array_record import ArrayRecordSource
+    from jaxshard._sources.opening import open
+    from jaxshard._sources.parquet.source import ParquetSource
+    from jaxshard._sources.tar.source import TarSource
+    from jaxshard._sources.tfds import TfdsSource
+    from jaxshard._transforms.decode import Decode
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArrayRecordSource",
+    "ArraySource",
+    "Decode",
+    "Error",
+    "IndexSampler",
+    "Loader",
+    "Mixture",
+    "Packed",
+    "ParquetSource",
+    "TarSource",
+    "TfdsSource",
+    "analysis",
+    "checkpoint",
+    "image",
+    "open",
+    "shuffle",
+]
+
+# Names load on first use, so that planning, worker processes and the command line do not wait for JAX and Grain.
+_HOMES = {
+    "ArrayRecordSource": "_sources.array_record",
+    "ArraySource": "_sources.array",
+    "Decode": "_transforms.decode",
+    "Error": "_errors",
+    "IndexSampler": "_sampler",
+    "Loader": "_loader.loader",
+    "Mixture": "_mixture",
+    "Packed": "_packing",
+    "ParquetSource": "_sources.parquet.source",
+    "TarSource": "_sources.tar.source",
+    "TfdsSource": "_sources.tfds",
+    "open": "_sources.opening",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxshard.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"jaxshard.{name}")
+    raise AttributeError(f"module 'jaxshard' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

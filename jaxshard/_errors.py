@@ -1,0 +1,65 @@
+"""Errors and warnings. Users catch `Error`; the subclasses exist for Python's protocols and for the loader."""
+
+import difflib
+import importlib
+import logging
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType, ModuleType
+
+log = logging.getLogger("jaxshard")
+
+
+class Error(Exception):
+    """The base of every error that jaxshard raises on purpose."""
+
+
+class OutOfRange(Error, IndexError):
+    """A record id, position or step that does not exist."""
+
+
+class Endless(Error, TypeError):
+    """`len` of something that never ends. `list` and progress bars expect a TypeError."""
+
+
+class StorageError(Error):
+    """Bytes could not be read. Never masked, since it can strike one replica alone."""
+
+
+class Advice(UserWarning):
+    """The run is correct, but shuffles worse or reads more than its owner probably expects."""
+
+
+def advise(message: str) -> None:
+    """Warns, pointing at the user's line."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("jaxshard."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, Advice, stacklevel=level)
+
+
+def unknown(kind: str, name: object, known: Iterable[object]) -> str:
+    """The message for a misspelt name, with the nearest right one."""
+    names = [str(k) for k in known]
+    by_lower = {n.lower(): n for n in names}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.5)
+    hint = f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+    listed = ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
+    return f"Unknown {kind} {name!r}.{hint} The choices are: {listed or 'none'}."
+
+
+def missing_extra(extra: str, purpose: str) -> Error:
+    return Error(
+        f"{purpose} needs jaxshard's {extra!r} extra. Run: pip install 'jaxshard[{extra}]' "
+        f"(or, in a clone: pip install '.[{extra}]')."
+    )
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports a module that an extra brings."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise missing_extra(extra, purpose) from error

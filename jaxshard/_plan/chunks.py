@@ -1,0 +1,120 @@
+"""A host's future, a *chunk* at a time: its rows of several steps, planned and gathered in one go."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxshard._plan.footprint import Footprint
+from jaxshard._plan.stream import Rows, Stream
+from jaxshard.shuffle._order import groups
+
+Key = tuple[int, int]  # A part and one of its stored blocks.
+
+_CHUNK_BYTES = 32 << 20
+_CHUNK_ROWS = 1 << 18
+_SINGLE_READS = 1 << 13  # Rows in a chunk of records that are read one by one.
+_TRANSFORMED_ROWS = 1 << 10
+_AHEAD_ROWS = 1 << 22
+_REMOTE_BLOCKS, _REMOTE_BYTES = 64, 256 << 20  # What it takes to hide an object store's latency.
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    steps: int
+    rows: Rows
+    stored_ids: np.ndarray  # By row.
+    blocks: dict[Key, np.ndarray]  # The rows that each cached block serves, in the order of first use.
+    kept: dict[int, set[int]]  # By part, the blocks worth keeping afterwards. A part that is absent keeps them all.
+
+
+@dataclasses.dataclass(frozen=True)
+class Pace:
+    chunk_steps: int
+    working: int  # Chunks being turned into batches.
+    ahead: int  # Chunks whose blocks are fetched and held, the working ones included.
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """One host's, or one worker process's, rows of a stream."""
+
+    stream: Stream
+    footprints: Sequence[Footprint]
+    rows: np.ndarray
+    memory: int
+
+    def open_blocks(self, part: int) -> np.ndarray:
+        """The stored blocks of a part that these rows need at once, in the middle of an epoch."""
+        footprint, order = self.footprints[part], self.stream.orders[part]
+        blocks = order.open_blocks(order.records // 2, self.stream.lanes_of(part, self.rows))
+        return footprint.used_blocks if blocks is None else np.unique(footprint.stored_block[blocks])
+
+    def pace(self, threads: int, transformed_bytes: int | None = None) -> Pace:
+        """How far to work ahead. `transformed_bytes` is the size of a row that per-record transforms make."""
+        most = float(_CHUNK_ROWS if transformed_bytes is None else _TRANSFORMED_ROWS)
+        most = min(most, _CHUNK_BYTES / max(transformed_bytes or 1, 1))
+        ahead_rows = 0.0
+        working = min(threads, 4) + 1
+        for part, footprint in enumerate(self.footprints):
+            records = self.stream.orders[part].records
+            most = min(most, _CHUNK_BYTES / max(footprint.record_bytes, 1))
+            if len(self.footprints) == 1:
+                most = min(most, records * len(self.rows) / self.stream.batch_size)
+            if not footprint.cached:
+                most = min(most, _SINGLE_READS)
+                continue
+            blocks = self.open_blocks(part)
+            block_rows = records / len(footprint.used_blocks)
+            block_bytes = max(float(footprint.memory_bytes[footprint.used_blocks].mean()), 1)
+            spare = max(self.memory / len(self.footprints) / block_bytes - len(blocks), 0)
+            # Gathering pays a fixed price for each open block, so take a good part of each, if memory has the room.
+            chunk_blocks = max(1, len(blocks) / 4)
+            if len(blocks) < len(footprint.used_blocks):
+                chunk_blocks = min(chunk_blocks, spare / (working + 1))
+            most = min(most, chunk_blocks * block_rows)
+            wanted = min(_REMOTE_BLOCKS, max(_REMOTE_BYTES / block_bytes, 4)) if footprint.remote else 0
+            ahead_rows += min(max(wanted, min(threads, 16)), spare) * block_rows
+        steps = min(max(int(most) // len(self.rows), 1), 256)
+        if transformed_bytes is not None:  # Every thread needs a few rows of its own to transform.
+            working = max(3, math.ceil(32 * threads / (steps * len(self.rows))) + 1)
+        return Pace(steps, working, working + max(1, math.ceil(min(ahead_rows, _AHEAD_ROWS) / steps / len(self.rows))))
+
+    def chunks(self, position: int, steps: int | None, chunk_steps: int) -> Iterator[Chunk]:
+        """The chunks of `steps` steps (None: for ever) from `position`."""
+        seen = [np.zeros(order.lanes, bool) for order in self.stream.orders]
+        while steps is None or steps > 0:
+            count = chunk_steps if steps is None else min(chunk_steps, steps)
+            rows = self.stream.rows(position, count, self.rows)
+            stored_ids, blocks = self._locate(rows, seen)
+            if count > 1 and sum(map(self.block_bytes, blocks)) > self.memory:
+                chunk_steps = count // 2
+                continue
+            position = self.stream.after(position, count)
+            yield Chunk(count, rows, stored_ids, blocks, self._kept(position, seen))
+            steps = None if steps is None else steps - count
+
+    def block_bytes(self, key: Key) -> int:
+        return int(self.footprints[key[0]].memory_bytes[key[1]])
+
+    def _locate(self, rows: Rows, seen: list[np.ndarray]) -> tuple[np.ndarray, dict[Key, np.ndarray]]:
+        stored_ids, places, blocks = np.empty_like(rows.ids), np.arange(len(rows)), []
+        for part, where in groups(rows.part):
+            footprint = self.footprints[part]
+            stored_ids[where] = footprint.stored_ids(rows.ids[where])
+            if footprint.cached:
+                seen[part][rows.lane[where]] = True
+                ours = places[where]
+                blocks += [((part, block), ours[of]) for block, of in groups(footprint.blocks_of(stored_ids[where]))]
+        return stored_ids, dict(sorted(blocks, key=lambda item: item[1][0]))
+
+    def _kept(self, position: int, seen: list[np.ndarray]) -> dict[int, set[int]]:
+        kept = {}
+        for part, cursor in enumerate(self.stream.cursors(position)):
+            footprint = self.footprints[part]
+            if footprint.cached and not footprint.scattered:
+                blocks = self.stream.orders[part].kept_blocks(cursor, np.flatnonzero(seen[part]))
+                if blocks is not None:
+                    kept[part] = set(footprint.stored_block[blocks].tolist())
+        return kept

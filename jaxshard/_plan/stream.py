@@ -1,0 +1,101 @@
+"""From steps and rows to records.
+
+A stream has one *part* for each source: one for a plain source, several for a mixture.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxshard._plan.blend import Blend
+from jaxshard.shuffle._order import Order, groups
+from jaxshard.shuffle._stratified import bit_reverse
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Some rows of consecutive steps, step after step."""
+
+    part: np.ndarray
+    ids: np.ndarray  # Within the part. Padding holds the id of the real record that it repeats.
+    epoch: np.ndarray  # The part's own.
+    lane: np.ndarray
+    real: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, where: slice | np.ndarray) -> "Rows":
+        return Rows(self.part[where], self.ids[where], self.epoch[where], self.lane[where], self.real[where])
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    orders: Sequence[Order]
+    batch_size: int
+    end: int | None  # The number of positions, if it is finite.
+    pad: bool = True
+    blend: Blend | None = None
+
+    def steps(self, position: int) -> int | None:
+        """How many steps are left from `position`."""
+        if self.end is None:
+            return None
+        left = max(self.end - position, 0)
+        return -(-left // self.batch_size) if self.pad else left // self.batch_size
+
+    def after(self, position: int, steps: int) -> int:
+        reached = position + steps * self.batch_size
+        return reached if self.end is None else max(position, min(reached, self.end))
+
+    def cursors(self, position: int) -> list[int]:
+        """Each part's own position."""
+        return self.blend.phase(position).cursors_at(position).tolist() if self.blend else [position]
+
+    def rows(self, position: int, steps: int, rows: np.ndarray) -> Rows:
+        """The given rows, ascending, of each of `steps` steps from `position`."""
+        seated = any(order.lanes > 1 for order in self.orders)
+        starts = np.arange(steps)[:, None] * self.batch_size
+        positions = (position + starts + (np.arange(self.batch_size) if seated else rows)).ravel()
+        real = np.ones(len(positions), bool)
+        if self.end is not None and positions[-1] >= self.end:
+            # Padding repeats the last record of the lane whose turn it is, so hosts stay on their lanes to the end.
+            real = positions < self.end
+            turn = 1 if self.blend else min(self.orders[0].lanes, self.end)
+            positions = np.where(real, positions, self.end - turn + (positions - self.end) % turn)
+
+        if self.blend:
+            part, cursor = self.blend.deal(positions)
+            epoch, lane, rank, seat = (np.empty_like(positions) for _ in range(4))
+            for number, where in groups(part):
+                epoch[where], lane[where], rank[where] = self.orders[number].deal(cursor[where])
+                seat[where] = self._shared_seats(self.orders[number], lane[where], rank[where])
+        else:
+            part = np.zeros(len(positions), np.uint8)
+            epoch, lane, rank = self.orders[0].deal(positions)
+            seat = self.orders[0].seats[lane]
+        if seated:
+            by_seat = np.argsort(seat.astype(np.uint16, copy=False).reshape(steps, -1), axis=1, kind="stable")
+            ours = (starts + (by_seat if len(rows) == self.batch_size else by_seat[:, rows])).ravel()
+            part, epoch, lane, rank, real = part[ours], epoch[ours], lane[ours], rank[ours], real[ours]
+
+        ids = np.empty(len(rank), np.int64)
+        for number, where in groups(part):
+            ids[where] = self.orders[number].ids(epoch[where], lane[where], rank[where])
+        return Rows(part, ids, epoch, lane, real)
+
+    def _shared_seats(self, order: Order, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        """Seats on the scale of the part with most lanes. A part with fewer spreads each lane over several seats."""
+        most = max(other.lanes for other in self.orders)
+        if order.lanes == most:
+            return order.seats[lane]
+        fraction = order.seats[lane].astype(np.int64) << 16 | bit_reverse(rank & 0xFFFF, 16)
+        return fraction * most // order.lanes >> 16
+
+    def lanes_of(self, part: int, rows: np.ndarray) -> np.ndarray:
+        """The lanes whose seats fall on the given rows, when the lanes share a batch evenly."""
+        order = self.orders[part]
+        seats = order.seats.astype(np.int64)
+        first, stop = seats * self.batch_size // order.lanes, -(-(seats + 1) * self.batch_size // order.lanes)
+        return np.flatnonzero(np.searchsorted(rows, stop) > np.searchsorted(rows, first))

@@ -1,0 +1,84 @@
+"""The order of `Buffer`, with no buffer to save.
+
+The slot of draw t is a hash of t, and the record that refills it is the lane's entry number size + t. So what a slot
+holds follows from the last draw that chose it, and a seek looks back only until it has seen every slot.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxshard._threads import Recent
+from jaxshard.shuffle import _keyed
+from jaxshard.shuffle._stretches import StretchOrder
+
+_SLAB = 1 << 16
+# By epoch and lane, at most one (draws, entries). Whoever pops it owns it, so threads need no lock.
+_Buffers = Recent[tuple[int, int], list[tuple[int, np.ndarray]]]
+
+
+class BufferOrder(StretchOrder):
+    def __init__(self, block_sizes: Any, seed: int, lanes: int, size: int, *, shuffle_blocks: bool) -> None:
+        super().__init__(block_sizes, seed, lanes, size, shuffle_blocks=shuffle_blocks)
+        # Planning runs a stretch ahead of the questions about open blocks, so each rolls its own buffers forward.
+        self._planned: _Buffers = Recent(2 * lanes)
+        self._watched: _Buffers = Recent(2 * lanes)
+
+    def _shape(self, lane: int) -> tuple[int, int]:
+        """A lane's slots, and its draws before the buffer drains."""
+        slots = min(self._size, int(self.lane_sizes[lane]))
+        return slots, int(self.lane_sizes[lane]) - slots
+
+    def _slots(self, epoch: int, lane: int, start: int, stop: int) -> np.ndarray:
+        return _keyed.below(_keyed.key("slots", self.seed, epoch, lane), np.arange(start, stop), self._shape(lane)[0])
+
+    def _entries(self, buffers: _Buffers, epoch: int, lane: int, draws: int) -> np.ndarray:
+        """Takes over the buffer: the entry in each slot after `draws` draws. Give it back through `_keep`."""
+        slots = self._shape(lane)[0]
+        try:
+            since, entries = buffers.get((epoch, lane), lambda _: []).pop()
+        except IndexError:
+            since, entries = 0, np.arange(slots)
+        if since > draws:
+            since, entries = 0, np.arange(slots)
+        stop, step = draws, min(max(8 * slots, 1024), _SLAB)
+        while stop > since:
+            start = max(stop - step, since)
+            np.maximum.at(entries, self._slots(epoch, lane, start, stop), np.arange(slots + start, slots + stop))
+            if start // slots != stop // slots and entries.min() >= slots + start:
+                break
+            stop = start
+        return entries
+
+    def _keep(self, buffers: _Buffers, epoch: int, lane: int, draws: int, entries: np.ndarray) -> None:
+        buffers.get((epoch, lane), lambda _: [])[:] = [(draws, entries)]
+
+    def _lane_ids(self, epoch: int, lane: int, start: int, stop: int) -> np.ndarray:
+        slots, draws = self._shape(lane)
+        first = min(start, draws)
+        entries = self._entries(self._planned, epoch, lane, first)
+        chosen = self._slots(epoch, lane, first, min(stop, draws))
+        emitted = entries[chosen]
+        order = np.argsort(chosen, kind="stable")
+        again = np.flatnonzero(chosen[order][1:] == chosen[order][:-1])
+        emitted[order[again + 1]] = slots + first + order[again]
+        np.maximum.at(entries, chosen, slots + first + np.arange(len(chosen)))
+        draining = np.arange(max(start, draws), max(stop, draws)) - draws
+        drained = entries[_keyed.permute(draining, slots, _keyed.key("drain", self.seed, epoch, lane))]
+        self._keep(self._planned, epoch, lane, first + len(chosen), entries)
+        return self.strip(epoch).ids(self.lane_starts[lane] + np.concatenate([emitted, drained]))
+
+    def _open_blocks(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        strip, blocks = self.strip(epoch), []
+        for number, reached in zip(lane.tolist(), rank.tolist(), strict=True):
+            draws = self._shape(number)[1]
+            entries = self._entries(self._watched, epoch, number, min(reached, draws))
+            pieces = strip.pieces(self.lane_starts[number] + np.sort(entries))
+            self._keep(self._watched, epoch, number, min(reached, draws), entries)
+            blocks.append(strip.blocks[pieces[np.diff(pieces, prepend=-1) > 0]])
+        return np.concatenate(blocks)
+
+    def seek_cost(self) -> int:
+        slots = self._shape(0)[0]
+        return self.lanes * (self._length + int(slots * math.log(slots + 1)) // 8)

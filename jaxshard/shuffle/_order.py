@@ -1,0 +1,109 @@
+"""What every order has in common: positions are dealt to lanes, and each lane is a sequence of records.
+
+A *rank* is a place in one lane's sequence in one epoch.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxshard import _arguments
+from jaxshard._errors import Error, OutOfRange
+from jaxshard.shuffle import _keyed
+
+MAX_BLOCK = 2**31  # Records in a block or a window; products of two such numbers fit in an int64.
+Dealt = tuple[np.ndarray, np.ndarray, np.ndarray]  # The epoch, lane and rank of some positions.
+
+
+def groups(labels: np.ndarray) -> Iterator[tuple[int, Any]]:
+    """Each distinct label, ascending, with an index of its places, ascending."""
+    if not len(labels):
+        return
+    least, most = int(labels.min()), int(labels.max())
+    if least == most:
+        yield least, slice(None)
+        return
+    small = (labels - least).astype(np.min_scalar_type(most - least))  # NumPy radix-sorts short integers.
+    order = np.argsort(small, kind="stable")
+    small = small[order]
+    cuts = [0, *(np.flatnonzero(small[1:] != small[:-1]) + 1).tolist()]
+    for start, stop, label in zip(cuts, [*cuts[1:], len(order)], small[cuts].tolist(), strict=True):
+        yield least + label, order[start:stop]
+
+
+class Order:
+    """A schedule applied to one data set and seed: call it with positions to get record ids."""
+
+    def __init__(self, block_sizes: Any, seed: int, lanes: int = 1) -> None:
+        self.block_sizes = _arguments.integers("block_sizes", block_sizes)
+        if self.block_sizes.ndim != 1 or (self.block_sizes < 0).any() or not self.block_sizes.any():
+            raise Error("block_sizes must be a list of record counts, with at least one record among them.")
+        self.records = int(self.block_sizes.sum())
+        self.seed = _arguments.seed(seed)
+        self.lanes = lanes
+        self.seats = np.arange(lanes, dtype=np.uint16)  # By lane.
+
+    @functools.cached_property
+    def lane_sizes(self) -> np.ndarray:
+        return (self.records - np.arange(self.lanes) + self.lanes - 1) // self.lanes
+
+    def __call__(self, positions: Any) -> np.ndarray:
+        positions = _arguments.integers("positions", positions)
+        if positions.size and positions.min() < 0:
+            raise OutOfRange(f"Positions count from 0, but {positions.min()} was asked for.")
+        return self.ids(*self.deal(positions.ravel())).reshape(positions.shape)
+
+    def deal(self, positions: np.ndarray) -> Dealt:
+        epoch = positions // self.records
+        within = positions - epoch * self.records
+        rank = within // self.lanes
+        return epoch, within - rank * self.lanes, rank
+
+    def ids(self, epoch: np.ndarray, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        out = np.empty(len(rank), np.int64)
+        for number, where in groups(epoch):
+            out[where] = self._epoch_ids(number, lane[where], rank[where])
+        return out
+
+    def _epoch_ids(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def open_blocks(self, position: int, lanes: np.ndarray) -> np.ndarray | None:
+        """The blocks that `lanes` are in the middle of at `position`, or None if any block may come next."""
+        epoch, within = divmod(position, self.records)
+        lanes = lanes[self.lane_sizes[lanes] > 0]
+        if not len(lanes):
+            return lanes
+        return self._open_blocks(epoch, lanes, np.minimum(within // self.lanes, self.lane_sizes[lanes] - 1))
+
+    def _open_blocks(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray | None:
+        return None
+
+    def kept_blocks(self, position: int, lanes: np.ndarray) -> np.ndarray | None:
+        """The blocks that a cache with room to spare should keep at `position`."""
+        return self.open_blocks(position, lanes)
+
+    def seek_cost(self) -> int:
+        """About how many positions could be planned in the time of one seek."""
+        return len(self.block_sizes) // 1000
+
+
+class GlobalOrder(Order):
+    def ids(self, epoch: np.ndarray, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        return _keyed.permute(rank, self.records, _keyed.hashed(_keyed.key("global", self.seed), epoch))
+
+
+class OwnOrder(Order):
+    """A user's function from positions to record ids, with its answers checked."""
+
+    def __init__(self, block_sizes: Any, seed: int, function: Callable[[np.ndarray], Any], name: str) -> None:
+        super().__init__(block_sizes, seed)
+        self._function, self._name = function, name
+
+    def ids(self, epoch: np.ndarray, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        ids = _arguments.integers(f"The record ids of {self._name}", self._function(epoch * self.records + rank))
+        if ids.shape != rank.shape or (ids.size and not 0 <= ids.min() <= ids.max() < self.records):
+            raise Error(f"The order of {self._name} must give one id from 0 to {self.records - 1:,} for each position.")
+        return ids

@@ -1,0 +1,93 @@
+"""The strip: every lane's blocks laid end to end, lane after lane, in one epoch's order.
+
+A *piece* is a block, or the part of one that falls in a lane. A *place* counts records along the strip. A lane keeps
+the same pieces in every epoch, so that a host's caches stay useful; only their order changes.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from jaxshard._errors import Error
+from jaxshard._threads import Recent
+from jaxshard.shuffle import _keyed
+from jaxshard.shuffle._order import MAX_BLOCK, Order
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges [start, start + count), one after another."""
+    return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Strip:
+    bounds: np.ndarray  # The place where each piece starts, and the end of the last.
+    first_ids: np.ndarray
+    blocks: np.ndarray
+
+    def pieces(self, places: Any) -> np.ndarray:
+        return np.searchsorted(self.bounds, places, "right") - 1
+
+    def ids(self, places: np.ndarray) -> np.ndarray:
+        piece = self.pieces(places)
+        return self.first_ids[piece] + (places - self.bounds[piece])
+
+    def blocks_between(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        first = self.pieces(starts)
+        return self.blocks[ranges(first, self.pieces(stops - 1) + 1 - first)]
+
+
+class StripOrder(Order):
+    """Lanes that read along the strip. By itself, with blocks unshuffled, this is `Sequential`."""
+
+    def __init__(self, block_sizes: Any, seed: int, lanes: int, *, shuffle_blocks: bool) -> None:
+        super().__init__(block_sizes, seed, lanes)
+        if self.block_sizes.max() > MAX_BLOCK:
+            raise Error(f"A block may hold at most {MAX_BLOCK:,} records, but one has {self.block_sizes.max():,}.")
+        self._shuffle_blocks = shuffle_blocks
+        self._strips: Recent[int, Strip] = Recent(2)
+
+    @functools.cached_property
+    def lane_starts(self) -> np.ndarray:
+        return np.cumsum(self.lane_sizes) - self.lane_sizes
+
+    def _dealing_order(self) -> np.ndarray:
+        """The order of the blocks before they are cut into lanes."""
+        blocks = np.arange(len(self.block_sizes))
+        if not self._shuffle_blocks:
+            return blocks
+        return np.argsort(_keyed.hashed(_keyed.key("deal", self.seed), blocks))
+
+    @functools.cached_property
+    def _unshuffled(self) -> Strip:
+        blocks = self._dealing_order()
+        first_ids = (np.cumsum(self.block_sizes) - self.block_sizes)[blocks]
+        starts = np.cumsum(self.block_sizes[blocks]) - self.block_sizes[blocks]
+        bounds = np.sort(np.concatenate([starts, self.lane_starts, [self.records]]))
+        bounds = bounds[np.diff(bounds, prepend=-1) > 0]
+        owner = np.searchsorted(starts, bounds[:-1], "right") - 1
+        return Strip(bounds, first_ids[owner] + bounds[:-1] - starts[owner], blocks[owner])
+
+    def _shuffle(self, epoch: int) -> Strip:
+        strip = self._unshuffled
+        lane = np.searchsorted(np.sort(self.lane_starts), strip.bounds[:-1], "right").astype(np.uint64)
+        noise = _keyed.hashed(_keyed.key("pieces", self.seed, epoch), strip.first_ids) >> np.uint64(17)
+        order = np.argsort(lane << np.uint64(47) | noise, kind="stable")
+        bounds = np.concatenate([[0], np.cumsum(np.diff(strip.bounds)[order])])
+        return Strip(bounds, strip.first_ids[order], strip.blocks[order])
+
+    def strip(self, epoch: int) -> Strip:
+        return self._strips.get(epoch, self._shuffle) if self._shuffle_blocks else self._unshuffled
+
+    def _epoch_ids(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        return self.strip(epoch).ids(self.lane_starts[lane] + rank)
+
+    def _open_blocks(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        return self._blocks_between(epoch, lane, rank, rank + 1)
+
+    def _blocks_between(self, epoch: int, lane: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        base = self.lane_starts[lane]
+        stop = np.minimum(stop, self.lane_sizes[lane])
+        return self.strip(epoch).blocks_between(base + np.maximum(start, 0), base + stop)

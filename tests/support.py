@@ -1,0 +1,118 @@
+"""Small data sets whose records tell their own ids, and a job of pretended hosts."""
+
+import io
+import itertools
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from hypothesis import strategies as st
+
+import jaxshard as js
+from jaxshard.shuffle import Block, Buffer, Global, Sequential, Sliding, Stratified
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+
+_lanes, _size = st.integers(1, 7), st.integers(1, 90)
+schedules = st.one_of(
+    st.just(Global()),
+    st.builds(Sequential, _lanes),
+    st.builds(Stratified, st.sampled_from([1, 2, 4, 16])),
+    st.builds(Block, _size, _lanes, st.booleans()),
+    st.builds(Sliding, _size, _lanes),
+    st.builds(Buffer, _size, _lanes, st.booleans()),
+)
+
+
+def write_tar(path, members, format=tarfile.USTAR_FORMAT):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w", format=format) as tar:
+        for name, data in members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return path
+
+
+def spans(counts):
+    return itertools.pairwise([0, *itertools.accumulate(counts)])
+
+
+def write_tars(folder, counts, payload=8):
+    for shard, (start, stop) in enumerate(spans(counts)):
+        members = [
+            member
+            for i in range(start, stop)
+            for member in ((f"{i:06d}.cls", b"%d" % i), (f"{i:06d}.bin", i.to_bytes(payload, "little")))
+        ]
+        write_tar(folder / f"{shard:03d}.tar", members)
+    return folder
+
+
+def write_parquet(folder, counts, group=10, width=3):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, (start, stop) in enumerate(spans(counts)):
+        ids = np.arange(start, stop)
+        vectors = pa.FixedSizeListArray.from_arrays(np.repeat(ids, width).astype(np.float32), width)
+        table = pa.table({"id": ids, "x": vectors, "text": pa.array([f"row {i}" for i in ids], pa.string())})
+        pq.write_table(table, folder / f"{number:03d}.parquet", row_group_size=group)
+    return folder
+
+
+def write_array_records(folder, counts, options="group_size:1", record=lambda i: b"%d" % i):
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, (start, stop) in enumerate(spans(counts)):
+        writer = ArrayRecordWriter(str(folder / f"{number:03d}.array_record"), options)
+        for i in range(start, stop):
+            writer.write(record(i))
+        writer.close()
+    return folder
+
+
+def host(index, count):
+    from grain.sharding import ShardOptions
+
+    return ShardOptions(index, count)
+
+
+def take(loader, steps=None, state=None):
+    with iter(loader) as batches:
+        if state is not None:
+            batches.set_state(state)
+        return list(itertools.islice(batches, steps))
+
+
+def state_after(loader, steps, state=None):
+    with iter(loader) as batches:
+        if state is not None:
+            batches.set_state(state)
+        for _ in range(steps):
+            next(batches)
+        return batches.get_state()
+
+
+def job(source, hosts, steps=None, state=None, **options):
+    """The global batches of a job. It fails unless all hosts take the same number of steps."""
+    runs = [take(js.Loader(source, sharding=host(i, hosts), **options), steps, state) for i in range(hosts)]
+    return [
+        {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} for parts in zip(*runs, strict=True)
+    ]
+
+
+def column(batches, name="id"):
+    """A field's values in the rows that are not masked."""
+    return [value for batch in batches for value in batch[name][batch.get("__mask__", ...)].tolist()]
+
+
+def assert_same(left, right):
+    assert len(left) == len(right)
+    for a, b in zip(left, right, strict=True):
+        assert list(a) == list(b)
+        for name in a:
+            assert a[name].dtype == b[name].dtype
+            np.testing.assert_equal(a[name].tolist(), b[name].tolist())
