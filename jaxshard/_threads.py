@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -40,6 +40,14 @@ def pause(seconds: float = 0) -> None:
         time.sleep(seconds)
     elif stopped.is_set() or (seconds and stopped.wait(seconds)):
         raise Stopped
+
+
+def result(future: Future[T]) -> T:
+    """Waits for a future, but not past the stopping of the calling thread's crew."""
+    while not future.done():
+        pause()
+        wait([future], 0.05)
+    return future.result()
 
 
 class Crew:
@@ -107,7 +115,7 @@ def parallel(function: Callable[[T], V], items: Iterable[T], threads: int) -> li
         return [function(item) for item in items]
     crew = Crew("open", threads)
     try:
-        return [future.result() for future in [crew.submit(function, item) for item in items]]
+        return [result(future) for future in [crew.submit(function, item) for item in items]]
     finally:
         disband(crew)
 

@@ -1,0 +1,83 @@
+"""How a source reaches its files: the options that every file source takes, and the store for each URL."""
+
+import math
+import os
+import re
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+from jaxshard import _arguments
+from jaxshard._errors import Error, unknown
+from jaxshard._storage.clients import CLIENTS
+from jaxshard._storage.disk_cache import DiskCache
+from jaxshard._storage.file import Store, redact
+from jaxshard._storage.folders import cache_folder
+from jaxshard._storage.local import DISK
+from jaxshard._storage.remote import Patience, Remote
+
+PathLike = str | os.PathLike[str]
+_URL = re.compile(r"([a-zA-Z][\w+.-]+)(::[\w:]+)?://")
+_making = threading.Lock()
+
+
+class Network(TypedDict, total=False):
+    """The options for files in an object store; docs/object-storage.md describes them."""
+
+    cache_dir: PathLike | None
+    cache_bytes: int | str
+    timeout: float
+    retries: int
+
+
+def is_url(path: str) -> bool:
+    return bool(_URL.match(path))
+
+
+def absolute(path: Any) -> str:
+    """A URL as it is, and a local path in full, so that a change of working folder does not lose it."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"A path must be text or a Path, not {type(path).__name__}.")
+    text = os.fspath(path).removeprefix("file://")
+    if not text or "\0" in text:
+        raise Error(f"{redact(text)!r} is not a path.")
+    return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
+
+
+class Access:
+    def __init__(self, storage_options: Mapping[str, Any] | None = None, network: Network | None = None) -> None:
+        network = network or {}
+        for name in network.keys() - Network.__annotations__.keys():
+            raise Error(unknown("option", name, Network.__annotations__))
+        if not isinstance(storage_options, Mapping | None):
+            raise Error(f"storage_options must be a dict, not {type(storage_options).__name__}.")
+        timeout = network.get("timeout", 30)
+        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise Error(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        self._options = dict(storage_options or {})
+        self._patience = Patience(timeout, _arguments.whole("retries", network.get("retries", 8), 0, 1000))
+        self._limit = _arguments.size("cache_bytes", network.get("cache_bytes", "50GiB"))
+        self._cache = None
+        if (folder := network.get("cache_dir")) is not None:
+            if is_url(folder := absolute(folder)):
+                raise Error(f"cache_dir must be a local folder, not {redact(folder)}.")
+            self._cache = DiskCache(Path(folder), self._limit)
+        self._stores: dict[str, Remote] = {}
+
+    def copies(self) -> DiskCache:
+        """The cache for a format that must be copied to be read."""
+        return self._cache or DiskCache(cache_folder(), self._limit)
+
+    def store(self, path: str) -> Store:
+        if not (url := _URL.match(path)):
+            return DISK
+        if url[2]:
+            raise Error(f"{redact(path)} is a chained URL. Give the plain URL, and cache_dir= for a cache.")
+        protocol, client = url[1].lower(), CLIENTS.get(url[1].lower(), Remote)
+        with _making:
+            if protocol not in self._stores:
+                # One store's credentials are not for another's server.
+                ours = type(next(iter(self._stores.values()))) is client if self._stores else True
+                self._stores[protocol] = client(protocol, self._options if ours else {}, self._patience, self._cache)
+            return self._stores[protocol]

@@ -1,0 +1,112 @@
+"""A file at one version, and the store that holds it."""
+
+import dataclasses
+import hashlib
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from jaxshard._errors import StorageError
+
+_SECRET = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+_current = threading.local()
+
+
+def redact(text: str) -> str:
+    """`text` without the user names, passwords and query strings of the URLs in it."""
+    return _SECRET.sub("", text) if "://" in text else text
+
+
+def digest(*parts: Any) -> str:
+    """128 bits for a sequence of bytes and plain values. It is stored in states, so it must never change."""
+    state = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        data = part if isinstance(part, bytes) else str(part).encode(errors="backslashreplace")
+        state.update(len(data).to_bytes(8, "little"))
+        state.update(data)
+    return state.hexdigest()
+
+
+class Missing(StorageError):
+    """There is no such file."""
+
+
+class Meter:
+    """Counts the data that threads read while they are inside `with meter`."""
+
+    def __init__(self) -> None:
+        self.bytes = self.requests = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        _current.__dict__.setdefault("meters", []).append(self)
+
+    def __exit__(self, *_: object) -> None:
+        _current.meters.pop()
+
+    @staticmethod
+    def count(size: int, requests: int) -> None:
+        for meter in getattr(_current, "meters", [])[-1:]:
+            with meter._lock:
+                meter.bytes += size
+                meter.requests += requests
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class File:
+    store: "Store"
+    path: str  # It may hold credentials; messages use `name`.
+    size: int
+    version: str  # Empty where the store gives none.
+
+    @property
+    def name(self) -> str:
+        return redact(self.path)
+
+    @property
+    def base_name(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @property
+    def place(self) -> str:
+        """A digest of where the file is."""
+        return digest(self.store.endpoint, self.path)
+
+    @property
+    def stamp(self) -> str:
+        return f"{self.size} {self.version}"
+
+    def __repr__(self) -> str:
+        return f"File({self.name!r})"
+
+    def read(self, offset: int, size: int, *, keep: bool = False) -> bytes:
+        """Up to `size` bytes; fewer only at the end of the file."""
+        size = min(size, self.size - offset)
+        return self.store.read(self, [offset], [size], keep)[0] if size > 0 else b""
+
+    def changed(self) -> StorageError:
+        return StorageError(
+            f"{self.name} was changed, replaced or removed after it was opened. Put it back, or open the data again."
+        )
+
+
+class Store:
+    remote: ClassVar[bool]
+    gap: ClassVar[int]  # Ranges this close are cheaper to read as one.
+    endpoint = ""
+
+    def stat(self, path: str) -> File | None:
+        """The file, or None for a folder. Raises `Missing`."""
+        raise NotImplementedError
+
+    def glob(self, pattern: str) -> list[File]:
+        """The files that match, where `**` stands for any number of folders."""
+        raise NotImplementedError
+
+    def walk(self, folder: str) -> list[File]:
+        raise NotImplementedError
+
+    def read(self, file: File, offsets: Sequence[int], sizes: Sequence[int], keep: bool) -> list[bytes]:
+        """Exactly these ranges of that version of the file. `keep` lets the disk cache, if any, hold them."""
+        raise NotImplementedError

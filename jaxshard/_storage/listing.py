@@ -1,0 +1,112 @@
+"""From the paths that people type to files, in an order that is the same on every host."""
+
+import dataclasses
+import glob
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+import braceexpand
+
+from jaxshard._errors import Error, advise
+from jaxshard._storage.access import Access, PathLike, absolute
+from jaxshard._storage.clients import Http
+from jaxshard._storage.file import File, Missing, redact
+from jaxshard._threads import parallel
+
+Paths = PathLike | Iterable[PathLike]
+
+MAX_FILES = 2_000_000
+REMOTE_THREADS = 32
+_PART = re.compile(r"[^/]+")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    named: list[tuple[File, bool]]  # Each file, and whether it was only found in a folder.
+    root: str  # The deepest folder that the paths, as typed, have in common.
+    given: str  # For messages.
+
+    def pick(self, suffix: re.Pattern[str], kind: str) -> tuple[list[File], list[File]]:
+        """The files to read, and the rest. From folders these have the suffix or, failing that, no suffix at all."""
+        if not any(found and suffix.search(file.base_name) for file, found in self.named):
+            suffix = re.compile(r"^[^.]*$")
+        taken = [file for file, found in self.named if not found or suffix.search(file.base_name)]
+        left = [file for file, found in self.named if found and not suffix.search(file.base_name)]
+        if not taken:
+            raise Error(f"No {kind} file matches {self.given}. It holds other files, such as {left[0].base_name}.")
+        if len({file.path for file in taken}) < len(taken):
+            name = Counter(file.name for file in taken).most_common(1)[0][0]
+            advise(f"{name} is listed more than once, so each epoch repeats its records.")
+        return taken, left
+
+
+def _fixed_folder(pattern: str) -> str:
+    return re.split(r"[*?\[{]", pattern)[0].rpartition("/")[0]
+
+
+def _visible(files: list[File], folder: str) -> list[File]:
+    """Without what Spark, Hadoop and editors leave behind: names below `folder` that start with . or _."""
+    depth = len(_PART.findall(folder))
+
+    def hidden(file: File) -> bool:
+        return any(part.startswith((".", "_")) and "=" not in part for part in _PART.findall(file.path)[depth:])
+
+    return sorted((file for file in files if not hidden(file)), key=lambda file: file.path)
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    if "{" not in pattern or os.path.exists(pattern):
+        return [pattern]
+    try:
+        paths = list(itertools.islice(braceexpand.braceexpand(pattern, escape=False), MAX_FILES + 1))
+    except (ValueError, OverflowError, MemoryError):
+        raise Error(f"The braces in {redact(pattern)} are not a range or a list, such as {{000..099}}.") from None
+    if len(paths) > MAX_FILES:
+        raise Error(f"{redact(pattern)} names more than {MAX_FILES:,} files, which is the limit.")
+    return paths
+
+
+def _find(access: Access, path: str) -> list[tuple[File, bool]]:
+    store = access.store(path)
+    if _WILDCARD.search(path) and not isinstance(store, Http) and not os.path.exists(path):
+        files = store.glob(path)
+        if not re.search(r"/[._][^/]*$", path):
+            files = _visible(files, _fixed_folder(path))
+        named = [(file, False) for file in sorted(files, key=lambda file: file.path)]
+        if not named and not store.remote:  # A pattern may name folders, as in `year=202*`.
+            folders = sorted(filter(os.path.isdir, glob.glob(path)))
+            named = [entry for folder in folders for entry in _find(access, folder)]
+    else:
+        try:
+            file = store.stat(path)
+        except Missing as error:
+            raise Missing(f"No file matches: {error}") from None
+        named = [(file, False)] if file else [(file, True) for file in _visible(store.walk(path), path)]
+    if not named:
+        raise Missing(f"No file matches {redact(path)}.")
+    return named
+
+
+def listing(paths: "Paths | Listing", access: Access) -> Listing:
+    """A list keeps its order; a folder, a glob or a set is sorted by name."""
+    if isinstance(paths, Listing):
+        return paths
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    patterns = [absolute(path) for path in (paths if several else [paths])]  # type: ignore[union-attr]
+    if not patterns:
+        raise Error("No file matches: the list of paths is empty.")
+    if isinstance(paths, set | frozenset):
+        patterns.sort()
+    expanded = [path for pattern in patterns for path in _expand_braces(pattern)]
+    threads = REMOTE_THREADS if access.store(expanded[0]).remote else 1
+    found = parallel(lambda path: _find(access, path), expanded, threads)
+    named = [entry for entries in found for entry in entries]
+    one_folder = len(expanded) == 1 and named[0][1] and not _WILDCARD.search(expanded[0])
+    folders = [patterns[0].rstrip("/")] if one_folder else [_fixed_folder(redact(pattern)) for pattern in patterns]
+    root = os.path.commonprefix([folder + "/" for folder in folders]).rpartition("/")[0]
+    given = redact(patterns[0]) + (f" and {len(patterns) - 1:,} more" if len(patterns) > 1 else "")
+    return Listing(named, root, given)

@@ -1,0 +1,77 @@
+"""Files on a mounted disk. No descriptor stays open between reads."""
+
+import glob
+import itertools
+import os
+import stat
+from collections.abc import Sequence
+
+from jaxshard._errors import StorageError
+from jaxshard._storage.file import File, Meter, Missing, Store
+
+
+class Disk(Store):
+    remote = False
+    gap = 0
+
+    def stat(self, path: str) -> File | None:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Missing(f"{path} does not exist.") from None
+        except OSError as error:
+            raise StorageError(f"{path} cannot be read: {error.strerror}.") from error
+        if stat.S_ISDIR(status.st_mode):
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            raise StorageError(f"{path} is a pipe or a device. Records are read out of order, so it must be a file.")
+        return File(self, path, status.st_size, str(status.st_mtime_ns))
+
+    def glob(self, pattern: str) -> list[File]:
+        return [file for path in glob.glob(pattern, recursive=True) if (file := self.stat(path))]
+
+    def walk(self, folder: str) -> list[File]:
+        return self._walk(folder, set())
+
+    def _walk(self, folder: str, above: set[str]) -> list[File]:
+        # Unlike glob and os.walk, this does not pass over a folder that it may not read.
+        if (real := os.path.realpath(folder)) in above:
+            return []
+        try:
+            paths = [os.path.join(folder, name) for name in os.listdir(folder) if not name.startswith(".")]
+        except OSError as error:
+            raise StorageError(f"The folder {folder} cannot be listed: {error.strerror}.") from error
+        files = []
+        for path in paths:
+            files += [file] if (file := self.stat(path)) else self._walk(path, above | {real})
+        return files
+
+    def read(self, file: File, offsets: Sequence[int], sizes: Sequence[int], keep: bool) -> list[bytes]:
+        try:
+            descriptor = os.open(file.path, os.O_RDONLY)
+            try:
+                data = list(map(os.pread, itertools.repeat(descriptor), sizes, offsets))
+                if sum(map(len, data)) != (total := sum(sizes)):
+                    data = [_complete(descriptor, *wanted) for wanted in zip(data, offsets, sizes, strict=True)]
+                    total = sum(map(len, data))
+                status = os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+        except FileNotFoundError:
+            raise file.changed() from None
+        except OSError as error:
+            raise StorageError(f"{file.name} cannot be read: {error.strerror}.") from error
+        if status.st_size != file.size or str(status.st_mtime_ns) != file.version or total != sum(sizes):
+            raise file.changed()
+        Meter.count(total, len(data))
+        return data
+
+
+def _complete(descriptor: int, data: bytes, offset: int, size: int) -> bytes:
+    """One call reads 2 GiB at most, and less on some file systems."""
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    return data
+
+
+DISK = Disk()

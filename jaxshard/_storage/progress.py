@@ -1,0 +1,24 @@
+"""A progress bar on a terminal, and one log line anywhere else."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from jaxshard._errors import log
+
+
+@contextlib.contextmanager
+def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Gives a thread-safe function that adds to the work done."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    log.info("%s", title)
+    console = Console(stderr=True, force_jupyter=False)
+    if not console.is_terminal:
+        yield lambda _: None
+        return
+    text = bars.TextColumn("{task.description}", markup=False)
+    columns = text, bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeRemainingColumn()
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda amount: bar.advance(task, amount)

@@ -1,0 +1,189 @@
+"""Any fsspec file system, with retries. `clients.py` has the stores that can check a version as they read."""
+
+import asyncio
+import dataclasses
+import itertools
+import os
+import random
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, TypeVar
+
+from jaxshard._errors import Error, StorageError, log, missing_extra
+from jaxshard._storage.disk_cache import DiskCache
+from jaxshard._storage.file import File, Meter, Missing, Store, digest, redact
+from jaxshard._threads import parallel, pause, result
+
+T = TypeVar("T")
+
+PIECE = 16 << 20  # The most that one request asks for, so that a retry repeats little.
+_IN_FLIGHT = 8  # Requests of one block. The loader fetches many blocks at once.
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
+_VERSIONS = ("generation", "ETag", "etag", "blob_id", "xet_hash", "mtime", "last_modified", "LastModified", "created")
+
+
+class Status(Exception):
+    """An HTTP status that is not a success."""
+
+    def __init__(self, status: int, retry_after: float = 0) -> None:
+        super().__init__(f"HTTP {status}")
+        self.status, self.retry_after = status, retry_after
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status that an error stands for, in each client's way of saying it."""
+    if isinstance(error, FileNotFoundError):
+        return 404
+    if isinstance(error, PermissionError) or str(error).startswith("Forbidden") or "Credential" in type(error).__name__:
+        return 403
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return 408 if response.get("Error", {}).get("Code") == "RequestTimeout" else status
+    for status in (getattr(response, "status_code", None), getattr(error, "status", None), getattr(error, "code", 0)):
+        if isinstance(status, int) and 400 <= status < 600:
+            return status
+    return _status(error.__cause__) if error.__cause__ else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Patience:
+    timeout: float
+    retries: int
+
+
+class Remote(Store):
+    remote = True
+    gap = 8 << 10
+
+    def __init__(self, protocol: str, options: Mapping[str, Any], patience: Patience, cache: DiskCache | None) -> None:
+        self._protocol, self._options, self._patience, self.cache = protocol, dict(options), patience, cache
+        self.endpoint = str(options.get("endpoint_url") or options.get("client_kwargs", {}).get("endpoint_url", ""))
+        self._client: tuple[int, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_client": None}
+
+    def _settings(self) -> dict[str, Any]:
+        return self._options
+
+    @property
+    def fs(self) -> Any:
+        import fsspec
+
+        if self._client is None or self._client[0] != os.getpid():  # A client's event loop does not survive a fork.
+            try:
+                self._client = os.getpid(), fsspec.filesystem(self._protocol, **self._settings())
+            except (ImportError, ValueError, TypeError) as error:
+                if isinstance(error, ImportError) and self._protocol in _EXTRAS:
+                    raise missing_extra(_EXTRAS[self._protocol], f"Reading {self._protocol}:// URLs") from None
+                raise Error(f"{self._protocol}:// URLs cannot be opened: {self._describe(error)}") from None
+        return self._client[1]
+
+    def _describe(self, error: BaseException) -> str:
+        text = redact(f"{type(error).__name__}: {error}".removeprefix("Status: ").removesuffix(": "))
+        values = list(self._options.values())
+        while values:
+            value = values.pop()
+            if isinstance(value, Mapping):
+                values += value.values()
+            elif isinstance(value, str) and len(value) >= 6 and value != self.endpoint:
+                text = text.replace(value, "***")
+        return text
+
+    def _await(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self.fs.loop)
+        try:
+            return result(future)
+        finally:
+            future.cancel()
+
+    def _retried(self, path: str, action: Callable[[], T], file: File | None = None) -> T:
+        for attempt in itertools.count():
+            try:
+                return action()
+            except Error:
+                raise
+            except Exception as error:
+                status, reason, wait = _status(error), self._describe(error), getattr(error, "retry_after", 0)
+            # Raised out here, so that the client's own error, with its signed URL, is not attached.
+            name = redact(path)
+            if file and status in (412, 416):
+                raise file.changed()
+            if status == 404:
+                raise Missing(f"{name} does not exist (HTTP 404){'; it was removed or replaced' if file else ''}.")
+            if status in (401, 403):
+                raise StorageError(f"Access to {name} was refused ({reason}). Check the credentials in storage_options.")
+            if status and status < 500 and status not in (408, 429):
+                raise StorageError(f"{name} cannot be read: {reason}")
+            if attempt == self._patience.retries:
+                raise StorageError(
+                    f"{name} cannot be read; the last of {attempt + 1} tries gave {reason}. "
+                    "Ask for the batch again to carry on, or raise retries= or timeout=."
+                )
+            log.info("Trying %s again after %s", name, reason)
+            # SystemRandom leaves the user's own `random` stream alone.
+            pause(max(min(0.05 * 2**attempt, 10) * random.SystemRandom().uniform(0.5, 1), min(wait, 60)))
+        raise AssertionError
+
+    def _file(self, info: Mapping[str, Any]) -> File:
+        version = next((str(info[key]) for key in _VERSIONS if info.get(key)), "")
+        return File(self, f"{self._protocol}://{info['name']}", int(info["size"]), version)
+
+    def _afresh(self, path: str, method: str, **options: Any) -> Any:
+        """Asks the store itself: clients keep listings for ever."""
+
+        def ask() -> Any:
+            self.fs.invalidate_cache()
+            return getattr(self.fs, method)(path, **options)
+
+        return self._retried(path, ask)
+
+    def _files(self, path: str, method: str) -> list[File]:
+        infos = self._afresh(path, method, detail=True).values()
+        return [self._file(info) for info in infos if info["type"] == "file" and not info["name"].endswith("/")]
+
+    def stat(self, path: str) -> File | None:
+        info = self._afresh(path, "info")
+        return self._file(info) if info["type"] == "file" and not path.endswith("/") else None
+
+    def glob(self, pattern: str) -> list[File]:
+        return self._files(pattern, "glob")
+
+    def walk(self, folder: str) -> list[File]:
+        return self._files(folder, "find")
+
+    def write(self, path: str, data: bytes) -> None:
+        self._retried(path, lambda: self.fs.pipe_file(path, data))
+
+    def _fetch(self, file: File, start: int, stop: int) -> bytes:
+        data = self.fs.cat_file(file.path, start=start, end=stop)
+        self.fs.invalidate_cache()
+        if self._file(self.fs.info(file.path)).stamp != file.stamp:
+            raise file.changed()
+        return data
+
+    def read(self, file: File, offsets: Sequence[int], sizes: Sequence[int], keep: bool) -> list[bytes]:
+        cache = self.cache if keep and file.version else None
+        requests: list[int] = []
+
+        def fetch(start: int, stop: int) -> bytes:
+            requests.append(0)
+            data = self._fetch(file, start, stop)
+            if len(data) != stop - start:
+                raise OSError(f"{len(data):,} bytes arrived instead of {stop - start:,}")
+            return data
+
+        def piece(span: tuple[int, int]) -> tuple[bytes, int]:
+            key = digest(file.place, file.stamp, *span)
+            if cache and (data := cache.get(key)) is not None:
+                return data, 0
+            data = self._retried(file.path, lambda: fetch(*span), file)
+            if cache:
+                cache.put(key, data)
+            return data, len(data)
+
+        cuts = [[*range(start, start + size, PIECE), start + size] for start, size in zip(offsets, sizes, strict=True)]
+        pieces = parallel(piece, [span for cut in cuts for span in itertools.pairwise(cut)], _IN_FLIGHT)
+        Meter.count(sum(fetched for _, fetched in pieces), len(requests))
+        ordered = (data for data, _ in pieces)
+        return [b"".join(itertools.islice(ordered, len(cut) - 1)) for cut in cuts]
