@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import os
 import queue
@@ -27,6 +28,16 @@ def cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         count = min(count, math.ceil(int(quota) / int(period)))
     return count
+
+
+@functools.cache
+def ram() -> int:
+    """The bytes of memory that this process may use, by the machine's size and its container's limit."""
+    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            size = min(size, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return size
 
 
 class Stopped(BaseException):

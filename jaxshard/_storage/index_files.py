@@ -79,6 +79,7 @@ class IndexFolder:
     def __init__(self, index_dir: PathLike | None, access: Access) -> None:
         self.portable = index_dir is not None
         self.path = absolute(cache_folder() / "indexes" if index_dir is None else index_dir).rstrip("/")
+        self.name = redact(self.path)
         self._store = access.store(self.path)
         self._complained = False
 
@@ -97,7 +98,7 @@ class IndexFolder:
         if not self._complained:
             log.warning(
                 "Indexes cannot be saved in %s (%s), so each run builds them again. Pass another index_dir.",
-                redact(self.path),
+                self.name,
                 error,
             )
         self._complained = True
@@ -154,3 +155,24 @@ class IndexFolder:
                 parallel(lambda number: build(number, False), missing, threads)
                 parallel(lambda number: build(number, True), missing, threads)
         return [index for index in found if index]
+
+
+class Pages:
+    """An index whose body is read in checksummed pieces. Damage that shows only then is repaired by building again."""
+
+    def __init__(self, folder: IndexFolder, wanted: Wanted, index: Index) -> None:
+        self._folder, self._wanted, self.index = folder, wanted, index
+
+    def read(self, offset: int, size: int, checksum: int) -> bytes | None:
+        """None if even a new index lacks this piece, which means that the data has changed."""
+        for attempt in range(3):
+            if attempt:
+                with Meter():
+                    self.index = self._folder.build(self._wanted, again=attempt == 2)
+            data = self.index.read(offset, size)
+            if len(data) == size and zlib.crc32(data) == checksum:
+                return data
+        return None
+
+    def discard(self) -> None:
+        self._folder.discard(self._wanted.name)

@@ -1,0 +1,105 @@
+"""Records as columns. A column is a dense array of numbers, rows first, or a one-dimensional array of objects."""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+Columns = dict[str, np.ndarray]
+_IMMUTABLE = {bytes, str, int, float, bool, type(None)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """How a field is batched. A source leaves `shape` as None where only the first record can tell it."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...] | None = ()
+
+    @property
+    def on_host(self) -> bool:
+        return self.dtype.kind == "O"
+
+    def __str__(self) -> str:
+        shape = "[...]" if self.shape is None else str(list(self.shape)) if self.shape else ""
+        return f"{self.dtype}{shape}"
+
+
+HOST = Form(np.dtype(object))
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+
+
+def objects(values: Iterable[Any], count: int = -1) -> np.ndarray:
+    """One object a row. `np.array` would look inside the values."""
+    return np.fromiter(values, object, count)
+
+
+def values_of(column: np.ndarray) -> list[Any]:
+    """A column's rows as they appear in records: Python scalars, arrays and objects."""
+    return column.tolist() if column.ndim == 1 else list(column)
+
+
+def records_of(columns: Columns, count: int) -> list[dict[str, Any]]:
+    rows = zip(*map(values_of, columns.values()), strict=True) if columns else [()] * count
+    return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def _fresh(value: Any) -> Any:
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is np.ndarray:
+        return value.copy()
+    if kind is list:
+        return list(map(_fresh, value))
+    if kind is dict:
+        return {key: _fresh(item) for key, item in value.items()}
+    return copy.deepcopy(value)
+
+
+def take(columns: Columns, rows: np.ndarray) -> Columns:
+    """Copies of some rows, so that a transform that works in place cannot spoil a block for the next epoch."""
+    taken = {name: column[rows] if column.ndim == 1 else column.take(rows, 0) for name, column in columns.items()}
+    for name, column in taken.items():
+        if column.dtype.kind == "O" and not _IMMUTABLE.issuperset(map(type, values := column.tolist())):
+            taken[name] = objects(map(_fresh, values), len(values))
+    return taken
+
+
+def assemble(pieces: Sequence[tuple[Any, Columns]], count: int) -> Columns:
+    """One set of columns from pieces, each with the rows that it fills."""
+    if len(pieces) == 1 and isinstance(pieces[0][0], slice):
+        return pieces[0][1]
+    out = {}
+    for name, first in pieces[0][1].items():
+        alike = all(p[name].dtype == first.dtype and p[name].shape[1:] == first.shape[1:] for _, p in pieces)
+        out[name] = column = np.empty((count, *first.shape[1:]), first.dtype) if alike else np.empty(count, object)
+        for rows, piece in pieces:
+            column[rows] = piece[name] if alike else objects(values_of(piece[name]))
+    return out
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return 112 + value.nbytes
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return sys.getsizeof(value) + sum(map(_size, inside))
+
+
+def memory_of(columns: Columns) -> int:
+    """About how many bytes columns take. Objects are sampled, and those that rows share count once."""
+    total = 0
+    for column in columns.values():
+        total += column.nbytes
+        if column.dtype.kind == "O" and len(column):
+            sample = column[:: max(len(column) // 64, 1)].tolist()
+            distinct = {id(value): value for value in sample}
+            scale = len(column) / len(sample) if len(distinct) == len(sample) else 1
+            total += int(sum(map(_size, distinct.values())) * scale)
+    return total

@@ -1,0 +1,184 @@
+"""A Parquet file's footer, and reading a row group through it."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jaxshard._errors import Error, StorageError
+from jaxshard._storage.file import File, Meter, digest
+from jaxshard._storage.index_files import Index, IndexFolder, Pages, Wanted
+from jaxshard._storage.listing import REMOTE_THREADS
+from jaxshard._threads import parallel
+
+MAX_FOOTER = 256 << 20
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+
+
+@contextlib.contextmanager
+def blamed(what: str, kind: type[Error] = Error) -> Iterator[None]:
+    """Puts the place on pyarrow's errors."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise kind(f"{what} cannot be read: {str(error).strip().rstrip('.')}. Fetch it or write it again.") from error
+
+
+def _fetch(file: File) -> bytes:
+    """The footer and the eight bytes after it."""
+    tail = file.read(max(file.size - (64 << 10), 0), 64 << 10)
+    if tail.endswith(b"PARE"):
+        raise Error(f"{file.name} is encrypted, which jaxshard does not support.")
+    size = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(b"PAR1") or size > file.size:
+        raise Error(f"{file.name} is cut short or is not a Parquet file. Fetch it again, or leave it out.")
+    if size > MAX_FOOTER:
+        raise Error(f"The footer of {file.name} has {size:,} bytes; the limit is {MAX_FOOTER:,}. Write smaller files.")
+    return (file.read(file.size - size, size - len(tail)) + tail)[-size:]
+
+
+def _build(file: File) -> Index:
+    data = _fetch(file)
+    return Index({"stamp": file.stamp, "checksum": zlib.crc32(data)}, body=data)
+
+
+def _fits(file: File, index: Index) -> bool:
+    return bool(index.summary["stamp"] == file.stamp)
+
+
+class _Fetched(io.RawIOBase):
+    """A file of which the ranges that pyarrow will ask for are already in memory."""
+
+    def __init__(self, file: File, offsets: Sequence[int] = (), data: Sequence[bytes] = ()) -> None:
+        self._file, self._offsets, self._data, self._at = file, offsets, data, 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
+
+    def read(self, size: int = -1) -> Any:
+        start, self._at = self._at, self._at + size
+        for offset, data in zip(self._offsets, self._data, strict=True):
+            if offset <= start and start + size <= offset + len(data):
+                return memoryview(data)[start - offset : start - offset + size]
+        return self._file.read(start, size)  # Old writers understate a column's length, and pyarrow knows.
+
+
+class Footer:
+    """Parsed. It is several times the size of its bytes, so a source keeps only the recent ones."""
+
+    def __init__(self, file: File, data: bytes) -> None:
+        self.file, self.size = file, len(data)
+        with blamed(f"The footer of {file.name}"):
+            self.metadata = pq.read_metadata(pa.BufferReader(data))
+            opened = pq.ParquetFile(_Fetched(file), metadata=self.metadata, pre_buffer=False)
+            self.schema = opened.schema_arrow
+            self._leaves: dict[str, list[int]] = {}
+            for leaf, path in enumerate(opened.reader.column_paths):
+                self._leaves.setdefault(path[0], []).append(leaf)
+
+    def _chunks(self, group: int, columns: Sequence[str]) -> list[Any]:
+        metadata = self.metadata.row_group(group)
+        return [metadata.column(leaf) for name in columns for leaf in self._leaves.get(name, ())]
+
+    def ranges(self, group: int, columns: Sequence[str]) -> tuple[list[int], list[int]]:
+        """The offsets and sizes that hold these columns, neighbours merged."""
+        spans = []
+        for chunk in self._chunks(group, columns):
+            start = min((at for at in (chunk.data_page_offset, chunk.dictionary_page_offset) if at), default=0)
+            spans.append((start, min(start + chunk.total_compressed_size, self.file.size)))
+        merged: list[list[int]] = []
+        for start, stop in sorted(span for span in spans if 0 <= span[0] < span[1]):
+            if merged and start <= merged[-1][1] + min(self.file.store.gap, (stop - start) // 16 + 256):
+                merged[-1][1] = max(stop, merged[-1][1])
+            else:
+                merged.append([start, stop])
+        return [start for start, _ in merged], [stop - start for start, stop in merged]
+
+    def memory(self, group: int, column: str) -> tuple[int, int]:
+        """About how many bytes a column takes in memory, and how many its largest leaf has uncompressed."""
+        memory = largest = 0
+        for chunk in self._chunks(group, [column]):
+            size, width = chunk.total_uncompressed_size, _WIDTHS.get(chunk.physical_type)
+            memory += chunk.num_values * width if width else size + min(chunk.num_values * 56, 8 * size)
+            memory += 0 if width else chunk.num_values * 8
+            largest = max(largest, size)
+        return memory, largest
+
+    def has_dictionary(self, group: int, column: str) -> bool:
+        encodings = {encoding for chunk in self._chunks(group, [column]) for encoding in chunk.encodings}
+        return any("DICTIONARY" in name for name in encodings) and not any("DELTA" in name for name in encodings)
+
+    def all_null(self, column: str) -> bool:
+        groups = range(self.metadata.num_row_groups)
+        return not pa.types.is_nested(self.schema.field(column).type) and all(
+            not chunk.num_values or (chunk.statistics and chunk.statistics.null_count == chunk.num_values)
+            for group in groups
+            for chunk in self._chunks(group, [column])
+        )
+
+    def read(self, group: int, columns: Sequence[str], dictionaries: Sequence[str] = ()) -> pa.Table:
+        offsets, sizes = self.ranges(group, columns)
+        source = _Fetched(self.file, offsets, self.file.store.read(self.file, offsets, sizes, True))
+        with blamed(f"Row group {group} of {self.file.name}", StorageError):
+            # A reader of its own, since one that threads share crashes.
+            reader = pq.ParquetFile(
+                source,
+                metadata=self.metadata,
+                pre_buffer=False,
+                read_dictionary=[leaf for name in dictionaries for leaf in self._leaves[name]] or None,
+                page_checksum_verification=True,
+            ).reader
+            leaves = [leaf for name in columns for leaf in self._leaves.get(name, ())]
+            table = reader.read_row_group(group, column_indices=leaves, use_threads=False)
+            if leaves and len(table) != (rows := self.metadata.row_group(group).num_rows):
+                raise ValueError(f"it holds {len(table):,} rows where the footer says {rows:,}")
+        return table
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """Where to get a footer again: from the index that keeps a remote file's, or else from the file."""
+
+    file: File
+    digest: str
+    pages: Pages | None
+
+    @staticmethod
+    def _bytes(file: File, pages: Pages | None) -> bytes:
+        with Meter():
+            if pages is None:
+                return _fetch(file)
+            index = pages.index
+            return pages.read(0, index.body_size or len(index.body), index.summary["checksum"]) or b""  # type: ignore[arg-type]
+
+    def footer(self) -> Footer:
+        if digest(data := self._bytes(self.file, self.pages)) != self.digest:
+            raise self.file.changed()
+        return Footer(self.file, data)
+
+
+def read_footers(files: Sequence[File], folder: IndexFolder) -> Iterator[tuple[Stored, Footer]]:
+    """Each file's footer, in order. Remote ones are fetched concurrently, and kept in the index folder."""
+    kept = [file for file in files if file.store.remote and file.version]
+    wanted = [
+        Wanted(f"footer-{file.place}", functools.partial(_build, file), functools.partial(_fits, file)) for file in kept
+    ]
+    found = folder.ensure(wanted, f"Reading {len(kept):,} Parquet footers", remote=True, threads=REMOTE_THREADS)
+    pages = {file.path: Pages(folder, *pair) for file, *pair in zip(kept, wanted, found, strict=True)}  # type: ignore[arg-type]
+    threads = REMOTE_THREADS if any(file.store.remote for file in files) else 1
+    for batch in np.array_split(np.arange(len(files)), len(files) // 256 + 1):
+        some = [files[number] for number in batch]
+        contents = parallel(lambda file: Stored._bytes(file, pages.get(file.path)), some, threads)
+        for file, data in zip(some, contents, strict=True):
+            yield Stored(file, digest(data), pages.get(file.path)), Footer(file, data)

@@ -1,0 +1,83 @@
+"""`where=`: which rows of a file pass, worked out once and kept as an index."""
+
+import functools
+import pickle
+import zlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxshard._errors import Error
+from jaxshard._sources.parquet.footer import Stored
+from jaxshard._storage.file import digest
+from jaxshard._storage.index_files import Index, Pages, Wanted
+
+GROUP = np.dtype([("rows", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("checksum", "<u4")])
+_ROW = "__jaxshard_row__"
+
+
+def columns_of(where: pc.Expression, types: Mapping[str, pa.DataType]) -> list[str]:
+    """The columns that an expression needs. pyarrow does not tell, so each is taken away in turn."""
+    if not isinstance(where, pc.Expression):
+        raise Error(f"where must be a pyarrow expression, such as pc.field('score') > 0.5, not {where!r}.")
+    table = pa.table({name: pa.nulls(0, kind) for name, kind in types.items()})
+
+    def failure(without: list[str]) -> Exception | None:
+        try:
+            table.drop_columns(without).filter(where)
+        except (pa.ArrowException, TypeError) as error:
+            return error
+        return None
+
+    if error := failure([]):
+        reason = str(error).partition(" in ")[0].splitlines()[0]
+        raise Error(f"where={where} cannot be applied: {reason}. The columns are: {', '.join(types)}.") from error
+    return [name for name in types if failure([name])]
+
+
+def _build(
+    stored: Stored, where: pc.Expression, types: Mapping[str, pa.DataType], constants: Mapping[str, pa.Scalar]
+) -> Index:
+    footer, pages, offset = stored.footer(), [], 0
+    groups = np.zeros(footer.metadata.num_row_groups, GROUP)
+    for group in range(len(groups)):
+        passing = np.zeros(rows := footer.metadata.row_group(group).num_rows, bool)
+        if rows:
+            table = footer.read(group, [name for name in types if name not in constants])
+            columns = {name: pa.repeat(constants[name], rows) if name in constants else table[name] for name in types}
+            columns = {name: pa.nulls(rows, types[name]) if c.null_count == rows else c for name, c in columns.items()}
+            try:
+                passing[pa.table({**columns, _ROW: np.arange(rows)}).filter(where)[_ROW].to_numpy()] = True
+            except pa.ArrowException as error:
+                raise Error(f"where={where} fails on row group {group} of {stored.file.name}: {error}") from error
+        pages.append(page := np.packbits(passing).tobytes())
+        groups[group] = passing.sum(), offset, len(page), zlib.crc32(page)
+        offset += len(page)
+    summary = {"digest": digest(*pages), "place": stored.file.place, "stamp": stored.file.stamp}
+    return Index(summary, groups.tobytes(), b"".join(pages))
+
+
+def wanted(
+    stored: Stored, where: pc.Expression, types: Mapping[str, pa.DataType], constants: Mapping[str, pa.Scalar]
+) -> Wanted:
+    # An expression's text abbreviates long lists, so its pickle names the index. It is never loaded.
+    name = digest(stored.digest, stored.file.base_name, pickle.dumps(where, 5), *constants.items())
+    file = stored.file
+    build = functools.partial(_build, stored, where, types, constants)
+    return Wanted(f"where-{name}", build, functools.partial(_fits, file.place, file.stamp))
+
+
+def _fits(place: str, stamp: str, index: Index) -> bool:
+    return bool(index.summary["place"] != place or index.summary["stamp"] == stamp)
+
+
+def counts(index: Index) -> Sequence[int]:
+    return np.frombuffer(index.table, GROUP)["rows"].tolist()
+
+
+def passing_rows(pages: Pages, group: int) -> np.ndarray | None:
+    _, offset, size, checksum = np.frombuffer(pages.index.table, GROUP)[group].tolist()
+    page = pages.read(offset, size, checksum)
+    return None if page is None else np.flatnonzero(np.unpackbits(np.frombuffer(page, np.uint8)))

@@ -1,0 +1,122 @@
+"""Reading members, given where they are.
+
+A *site* is three uint32s for one field of one record: its header's offset in units of 512 bytes, its size, and its
+lead and check, 16 bits each. A field that the record lacks has ABSENT for the first.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxshard._sources.columns import objects
+from jaxshard._sources.tar.scan import UNIT, checks
+from jaxshard._storage.file import File
+
+ABSENT = 2**32 - 1
+_SLAB = 4 << 20
+_ARENA_BYTES = 128 << 20
+Page = tuple[np.ndarray, np.ndarray]  # Sites by record and field, and keys as fixed-width bytes.
+
+
+class Stale(Exception):
+    """A header is not the one that was indexed."""
+
+
+class _Turns:
+    """Threads that read from the page cache do better in turn: together they trade the GIL at every read."""
+
+    def __init__(self) -> None:
+        self._lock, self._fast = threading.Lock(), False
+
+    def read(self, file: File, offsets: list[int], sizes: list[int]) -> list[bytes]:
+        with self._lock if self._fast else contextlib.nullcontext():
+            began = time.perf_counter()
+            data = file.store.read(file, offsets, sizes, True)
+            if len(offsets) > 16:
+                self._fast = time.perf_counter() - began < 40e-6 * len(offsets)
+        return data
+
+
+_TURNS = _Turns()
+
+
+def read(files: Sequence[File], shard: np.ndarray, sites: np.ndarray) -> np.ndarray:
+    """The bytes at each site (a row of three), or None. Neighbours are read together. Raises `Stale(shard)`."""
+    out = np.full(len(sites), None, object)
+    present = np.flatnonzero(sites[:, 0] != ABSENT)
+    if not len(present):
+        return out
+    # Shards are laid far apart on one line, so that one sort and one merge serve them all.
+    at = (shard[present].astype(np.int64) << 42) + sites[present, 0].astype(np.int64) * UNIT
+    order = np.argsort(at)
+    present, at = present[order], at[order]
+    size, packed = sites[present, 1].astype(np.int64), sites[present, 2].astype(np.int64)
+    start, stop = at - (packed >> 16) * UNIT, at + UNIT + (size + UNIT - 1) // UNIT * UNIT
+
+    store = files[shard[0]].store
+    slab = (at >> 42 << 20) + (0 if store.remote else np.cumsum(stop - start) // _SLAB)
+    new_slab = np.diff(slab, prepend=-1) != 0
+    new_range = new_slab | (start > np.roll(stop, 1) + store.gap)
+    first = np.flatnonzero(new_range)
+    range_start = start[first]
+    range_size = stop[np.append(first[1:], len(at)) - 1] - range_start
+    which = np.cumsum(new_range) - 1
+    placed = np.cumsum(range_size) - range_size  # Where each range lies once they are joined.
+    header = at - range_start[which] + placed[which]
+
+    offsets, sizes = (range_start & (1 << 42) - 1).tolist(), range_size.tolist()
+    cuts = [*np.flatnonzero(new_slab).tolist(), len(at)]
+    values: list[bytes] = []
+    for a, b in zip(cuts, cuts[1:], strict=False):
+        number, ranges = int(at[a] >> 42), slice(which[a], which[b - 1] + 1)
+        file = files[number]
+        if offsets[ranges.stop - 1] + sizes[ranges.stop - 1] > file.size:
+            raise Stale(number)
+        if file.store.remote:
+            data = b"".join(file.store.read(file, offsets[ranges], sizes[ranges], True))
+        else:
+            data = b"".join(_TURNS.read(file, offsets[ranges], sizes[ranges]))
+        local = header[a:b] - placed[ranges.start]
+        if (checks(data, local) != packed[a:b] & 0xFFFF).any():
+            raise Stale(number)
+        local += UNIT
+        values += [data[i:j] for i, j in zip(local.tolist(), (local + size[a:b]).tolist(), strict=True)]
+    out[present] = objects(values, len(values))
+    return out
+
+
+class Arena:
+    """The pages of recently used blocks in two arrays, so that many records are looked up in one step."""
+
+    def __init__(self, block_sizes: np.ndarray, fields: int, key_width: int) -> None:
+        self._arguments = block_sizes, fields, key_width
+        self._sizes, self._lock = block_sizes, threading.Lock()
+        capacity = min(_ARENA_BYTES // max(12 * fields + key_width, 1), int(block_sizes.sum()))
+        self._sites = np.empty((capacity, fields, 3), np.uint32)  # Memory is taken only as these fill.
+        self._keys = np.empty(capacity if key_width else 0, f"S{max(key_width, 1)}")
+        self._slots, self._used = np.full(len(block_sizes), -1), 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Arena, self._arguments
+
+    def look_up(self, blocks: np.ndarray, ranks: np.ndarray, load: Callable[[int], Page]) -> Page | None:
+        """The sites and keys of the given rank in each block. None if those blocks cannot all be held."""
+        with self._lock:
+            missing = np.unique(blocks[self._slots[blocks] < 0])
+            if self._used + self._sizes[missing].sum() > len(self._sites):
+                missing = np.unique(blocks)
+                if self._sizes[missing].sum() > len(self._sites):
+                    return None
+                self._slots[:], self._used = -1, 0
+            for block in missing.tolist():
+                sites, keys = load(block)
+                self._sites[self._used : self._used + len(sites)] = sites
+                if len(self._keys):
+                    self._keys[self._used : self._used + len(sites)] = keys
+                self._slots[block], self._used = self._used, self._used + len(sites)
+            slots = self._slots[blocks] + ranks
+            return self._sites.take(slots, 0), self._keys[slots] if len(self._keys) else self._keys
