@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jaxshard._errors import Error
     from jaxshard._loader.loader import Loader
     from jaxshard._mixture import Mixture
-    from jaxshard._packing import Packed
+    from jaxshard._packing.packed import Packed
     from jaxshard._sampler import IndexSampler
     from jaxshard._sources.array import ArraySource
     from jaxshard._sources.array_record import ArrayRecordSource
@@ -51,7 +51,7 @@ _HOMES = {
     "IndexSampler": "_sampler",
     "Loader": "_loader.loader",
     "Mixture": "_mixture",
-    "Packed": "_packing",
+    "Packed": "_packing.packed",
     "ParquetSource": "_sources.parquet.source",
     "TarSource": "_sources.tar.source",
     "TfdsSource": "_sources.tfds",

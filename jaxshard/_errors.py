@@ -27,6 +27,10 @@ class StorageError(Error):
     """Bytes could not be read. Never masked, since it can strike one replica alone."""
 
 
+class MissingExtra(Error):
+    """An optional dependency is not installed. Never masked."""
+
+
 class Advice(UserWarning):
     """The run is correct, but shuffles worse or reads more than its owner probably expects."""
 
@@ -51,7 +55,7 @@ def unknown(kind: str, name: object, known: Iterable[object]) -> str:
 
 
 def missing_extra(extra: str, purpose: str) -> Error:
-    return Error(
+    return MissingExtra(
         f"{purpose} needs jaxshard's {extra!r} extra. Run: pip install 'jaxshard[{extra}]' "
         f"(or, in a clone: pip install '.[{extra}]')."
     )

@@ -40,6 +40,14 @@ def ram() -> int:
     return size
 
 
+def default_threads() -> int:
+    return min(cores(), 32)
+
+
+def default_memory() -> int:
+    return ram() // 4
+
+
 class Stopped(BaseException):
     """Unwinds a thread whose crew has been stopped."""
 

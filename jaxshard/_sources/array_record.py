@@ -78,7 +78,9 @@ class ArrayRecordFiles(Source):
         sizes, weights = [np.empty(0, np.int64)], [np.empty(0)]
         for file, (count, _), (first, taken) in zip(files, surveys, runs, strict=True):
             if first + taken > count:
-                raise Error(f"{file.name} has {count:,} records, but its data set's description needs {first + taken:,}.")
+                raise Error(
+                    f"{file.name} has {count:,} records, but its data set's description needs {first + taken:,}."
+                )
             sizes.append(even_blocks(taken, max(BLOCK_BYTES * count // file.size, 1)))
             weights.append(sizes[-1] * (file.size / max(count, 1)))
         self._firsts, counts = np.array(runs, np.int64).reshape(-1, 2).T

@@ -66,9 +66,12 @@ class Source:
 
     def _read(self, ids: np.ndarray) -> Columns:
         """Any stored records, in the given order."""
+        return self._through_blocks(ids, self._read_block)
+
+    def _through_blocks(self, ids: np.ndarray, get: Callable[[int], Columns]) -> Columns:
         starts = self._footprint.stored_starts
         pieces = [
-            (rows, take(self._recent.get(block, self._read_block), ids[rows] - starts[block]))
+            (rows, take(get(block), ids[rows] - starts[block]))
             for block, rows in groups(self._footprint.blocks_of(ids))
         ]
         return assemble(pieces, len(ids))
@@ -113,15 +116,22 @@ class Source:
     def _getitems(self, ids: Sequence[int]) -> list[Any]:
         """Grain's batched read."""
         base, stored = self._base, self._stored(ids)
-        records = records_of(base._read(stored), len(stored)) if len(stored) else []
-        if base._decode:
+        if not len(stored):
+            return []
+        if not base._footprint.cached:
+            return base._records(base._read(stored), stored)
+        return base._records(base._through_blocks(stored, lambda b: base._recent.get(b, base._read_block)), stored)
+
+    def _records(self, columns: Columns, ids: np.ndarray) -> list[Any]:
+        records = records_of(columns, len(ids))
+        if self._decode:
             for row, record in enumerate(records):
                 try:
-                    records[row] = base._decode(record)
+                    records[row] = self._decode(record)
                 except (StorageError, OSError):
                     raise
                 except Exception as error:
-                    raise Error(f"Cannot decode {base._locate(int(stored[row]))}: {error!r}") from error
+                    raise Error(f"Cannot decode {self._locate(int(ids[row]))}: {error!r}") from error
         return records
 
     def __getitems__(self, ids: Sequence[int]) -> list[Any]:
@@ -146,7 +156,9 @@ class Source:
             counts = np.diff(picks.before(np.cumsum(footprint.block_sizes)), prepend=0)
             identity = digest(self._digest, "split", seed, name, *(part for item in sizes.items() for part in item))
             stored_ids = functools.partial(subsets.through, picks, footprint.stored_ids)
-            parts[name] = Subset(self._base, identity, counts[counts > 0], footprint.stored_block[counts > 0], stored_ids)
+            parts[name] = Subset(
+                self._base, identity, counts[counts > 0], footprint.stored_block[counts > 0], stored_ids
+            )
         return {name: parts[name] for name in shares}
 
 

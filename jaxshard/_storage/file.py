@@ -85,6 +85,13 @@ class File:
         size = min(size, self.size - offset)
         return self.store.read(self, [offset], [size], keep)[0] if size > 0 else b""
 
+    def samples(self) -> str:
+        """A digest of a few places, by which an index recognises a copy of its file. Indexes store it."""
+        size = min(self.size, 1024)
+        # The last place keeps clear of a tar's padding.
+        offsets = [max(self.size * quarter // 4 - size - 10240 * (quarter == 4), 0) for quarter in range(5)]
+        return digest(self.size, *self.store.read(self, offsets, [size] * 5, False)) if size else ""
+
     def changed(self) -> StorageError:
         return StorageError(
             f"{self.name} was changed, replaced or removed after it was opened. Put it back, or open the data again."

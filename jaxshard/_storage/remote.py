@@ -112,7 +112,9 @@ class Remote(Store):
             if status == 404:
                 raise Missing(f"{name} does not exist (HTTP 404){'; it was removed or replaced' if file else ''}.")
             if status in (401, 403):
-                raise StorageError(f"Access to {name} was refused ({reason}). Check the credentials in storage_options.")
+                raise StorageError(
+                    f"Access to {name} was refused ({reason}). Check the credentials in storage_options."
+                )
             if status and status < 500 and status not in (408, 429):
                 raise StorageError(f"{name} cannot be read: {reason}")
             if attempt == self._patience.retries:

@@ -67,7 +67,9 @@ def _feistel(index: np.ndarray, size: np.ndarray, keys: np.ndarray) -> np.ndarra
     # Squares smaller than 4 by 4 would need many more rounds to be uniform.
     side = np.maximum(np.ceil(np.sqrt(size)), 4).astype(np.uint32)
     wide = size.max() > 2**32
-    left, right = (half.astype(np.uint32, copy=False) for half in np.divmod(index if wide else index.astype("u4"), side))
+    left, right = (
+        half.astype(np.uint32, copy=False) for half in np.divmod(index if wide else index.astype("u4"), side)
+    )
     low, high = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
     for multiplier in _ROUND_MULTIPLIERS:
         h = left + low

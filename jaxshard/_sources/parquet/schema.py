@@ -13,7 +13,9 @@ _INTEGER = re.compile(r"-?\d{1,18}")
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType)
+    return isinstance(
+        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    )
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:

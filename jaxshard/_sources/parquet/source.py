@@ -20,15 +20,17 @@ from jaxshard._sources.parquet import where as filtering
 from jaxshard._sources.parquet.footer import Footer, blamed, read_footers
 from jaxshard._storage.access import Access, Network, PathLike
 from jaxshard._storage.file import digest
-from jaxshard._storage.index_files import IndexFolder, Pages
-from jaxshard._storage.listing import Paths, listing
+from jaxshard._storage.index_files import IndexFolder, Pages, Wanted
+from jaxshard._storage.listing import REMOTE_THREADS, Paths, listing
 from jaxshard._storage.remote import PIECE
-from jaxshard._threads import Recent, ram
+from jaxshard._threads import Recent, parallel, ram
 
 SUFFIX = re.compile(r"\.(parquet|parq|pq)(-\d+-of-\d+|\.(gz|gzip|snappy|zst|zstd))?$", re.IGNORECASE)
 MAX_COLUMN = 2**31 - 1
 _SMALLER = "Write it again with smaller row groups (pq.write_table(..., row_group_size=)), or choose fewer fields."
-_GROUP = np.dtype([(name, np.int64) for name in ("file", "group", "first", "rows", "bytes", "memory", "read", "requests")])
+_GROUP = np.dtype(
+    [(name, np.int64) for name in ("file", "group", "first", "rows", "bytes", "memory", "read", "requests")]
+)
 
 
 class ParquetSource(Source):
@@ -77,7 +79,9 @@ class ParquetSource(Source):
 
         # A file without rows has no say in the schema, unless all are without.
         voters = {n: schemas[n] for n in np.unique(self._groups["file"]).tolist() or range(min(len(schemas), 1))}
-        stored_names = list(dict.fromkeys(name for s in {id(s): s for s in voters.values()}.values() for name in s.names))
+        stored_names = list(
+            dict.fromkeys(name for s in {id(s): s for s in voters.values()}.values() for name in s.names)
+        )
         self._partitions = {name: column for name, column in self._partitions.items() if name not in stored_names}
         known = [*stored_names, *self._partitions]
         names = names or (*stored_names, *(name for name in below if name in self._partitions))
@@ -158,11 +162,13 @@ class ParquetSource(Source):
             with contextlib.suppress(Error):  # A conflict matters only in a column that the expression needs.
                 types[name] = self._type(name, schemas)
         types = {name: types[name] for name in filtering.columns_of(where, types)}
-        wanted = [
-            filtering.wanted(stored, where, types, {n: c[number] for n, c in self._partitions.items() if n in types})
-            for number, stored in enumerate(self._stored)
-        ]
         remote = self._files[0].store.remote
+
+        def want(number: int) -> Wanted:
+            constants = {name: column[number] for name, column in self._partitions.items() if name in types}
+            return filtering.wanted(self._stored[number], self._index_dir.portable, where, types, constants)
+
+        wanted = parallel(want, range(len(self._files)), REMOTE_THREADS if remote else 1)
         found = self._index_dir.ensure(wanted, f"Filtering {len(wanted):,} Parquet files", remote=remote)
         self._passing = [Pages(self._index_dir, *pair) for pair in zip(wanted, found, strict=True)]
         counts = [filtering.counts(index) for index in found]

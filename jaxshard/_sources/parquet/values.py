@@ -43,7 +43,9 @@ def form_of(kind: pa.DataType) -> Form:
 def filler(name: str, kind: pa.DataType, value: Any) -> pa.Scalar:
     """A value of `fill_null` in the column's type or, for a number and a list column, in its elements' type."""
     lengths, inner = _nesting(kind)
-    target = inner if not lengths or (_is_number(inner) and np.ndim(value) == 0) else getattr(kind, "storage_type", kind)
+    target = (
+        inner if not lengths or (_is_number(inner) and np.ndim(value) == 0) else getattr(kind, "storage_type", kind)
+    )
     try:
         if isinstance(kind, pa.FixedShapeTensorType) and np.ndim(value):
             value = np.ravel(value)
@@ -69,7 +71,9 @@ def _as_py(array: pa.Array) -> np.ndarray:
             return array[row].as_py()
         except (OverflowError, ValueError):
             exact = array[row : row + 1]
-            return (exact.cast(pa.int64()).cast(pa.duration("ns")) if pa.types.is_time(array.type) else exact).to_numpy(zero_copy_only=False)[0]
+            return (exact.cast(pa.int64()).cast(pa.duration("ns")) if pa.types.is_time(array.type) else exact).to_numpy(
+                zero_copy_only=False
+            )[0]
 
     return objects(map(value, range(len(array))), len(array))
 

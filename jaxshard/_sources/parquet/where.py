@@ -60,11 +60,16 @@ def _build(
 
 
 def wanted(
-    stored: Stored, where: pc.Expression, types: Mapping[str, pa.DataType], constants: Mapping[str, pa.Scalar]
+    stored: Stored,
+    portable: bool,
+    where: pc.Expression,
+    types: Mapping[str, pa.DataType],
+    constants: Mapping[str, pa.Scalar],
 ) -> Wanted:
-    # An expression's text abbreviates long lists, so its pickle names the index. It is never loaded.
-    name = digest(stored.digest, stored.file.base_name, pickle.dumps(where, 5), *constants.items())
     file = stored.file
+    whose = (file.base_name, file.samples()) if portable else (file.place,)
+    # An expression's text abbreviates long lists, so its pickle names the index. It is never loaded.
+    name = digest(stored.digest, *whose, pickle.dumps(where, 5), *((n, c.as_py()) for n, c in constants.items()))
     build = functools.partial(_build, stored, where, types, constants)
     return Wanted(f"where-{name}", build, functools.partial(_fits, file.place, file.stamp))
 

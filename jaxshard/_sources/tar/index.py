@@ -23,7 +23,9 @@ BLOCK = np.dtype([(name, "<u4") for name in ("records", "members", "page_size", 
 # How many records of a block have a *pattern*, which is a set of fields.
 TALLY = np.dtype([("block", "<u4"), ("pattern", "<u4"), ("records", "<u4")])
 # `at` is the header's offset and `lead` the extension headers before it, both in units of 512 bytes.
-MEMBER = np.dtype([("record", "<u2"), ("field", "<u2"), ("at", "<u4"), ("size", "<u4"), ("check", "<u2"), ("lead", "<u2")])
+MEMBER = np.dtype(
+    [("record", "<u2"), ("field", "<u2"), ("at", "<u4"), ("size", "<u4"), ("check", "<u2"), ("lead", "<u2")]
+)
 _META = re.compile(rb"__[^/]*__(\.|/|$)")
 _LEADING_DOTS = re.compile(rb"^(\./+)+")
 
@@ -144,13 +146,6 @@ class _Members:
         return whole
 
 
-def _samples(file: File) -> str:
-    """A digest of a few places, by which an index recognises a copy of its shard."""
-    size = min(file.size, 2 * UNIT)
-    offsets = [max(file.size * quarter // 4 - size - 20 * UNIT * (quarter == 4), 0) for quarter in range(5)]
-    return digest(file.size, *file.store.read(file, offsets, [size] * 5, False)) if size else ""
-
-
 def _build(file: File, max_unpacked: int | None, allow_truncated: bool) -> Index:
     head = file.read(0, UNIT)
     compressed = is_compressed(head) and not scan.is_tar(head)
@@ -193,7 +188,7 @@ def _build(file: File, max_unpacked: int | None, allow_truncated: bool) -> Index
     summary = {
         "place": file.place,
         "stamp": file.stamp,
-        "samples": _samples(file),
+        "samples": file.samples(),
         "unpacked": plain.size if compressed else None,
         "digest": digest(b"\0".join(keys), *found.fields, shape, *found.content),
         "cut": found.scan.cut,
@@ -210,7 +205,7 @@ def _build(file: File, max_unpacked: int | None, allow_truncated: bool) -> Index
 def _fits(file: File, index: Index) -> bool:
     if file.version and index.summary["place"] == file.place:
         return bool(index.summary["stamp"] == file.stamp)
-    return bool(index.summary["samples"] == _samples(file))
+    return bool(index.summary["samples"] == file.samples())
 
 
 def wanted(file: File, portable: bool, max_unpacked: int | None, allow_truncated: bool) -> Wanted:

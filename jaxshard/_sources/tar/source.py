@@ -155,7 +155,9 @@ class TarSource(Source):
         self._keys = KEY in fields
         read = {option for name, options in self._choices.items() if name in fields for option in options}
         summaries = [pages.index.summary for pages in self._pages]
-        chosen = np.array([sum(n for f, n in zip(s["fields"], s["field_bytes"], strict=True) if f in read) for s in summaries])
+        chosen = np.array(
+            [sum(n for f, n in zip(s["fields"], s["field_bytes"], strict=True) if f in read) for s in summaries]
+        )
         spans = self._table["bytes"].astype(np.int64)
         read_bytes = spans * (chosen / np.maximum(np.bincount(self._shard, spans, len(summaries)), 1))[self._shard]
         whole = np.array([read.issuperset(summary["fields"]) for summary in summaries])
@@ -163,7 +165,10 @@ class TarSource(Source):
         requests = np.where(whole[self._shard], 1, self._sizes)
         if remote:  # Small gaps are read through.
             bridged = (spans - read_bytes) <= self._plain[0].store.gap * self._sizes
-            read_bytes, requests = np.where(bridged, np.maximum(spans, read_bytes), read_bytes), np.where(bridged, 1, requests)
+            read_bytes, requests = (
+                np.where(bridged, np.maximum(spans, read_bytes), read_bytes),
+                np.where(bridged, 1, requests),
+            )
         footprint = stored_footprint(
             self._sizes, read_bytes, read_bytes, requests, int(spans.sum()), cached=remote, remote=remote
         )

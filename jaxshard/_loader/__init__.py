@@ -1,0 +1,1 @@
+"""From a plan to batches: reading ahead, transforms, worker processes, global arrays and the state."""

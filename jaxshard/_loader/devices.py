@@ -1,0 +1,140 @@
+"""`sharding=`: which rows this host needs, and how they become global arrays."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxshard._errors import Error, unknown
+from jaxshard._loader.forms import MASK
+from jaxshard._plan import placement
+from jaxshard.shuffle import _keyed
+
+
+def _trimmed(sharding: Any, rank: int) -> Any:
+    """One sharding serves fields of any rank: each takes as many of its axes as it has."""
+    if isinstance(sharding, jax.sharding.NamedSharding) and len(sharding.spec) > rank:
+        spec = jax.sharding.PartitionSpec(*tuple(sharding.spec)[:rank])
+        return jax.sharding.NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+    return sharding
+
+
+class Placement:
+    def __init__(self, sharding: Any, batch_size: int) -> None:
+        self._sharding, self._batch_size = sharding, batch_size
+        self._layouts: dict[tuple[str, tuple[int, ...]], tuple[Any, tuple[int, ...], dict[Any, Any]]] = {}
+        given = sharding.values() if isinstance(sharding, Mapping) else [sharding]
+        self._shardings = [each for each in given if isinstance(each, jax.sharding.Sharding)]
+        self._rows: np.ndarray | None = None
+        if isinstance(sharding, grain.sharding.ShardOptions):
+            self._rows = placement.equal_share(batch_size, sharding.shard_index, sharding.shard_count)
+        elif self._shardings and all(each is None or each in self._shardings for each in given):
+            self._rows = placement.union(batch_size, [rows for each in self._shardings for rows in self._slices(each)])
+            if not len(self._rows):
+                raise Error("The sharding has no device on this host, so this host has no rows to load.")
+        elif sharding is not None:
+            raise Error(
+                "sharding must be a JAX sharding such as NamedSharding(mesh, P('data')), a dict of them by field, "
+                f"grain.sharding.ShardOptions or None, not {sharding!r}."
+            )
+
+    def _slices(self, sharding: Any) -> list[slice]:
+        sharding = _trimmed(sharding, 1)
+        devices = len(sharding.device_set)
+        placement.check_divides(
+            self._batch_size, devices // sharding.shard_shape((devices,))[0], "devices on the data axis"
+        )
+        return [index[0] for index in sharding.addressable_devices_indices_map((self._batch_size,)).values()]
+
+    @property
+    def on_devices(self) -> bool:
+        return bool(self._shardings)
+
+    @property
+    def settled(self) -> bool:
+        """Whether the rows can be told without starting JAX, which the user may yet want to initialise."""
+        return self._rows is not None or jax.distributed.is_initialized()
+
+    @property
+    def rows(self) -> np.ndarray:
+        if self._rows is None:
+            return placement.equal_share(self._batch_size, jax.process_index(), jax.process_count())
+        return self._rows
+
+    def check_agreement(self, facts: Mapping[str, Any]) -> None:
+        """Where every JAX process runs this loader, compares what decides their batches."""
+        if isinstance(self._sharding, grain.sharding.ShardOptions) or jax.process_count() == 1:
+            return
+        spanned = {device.process_index for sharding in self._shardings for device in sharding.device_set}
+        if self._shardings and len(spanned) < jax.process_count():
+            return
+        ours = np.array([_keyed.key(json.dumps(fact, sort_keys=True)) % 2**31 for fact in facts.values()], np.int32)
+        everyone = np.asarray(multihost_utils.process_allgather(ours))
+        for column, (name, fact) in enumerate(facts.items()):
+            if len(others := np.flatnonzero(everyone[:, column] != ours[column])):
+                raise Error(
+                    f"The hosts disagree on the {name}: host {jax.process_index()} has {fact}, and host {others[0]} "
+                    "has another. Give every host the same files and the same loader arguments."
+                )
+
+    def _sharding_of(self, field: str) -> Any:
+        if not isinstance(self._sharding, Mapping):
+            return self._sharding
+        if field == MASK and field not in self._sharding:
+            return self._shardings[0]
+        if field not in self._sharding:
+            raise Error(f"sharding has no entry for the field {field!r}. Give it one, or None to keep it on the host.")
+        return self._sharding[field]
+
+    def _layout(self, field: str, shape: tuple[int, ...]) -> tuple[Any, tuple[int, ...], dict[Any, Any]]:
+        """A field's sharding, its global shape, and the local rows for each device's range of global ones."""
+        if (field, shape) not in self._layouts:
+            whole, local = (self._batch_size, *shape[1:]), {}
+            if (sharding := _trimmed(self._sharding_of(field), len(shape))) is not None:
+                try:
+                    sharding.shard_shape(whole)
+                except Exception as error:
+                    raise Error(f"The field {field!r} has the shape {whole}, which does not divide: {error}") from error
+                for rows in self._slices(sharding):
+                    start, stop, _ = rows.indices(self._batch_size)
+                    local[start] = slice(*np.searchsorted(self.rows, [start, stop]).tolist())
+            self._layouts[field, shape] = sharding, whole, local
+        return self._layouts[field, shape]
+
+    def arrays(self, batch: dict[str, Any], x64: bool, locate: Callable[[int], object]) -> dict[str, Any]:
+        """The batch with its numbers on the devices. `x64` is JAX's setting in the consumer's thread."""
+        if isinstance(self._sharding, Mapping):
+            for field in self._sharding.keys() - batch.keys() - {MASK}:
+                raise Error(unknown("field in sharding:", field, batch))
+        out = dict(batch)
+        for field, column in batch.items():
+            if column.dtype.kind == "O":
+                continue
+            sharding, whole, local = self._layout(field, column.shape)
+            if sharding is not None:
+                column = column if x64 else _narrowed(field, column, locate)
+                with jax.enable_x64(x64):
+                    out[field] = jax.make_array_from_callback(
+                        whole, sharding, lambda at, c=column, local=local: c[(local[at[0].start or 0], *at[1:])]
+                    )
+        return out
+
+
+def _narrowed(field: str, column: np.ndarray, locate: Callable[[int], object]) -> np.ndarray:
+    """The column in the 32 bits that JAX would give it, if no integer wraps and no float overflows."""
+    if column.dtype.itemsize != 8 or column.dtype.kind not in "iuf":
+        return column
+    with np.errstate(over="ignore"):
+        narrow = column.astype(f"{column.dtype.kind}4")
+    wrong = np.isinf(narrow) != np.isinf(column) if column.dtype.kind == "f" else narrow != column
+    if wrong.any():
+        place = tuple(np.argwhere(wrong)[0])
+        raise Error(
+            f"The field {field!r} of {locate(int(place[0]))} has the {column.dtype} value {column[place]}, which JAX "
+            f"would truncate to {narrow.dtype}. Set jax_enable_x64, or pass ragged=[{field!r}] to keep it on the host."
+        )
+    return narrow

@@ -1,0 +1,112 @@
+"""Bringing values to their field's form, without changing any."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxshard._errors import Error
+from jaxshard._sources.columns import HOST, Form, is_numeric, objects, values_of
+
+MASK = "__mask__"
+_TEXT = (str, bytes, bytearray, memoryview, Mapping)
+
+
+class Misfit(Error):
+    """A value does not have its field's form. The caller adds the record."""
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    if value is None or isinstance(value, _TEXT):
+        return None
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    return array if is_numeric(array.dtype) else None
+
+
+def form_of(value: Any, declared: Form | None) -> Form | None:
+    """A field's form, from its value in the first record. None if that does not tell."""
+    if declared and declared.shape is not None:
+        return declared
+    array = _numbers(value)
+    if declared:
+        return None if array is None else Form(declared.dtype, array.shape)
+    if array is None:
+        return None if value is None else HOST
+    return Form(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype, array.shape)
+
+
+def conform(field: str, value: Any, form: Form) -> Any:
+    """A value that can be assigned to a row of the field's array."""
+    kind = type(value)
+    if kind is np.ndarray and value.dtype == form.dtype and value.shape == form.shape:
+        return value
+    if form.shape == () and kind is int and form.dtype == np.int64 and -(2**63) <= value < 2**63:
+        return value
+    remedy = f"pass ragged=[{field!r}] to keep it on the host, one object a row"
+    array = _numbers(value)
+    if array is None:
+        if value is None or (isinstance(value, list | np.ndarray) and any(item is None for item in value)):
+            raise Misfit(f"the field {field!r} has a null. Use fill_null= or a transform to fill it, or {remedy}")
+        raise Misfit(f"the field {field!r} has {repr(value)[:60]} where {form} is needed. Mend it, or {remedy}")
+    if array.shape != form.shape:
+        raise Misfit(
+            f"the field {field!r} has the shape {array.shape}, but {form.shape} in the first record. "
+            f"Give all records one shape, or {remedy}"
+        )
+    with np.errstate(all="ignore"):
+        cast = (array if form.dtype.kind == "c" else array.real).astype(form.dtype)
+        # A Python float has no width of its own, as in NumPy's arithmetic.
+        weak = kind in (float, list) and array.dtype.kind == form.dtype.kind == "f"
+        same = np.isfinite(cast) == np.isfinite(array) if weak else _equal(cast, array)
+    if not same.all():
+        raise Misfit(
+            f"the field {field!r} has {array.dtype} values that {form.dtype}, its type in the first record, cannot "
+            "hold. Give it one type in all records"
+        )
+    return cast
+
+
+def _equal(cast: np.ndarray, array: np.ndarray) -> np.ndarray:
+    return np.asarray(((cast == array) & (cast.astype(array.dtype) == array)) | ((cast != cast) & (array != array)))
+
+
+def conform_column(field: str, column: np.ndarray, form: Form) -> np.ndarray:
+    if column.dtype == form.dtype and column.shape[1:] == form.shape:
+        return column
+    if form.on_host:
+        return objects(values_of(column), len(column))
+    out = np.empty((len(column), *(form.shape or ())), form.dtype)
+    if (
+        column.shape[1:] == form.shape
+        and column.dtype.kind == form.dtype.kind
+        and np.can_cast(column.dtype, form.dtype)
+    ):
+        out[:] = column
+        return out
+    for row, value in enumerate(values_of(column) if column.dtype.kind == "O" else column):
+        out[row] = conform(field, value, form)
+    return out
+
+
+def check_names(found: Mapping[str, Any], forms: Mapping[str, Form]) -> None:
+    if found.keys() != forms.keys():
+        raise Misfit(f"it has the fields {list(found)}, but the first record has {list(forms)}")
+
+
+def blank(value: Any) -> Any:
+    """What a masked row holds in a field that stays on the host, given the first record's value."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        return np.zeros((0, *value.shape[1:]), value.dtype)
+    return type(value)() if type(value) in (str, bytes, list, dict, int, float, bool) else None
+
+
+def shared(field: str, forms: Mapping[str | None, Form]) -> Form:
+    """The one form of a field in all sources of a mixture. Scalars of one kind take the widest type."""
+    distinct = set(forms.values())
+    if len(distinct) > 1 and (len({form.dtype.kind for form in distinct}) > 1 or any(form.shape for form in distinct)):
+        found = ", ".join(f"{form} in {name!r}" for name, form in forms.items())
+        raise Error(f"The field {field!r} differs between the sources: {found}. Make them alike, or pass ragged=.")
+    return max(distinct, key=lambda form: form.dtype.itemsize)

@@ -1,0 +1,24 @@
+"""The state in a checkpoint: one file for all hosts."""
+
+import json
+from typing import Any
+
+import jax
+
+from jaxshard._errors import Error
+
+NAME = "jaxshard_state.json"
+
+
+def write(directory: Any, state: dict[str, Any]) -> None:
+    if jax.process_index() == 0:
+        (directory / NAME).write_text(json.dumps(state, indent=1))
+
+
+def read(directory: Any) -> Any:
+    try:
+        return json.loads((directory / NAME).read_bytes())
+    except FileNotFoundError:
+        raise Error(f"{directory} has no {NAME}, so it was not saved from a jaxshard iterator.") from None
+    except (ValueError, RecursionError) as error:
+        raise Error(f"The state in {directory / NAME} is damaged: {error}. Restore an earlier checkpoint.") from error

@@ -1,0 +1,179 @@
+"""Worker processes. Each is a `Reader` of its own share of the rows, as if it were a host.
+
+They are plain child processes, each on a socket. Grain's `mp_prefetch` hangs when a worker exits with status 0, waits
+25 seconds for a busy one, and leaves shared memory behind a killed one; here a closed socket tells of any death.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from jaxshard._errors import Error
+from jaxshard._loader.probe import probe
+from jaxshard._loader.reader import Reader, Task, Usage
+from jaxshard._loader.work import Step
+from jaxshard._threads import Stopped
+
+_START = "import sys; sys.path[:] = sys.argv[3:]; from jaxshard._loader.workers import serve; serve(*sys.argv[1:3])"
+
+
+class _InWorker(Exception):
+    """The traceback of an error in a worker."""
+
+
+def divide(task: Task, processes: int) -> list[Task]:
+    shares = np.array_split(task.rows, min(processes, len(task.rows)))
+    threads, memory = max(task.threads // len(shares), 1), task.memory // len(shares)
+    return [dataclasses.replace(task, rows=rows, threads=threads, memory=memory) for rows in shares]
+
+
+class Workers:
+    """Has the interface of `Reader`."""
+
+    def __init__(self, task: Task, processes: int) -> None:
+        try:
+            self._payloads = [cloudpickle.dumps(share) for share in divide(task, processes)]
+        except Exception as error:
+            raise Error(
+                f"processes={processes} needs the source and the transforms to be picklable: {error}. "
+                "Create what cannot be pickled on first use, or use threads."
+            ) from error
+        self.forms, self._closed = task.forms, False
+        self._usages = [Usage()] * len(self._payloads)
+        self._children: list[tuple[subprocess.Popen[bytes], Connection]] = []
+        self._receiving = threading.Lock()
+        for _ in self._payloads:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                child = subprocess.Popen(
+                    [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    env={**os.environ, "JAX_PLATFORMS": "cpu"},  # The accelerators are the parent's.
+                    process_group=0,  # Ctrl-C is the parent's too.
+                )
+            self._children.append((child, Connection(ours.detach())))
+
+    def usage(self) -> Usage:
+        return Usage(*map(sum, zip(*map(dataclasses.astuple, self._usages), strict=True)))
+
+    def _death(self, child: subprocess.Popen[bytes]) -> BaseException:
+        if self._closed:
+            return Stopped()
+        status = child.wait(5)
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        hint = " The kernel does that when memory runs out." if status == -9 else ""
+        return Error(f"A worker process {how}.{hint} Ask for the batch again to carry on with new workers.")
+
+    def _send(self, worker: int, data: bytes) -> None:
+        child, connection = self._children[worker]
+        try:
+            connection.send_bytes(data)
+        except OSError:
+            raise self._death(child) from None
+
+    def _receive(self, worker: int) -> Any:
+        child, connection = self._children[worker]
+        try:
+            while not connection.poll(0.05):
+                for other, _ in self._children:
+                    if other.poll() is not None:
+                        raise self._death(other)
+            data = connection.recv_bytes()
+        except (OSError, EOFError):
+            raise self._death(child) from None
+        try:
+            value, failure = pickle.loads(data)
+        except Exception as error:
+            raise Error(f"What a worker process made cannot be unpickled: {error!r}. Return plain values.") from error
+        if failure:
+            raise Error(value) from _InWorker(failure)
+        return value
+
+    def _begin(self) -> None:
+        """The first worker learns the forms, if need be, and the others are told."""
+        for worker, payload in enumerate(self._payloads):
+            self._send(worker, b"" if worker or self.forms else b"probe")
+            self._send(worker, payload)
+        self._payloads = []
+        self.forms = self.forms or self._receive(0)
+        for worker in range(len(self._children)):
+            self._send(worker, cloudpickle.dumps(self.forms))
+
+    def next(self) -> Step:
+        with self._receiving:
+            if self._payloads:
+                self._begin()
+            steps, self._usages = zip(*map(self._receive, range(len(self._children))), strict=True)  # type: ignore[assignment]
+        batch = {field: np.concatenate([step.batch[field] for step in steps]) for field in steps[0].batch}
+        masked = [message for step in steps for message in step.masked]
+        return Step(batch, masked, max(step.read_at for step in steps), time.monotonic())
+
+    def close(self) -> None:
+        self._closed = True
+        for child, _ in self._children:
+            child.kill()
+        for child, _ in self._children:
+            child.wait()
+        # A thread that is receiving must be out before the descriptors can be given to others.
+        held = self._receiving.acquire(timeout=1)
+        for _, connection in self._children:
+            connection.close()
+        if held:
+            self._receiving.release()
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _pickled(task: Task, position: int, step: Step, usage: Usage) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(((step, usage), None)))
+    except Exception:
+        for field, column in step.batch.items():
+            for row, value in enumerate(column):
+                try:
+                    cloudpickle.dumps(value)
+                except Exception as error:
+                    place = task.recipe.job.locate(task.stream.rows(position, 1, task.rows), row)
+                    raise Error(
+                        f"Cannot load {place}: its field {field!r} cannot be pickled to leave the worker process "
+                        f"({error}). Return plain values, or use threads."
+                    ) from error
+        raise
+
+
+def serve(descriptor: str, parent: str) -> None:
+    """A worker's whole life. It ends only when its parent kills it or is gone."""
+    watcher = threading.Thread(target=_watch, args=[int(parent)])
+    watcher.start()
+    connection = Connection(int(descriptor))
+    try:
+        probing, task = connection.recv_bytes(), connection.recv()
+        if probing:
+            connection.send_bytes(cloudpickle.dumps((probe(task.recipe), None)))
+        reader = Reader(dataclasses.replace(task, forms=connection.recv()))
+        for number in itertools.islice(itertools.count(), task.steps):
+            step = reader.next()
+            connection.send_bytes(_pickled(task, task.stream.after(task.position, number), step, reader.usage()))
+    except BaseException as error:
+        message = str(error) if isinstance(error, Error) else f"A worker process failed: {error!r}"
+        with contextlib.suppress(OSError):
+            connection.send((message, traceback.format_exc()))
+    watcher.join()

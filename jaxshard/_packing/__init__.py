@@ -1,0 +1,1 @@
+"""Documents of tokens, packed into rows of a fixed length."""

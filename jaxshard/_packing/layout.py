@@ -1,0 +1,68 @@
+"""Where each token of a block's documents goes. Released orders depend on these rules."""
+
+import bisect
+import dataclasses
+
+import numpy as np
+
+from jaxshard.shuffle._strip import ranges
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """*Segments* are the pieces of documents, in the order in which they lie in the rows."""
+
+    rows: int
+    length: int
+    origins: np.ndarray  # Of each segment, among the documents' tokens laid end to end.
+    places: np.ndarray  # Among the rows laid end to end.
+    sizes: np.ndarray
+
+    def pack(self, values: np.ndarray) -> np.ndarray:
+        out = np.zeros(self.rows * self.length, values.dtype)
+        if np.array_equal(self.origins, self.places):
+            out[: len(values)] = values
+        else:
+            out[ranges(self.places, self.sizes)] = values[ranges(self.origins, self.sizes)]
+        return out.reshape(self.rows, self.length)
+
+    def marks(self) -> tuple[np.ndarray, np.ndarray]:
+        """`segment_ids` and `positions`."""
+        row = self.places // self.length
+        number = np.arange(len(row)) - np.searchsorted(row, row) + 1
+        # Each segment, and the padding after it.
+        runs = np.stack([self.sizes, np.diff(self.places, append=self.rows * self.length) - self.sizes], 1).ravel()
+        ids = np.repeat(np.stack([number, 0 * number], 1).ravel().astype(np.int32), runs)
+        starts = np.stack([self.places % self.length, 0 * number + self.length], 1).ravel().astype(np.int32)
+        positions = np.repeat(starts, runs).reshape(self.rows, self.length)
+        np.subtract(np.arange(self.length, dtype=np.int32), positions, out=positions)
+        return ids.reshape(self.rows, self.length), np.maximum(positions, 0, out=positions)
+
+
+def concat(lengths: np.ndarray, length: int) -> Layout:
+    total = int(lengths.sum())
+    starts = np.union1d((np.cumsum(lengths) - lengths)[lengths > 0], np.arange(0, total, length))
+    return Layout(-(-total // length), length, starts, starts, np.diff(starts, append=total))
+
+
+def best_fit(lengths: np.ndarray, length: int) -> Layout:
+    """Longest first, each piece goes to the fullest row that has room. A document longer than a row is cut first."""
+    counts = -(-lengths // length)
+    within = ranges(0 * counts, counts) * length
+    origins = np.repeat(np.cumsum(lengths) - lengths, counts) + within
+    sizes = np.minimum(np.repeat(lengths, counts) - within, length)
+    order = np.argsort(-sizes, kind="stable")
+    rooms: list[tuple[int, int]] = []
+    places, rows = [], 0
+    for size in sizes[order].tolist():
+        found = bisect.bisect_left(rooms, (size, 0))
+        room, row = rooms.pop(found) if found < len(rooms) else (length, rows)
+        rows = max(rows, row + 1)
+        places.append((row + 1) * length - room)
+        if room > size:
+            bisect.insort(rooms, (room - size, row))
+    lying = np.argsort(places)
+    return Layout(rows, length, origins[order][lying], np.array(places, np.int64)[lying], sizes[order][lying])
+
+
+MODES = {"concat": concat, "best_fit": best_fit}

@@ -1,0 +1,58 @@
+"""The kinds of transform that users pass, and the random generator that each record gets."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxshard._errors import Error
+
+_local = threading.local()
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    name: str
+    function: Callable[..., Any]
+    random: bool
+
+
+def calls(argument: str, transforms: Any) -> tuple[Call, ...]:
+    if isinstance(transforms, str) or not isinstance(transforms, Iterable):
+        transforms = [transforms]
+    return tuple(_call(f"{argument}[{place}]", transform) for place, transform in enumerate(transforms))
+
+
+def _call(place: str, transform: Any) -> Call:
+    name = f"{place} ({getattr(transform, '__name__', type(transform).__name__)})"
+    if isinstance(transform, type) and transform is not dict:
+        raise Error(f"{name} is a class. Pass an instance: {transform.__name__}().")
+    if hasattr(transform, "filter") or hasattr(transform, "flat_map"):
+        raise Error(
+            f"{name} is a Filter or a FlatMap, which changes the number of records and would put hosts out of step. "
+            "Choose records beforehand with source.select() or ParquetSource(where=), or use on_error='mask'."
+        )
+    if hasattr(transform, "random_map"):
+        if place.startswith("batch"):
+            raise Error(f"{name} is random, and which rows it saw would depend on the hosts. Put it in transforms=.")
+        return Call(name, transform.random_map, True)
+    if not callable(function := getattr(transform, "map", transform)):
+        raise Error(f"{name} must be a function, a grain.transforms.Map or a grain.transforms.RandomMap.")
+    return Call(name, function, False)
+
+
+def generator(key: int, epoch: int, record: int, place: int) -> np.random.Generator:
+    """The calling thread's generator, set to the start of these coordinates' own stream. A new one costs far more."""
+    if not hasattr(_local, "generator"):
+        _local.generator = np.random.Generator(np.random.Philox(key=0))
+    _local.generator.bit_generator.state = {
+        "bit_generator": "Philox",
+        "state": {"counter": (0, 0, record, epoch), "key": (key, place)},
+        "buffer": (0, 0, 0, 0),
+        "buffer_pos": 4,
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+    return _local.generator

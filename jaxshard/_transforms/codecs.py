@@ -1,0 +1,68 @@
+"""From a field's bytes to its value, by the field's extension. Nothing here unpickles."""
+
+import gzip
+import io
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxshard._errors import Error
+from jaxshard._transforms.pixels import Picture
+
+MAX_UNPACKED = 1 << 30
+
+
+def text(data: bytes) -> str:
+    return data.decode("utf-8-sig")
+
+
+def integer(data: bytes) -> int:
+    return int(text(data))
+
+
+def _npy(data: bytes) -> np.ndarray:
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+def _npz(data: bytes) -> dict[str, np.ndarray]:
+    with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
+        if archive.zip and sum(member.file_size for member in archive.zip.infolist()) > max(MAX_UNPACKED, len(data)):
+            raise Error("It unpacks to more than the limit of 1 GiB.")
+        return dict(archive)
+
+
+def _image(data: bytes) -> np.ndarray:
+    return Picture(data).pixels()[0]
+
+
+def _gunzip(data: bytes) -> bytes:
+    with gzip.open(io.BytesIO(data)) as stream:
+        pieces = []
+        while piece := stream.read(1 << 20):
+            pieces.append(piece)
+            if len(pieces) << 20 > MAX_UNPACKED:
+                raise Error("It unpacks to more than the limit of 1 GiB.")
+    return b"".join(pieces)
+
+
+_BY_EXTENSION: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(["cls", "cls2", "class", "count", "index", "inx", "id"], integer),
+    **dict.fromkeys(["txt", "text", "transcript"], text),
+    **dict.fromkeys(["json", "jsn"], json.loads),
+    **dict.fromkeys(
+        ["jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "avif", "jp2"], _image
+    ),
+    "npy": _npy,
+    "npz": _npz,
+}
+
+
+def codec(field: str) -> Callable[[bytes], Any] | None:
+    """None for an extension that is not known."""
+    stem, _, extension = field.lower().rpartition(".")
+    if extension == "gz":
+        inner = codec(stem) or bytes
+        return lambda data: inner(_gunzip(data))
+    return _BY_EXTENSION.get(extension)

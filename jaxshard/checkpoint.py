@@ -1,0 +1,64 @@
+"""Orbax arguments for a loader's iterator. They keep one file for all hosts, so any number of hosts can restore it.
+
+    manager.save(step, args=ocp.args.Composite(data=js.checkpoint.Save(batches)))
+    manager.restore(step, args=ocp.args.Composite(data=js.checkpoint.Restore(batches)))
+
+For Orbax's v1 API, pass the iterator itself as a checkpointable.
+"""
+
+import dataclasses
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from jaxshard._errors import Error
+from jaxshard._loader import state_file
+
+__all__ = ["Restore", "Save"]
+
+
+class _Handler(ocp.CheckpointHandler):
+    def save(self, directory: Any, args: "Save") -> None:
+        state_file.write(directory, args.iterator.get_state())
+
+    def restore(self, directory: Any, args: "Restore | None" = None) -> Any:
+        state = state_file.read(directory)
+        if args is None or args.iterator is None:
+            return state
+        args.iterator.set_state(state)
+        return args.iterator
+
+    def metadata(self, directory: Any) -> None:
+        return None
+
+    @classmethod
+    def typestr(cls) -> str:
+        return "jaxshard.checkpoint"  # Checkpoints store this name.
+
+
+def _check(iterator: Any) -> None:
+    if not hasattr(iterator, "get_state"):
+        raise Error(f"A checkpoint holds an iterator, not a {type(iterator).__name__}. Pass the iter(loader) in use.")
+
+
+@ocp.args.register_with_handler(_Handler, for_save=True)
+@dataclasses.dataclass
+class Save(ocp.args.CheckpointArgs):
+    """Saves the place that the iterator has when `save` is called, however far it goes on during the write."""
+
+    iterator: Any
+
+    def __post_init__(self) -> None:
+        _check(self.iterator)
+
+
+@ocp.args.register_with_handler(_Handler, for_restore=True)
+@dataclasses.dataclass
+class Restore(ocp.args.CheckpointArgs):
+    """Restores the iterator in place. Without one, gives the saved state."""
+
+    iterator: Any = None
+
+    def __post_init__(self) -> None:
+        if self.iterator is not None:
+            _check(self.iterator)
