@@ -1,13 +1,14 @@
 """Everything that decides the order, and the state that records a place in it. It needs neither JAX nor Grain."""
 
 import dataclasses
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxshard import _arguments
-from jaxshard._errors import Error, log
+from jaxshard._errors import Error, OutOfRange, log
 from jaxshard._mixture import Mixture
 from jaxshard._plan.blend import Blend
 from jaxshard._plan.chunks import Share
@@ -19,6 +20,7 @@ from jaxshard.shuffle import Schedule, _keyed
 from jaxshard.shuffle._schedules import choose, order_of
 
 STATE_VERSION = 1
+STATE_FILE = "jaxshard_state.json"  # In a checkpoint.
 _MAX_POSITION = 2**62
 State = dict[str, Any]
 
@@ -98,6 +100,15 @@ class Job:
 
     def locate(self, rows: Rows, row: int) -> Location:
         return self.parts[rows.part[row]].locate(rows.ids[row])
+
+    def seek(self, step: int, state: State | None) -> tuple[Stream, int]:
+        """The stream and the position of a step, counted from a state."""
+        start, step = self.resume(state), operator.index(step)
+        steps = start.stream.steps(start.position)
+        if not 0 <= step < (_MAX_POSITION // self.batch_size if steps is None else steps):
+            count = "" if steps is None else f", and there are {steps:,}"
+            raise OutOfRange(f"There is no step {step:,}: steps count from 0{count}.")
+        return start.stream, start.stream.after(start.position, step)
 
     def state(self, start: Start, position: int) -> State:
         state: State = {"version": STATE_VERSION, "position": position, "seed": self.seed}

@@ -1,6 +1,6 @@
 """`js.Loader`: its arguments, and the questions that it answers without iterating."""
 
-import operator
+import inspect
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ import grain
 import numpy as np
 
 from jaxshard import _arguments
-from jaxshard._errors import Endless, Error, OutOfRange, log
+from jaxshard._errors import Endless, Error, log, unknown
 from jaxshard._loader import advice
 from jaxshard._loader.devices import Placement
 from jaxshard._loader.iterator import Iterator, Pipeline
@@ -95,7 +95,12 @@ class Loader(grain.IterDataset):
         """The loader that a YAML file describes. `overrides` are arguments of `Loader`, such as `sharding`."""
         from jaxshard._config.build import loader_arguments
 
-        return cls(**loader_arguments(path, overrides))
+        known = inspect.signature(Loader).parameters
+        for name in overrides.keys() - known.keys():
+            raise Error(unknown("argument of Loader:", name, known))
+        if "batch_size" not in (arguments := loader_arguments(path, overrides)):
+            raise Error(f"{path} has no batch_size. Set it there, or pass batch_size=.")
+        return cls(**arguments)
 
     def _task(self, stream: Stream, position: int, steps: int | None) -> Task:
         rows = self._placement.rows
@@ -137,23 +142,14 @@ class Loader(grain.IterDataset):
         schedules = {part.name: part.schedule for part in self._job.parts}
         return schedules if len(set(map(repr, schedules.values()))) > 1 else self._job.parts[0].schedule
 
-    def _seek(self, step: int, state: State | None) -> tuple[Stream, int]:
-        start, step = self._job.resume(state), operator.index(step)
-        steps = start.stream.steps(start.position)
-        if not 0 <= step < (2**62 // self._job.batch_size if steps is None else steps):
-            raise OutOfRange(
-                f"There is no step {step:,}: steps count from 0{'' if steps is None else f', and there are {steps:,}'}."
-            )
-        return start.stream, start.stream.after(start.position, step)
-
     def records(self, step: int, *, state: State | None = None) -> np.ndarray:
         """The record ids of a global batch, with -1 for padding. It does no I/O. With `state`, steps count from it."""
-        stream, position = self._seek(step, state)
+        stream, position = self._job.seek(step, state)
         return self._job.ids(stream.rows(position, 1, np.arange(stream.batch_size)))
 
     def read(self, step: int, *, state: State | None = None) -> dict[str, Any]:
         """One step's batch, as the iterator would give it."""
-        pipeline = Pipeline(self._task(*self._seek(step, state), 1), 0, self._placement)
+        pipeline = Pipeline(self._task(*self._job.seek(step, state), 1), 0, self._placement)
         try:
             made = pipeline.next()
         finally:

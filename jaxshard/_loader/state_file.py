@@ -6,19 +6,20 @@ from typing import Any
 import jax
 
 from jaxshard._errors import Error
-
-NAME = "jaxshard_state.json"
+from jaxshard._loader.job import STATE_FILE
 
 
 def write(directory: Any, state: dict[str, Any]) -> None:
     if jax.process_index() == 0:
-        (directory / NAME).write_text(json.dumps(state, indent=1))
+        (directory / STATE_FILE).write_text(json.dumps(state, indent=1))
 
 
 def read(directory: Any) -> Any:
     try:
-        return json.loads((directory / NAME).read_bytes())
+        return json.loads((directory / STATE_FILE).read_bytes())
     except FileNotFoundError:
-        raise Error(f"{directory} has no {NAME}, so it was not saved from a jaxshard iterator.") from None
+        raise Error(f"{directory} has no {STATE_FILE}, so it was not saved from a jaxshard iterator.") from None
     except (ValueError, RecursionError) as error:
-        raise Error(f"The state in {directory / NAME} is damaged: {error}. Restore an earlier checkpoint.") from error
+        raise Error(
+            f"The state in {directory / STATE_FILE} is damaged: {error}. Restore an earlier checkpoint."
+        ) from error

@@ -79,6 +79,11 @@ class Source:
     def _locate(self, record: int) -> Location:
         return Location(None, record)
 
+    def _type_name(self, field: str) -> str:
+        """For `jaxshard inspect`."""
+        form = self._forms[field]
+        return str(form) if form and not form.on_host else "bytes" if form else "decoded feature"
+
     def _narrowed(self, fields: Sequence[str]) -> Self:
         """The same records, at the cost of reading only these fields, if the format allows it."""
         return self

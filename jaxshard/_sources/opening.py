@@ -52,9 +52,14 @@ def open_as(kind: str, paths: Any, options: dict[str, Any]) -> Source:
     return FORMATS[kind](paths, **options)
 
 
-def open(paths: Paths, **options: Any) -> Source:
-    """Opens a path, URL, folder, glob, brace range or list of them. `options` go to the source for that format."""
+def identify(paths: Paths, options: dict[str, Any]) -> tuple[str, Any]:
+    """The format, and the paths in a form that saves listing them again."""
     network: Any = {name: options[name] for name in Network.__annotations__ if name in options}
     found = listing(paths, Access(options.get("storage_options"), network))
     kind = _format(found, options)
-    return open_as(kind, paths if kind == "tfds" else found, options)
+    return kind, paths if kind == "tfds" else found
+
+
+def open(paths: Paths, **options: Any) -> Source:
+    """Opens a path, URL, folder, glob, brace range or list of them. `options` go to the source for that format."""
+    return open_as(*identify(paths, options), options)

@@ -59,6 +59,9 @@ class _Fetched(io.RawIOBase):
     def __init__(self, file: File, offsets: Sequence[int] = (), data: Sequence[bytes] = ()) -> None:
         self._file, self._offsets, self._data, self._at = file, offsets, data, 0
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = 0) -> int:
         self._at = offset + (0, self._at, self._file.size)[whence]
         return self._at

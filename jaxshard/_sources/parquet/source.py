@@ -68,9 +68,9 @@ class ParquetSource(Source):
         self._index_dir = IndexFolder(index_dir, access)
         self._footers: Recent[int, Footer] = Recent(16 << 20, operator.attrgetter("size"))
 
-        self._stored, schemas, groups = [], [], []
+        self._origins, schemas, groups = [], [], []
         for number, (stored, footer) in enumerate(read_footers(self._files, self._index_dir)):
-            self._stored.append(stored)
+            self._origins.append(stored)
             self._footers.get(number, lambda _, footer=footer: footer)  # type: ignore[misc]
             schemas.append(schemas[-1] if schemas and footer.schema.equals(schemas[-1]) else footer.schema)
             groups += self._survey(number, footer, names or footer.schema.names)
@@ -95,7 +95,7 @@ class ParquetSource(Source):
         }
         self._types |= {name: fill.type for name, fill in self._fill.items() if pa.types.is_null(self._types[name])}
 
-        identity, self._passing, self._sizes = [stored.digest for stored in self._stored], None, self._groups["rows"]
+        identity, self._passing, self._sizes = [stored.digest for stored in self._origins], None, self._groups["rows"]
         if where is not None and len(self._groups):
             identity += self._filter(where, known, voters)
         self._identity = digest(*identity)
@@ -126,7 +126,7 @@ class ParquetSource(Source):
         return groups
 
     def _footer(self, number: int) -> Footer:
-        return self._footers.get(number, lambda _: self._stored[number].footer())
+        return self._footers.get(number, lambda _: self._origins[number].footer())
 
     def _type(self, name: str, schemas: Mapping[int, pa.Schema]) -> pa.DataType:
         if name in self._partitions:
@@ -166,7 +166,7 @@ class ParquetSource(Source):
 
         def want(number: int) -> Wanted:
             constants = {name: column[number] for name, column in self._partitions.items() if name in types}
-            return filtering.wanted(self._stored[number], self._index_dir.portable, where, types, constants)
+            return filtering.wanted(self._origins[number], self._index_dir.portable, where, types, constants)
 
         wanted = parallel(want, range(len(self._files)), REMOTE_THREADS if remote else 1)
         found = self._index_dir.ensure(wanted, f"Filtering {len(wanted):,} Parquet files", remote=remote)
@@ -190,6 +190,9 @@ class ParquetSource(Source):
             remote=any(file.store.remote for file in self._files),
         )
         self._describe("ParquetSource", self._identity, footprint, forms)
+
+    def _type_name(self, field: str) -> str:
+        return str(self._types[field])
 
     def _narrowed(self, fields: Sequence[str]) -> Self:
         if set(fields) == set(self._types):

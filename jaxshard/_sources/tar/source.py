@@ -68,7 +68,7 @@ class TarSource(Source):
             skipped.update(summary["skipped"])
         skipped.update({"records that lack a field": self._left_out, "files that are not tars": len(others)})
         self.skipped = dict(+skipped)
-        self._notes = [f"Skipped {count:,} {reason}." for reason, count in self.skipped.items()]
+        self._notes = [*self._notes, *(f"Skipped {count:,} {reason}." for reason, count in self.skipped.items())]
         cut = [f"{f.name} is cut short: {s['cut']}." for f, s in zip(self._files, summaries, strict=True) if s["cut"]]
         self._notes += cut
         if self._notes:
@@ -127,12 +127,12 @@ class TarSource(Source):
         for pages, first, (_, tallies) in zip(self._pages, firsts.tolist(), tables, strict=True):
             summary = pages.index.summary
             identity.append(summary["digest"])
-            for number, pattern in enumerate(summary["patterns"] if missing != "none" else []):
+            for number, pattern in enumerate(summary["patterns"]):
                 has = {summary["fields"][field] for field in pattern}
                 if any(has.isdisjoint(options) for options in self._choices.values()):
                     ours = tallies[tallies["pattern"] == number]
                     lacking[first + ours["block"].astype(np.int64)] += ours["records"]
-                    identity.append(number)
+                    identity += [number] if missing == "skip" else []
         self._left_out, self._identity = int(lacking.sum()), digest(*identity)
         if self._left_out and missing == "error":
             block = int(np.flatnonzero(lacking)[0])
@@ -144,6 +144,9 @@ class TarSource(Source):
                 f"{list(self._choices)[field]!r}. Pass missing='skip' to leave them out, missing='none' to give the "
                 "field as None, or fields= to choose others ('jpg;png' takes either)."
             )
+        if self._left_out and missing == "none":
+            self._notes = [f"{self._left_out:,} records lack a field, which is None in them."]
+            self._left_out, lacking = 0, 0 * lacking
         self._skipping, sizes = self._left_out > 0, self._table["records"] - lacking
         self._sizes, self._table, self._shard, self._page_offset, self._first_index = (
             values[sizes > 0] for values in (sizes, self._table, self._shard, self._page_offset, self._first_index)

@@ -1,0 +1,5 @@
+"""`python -m jaxshard` is the `jaxshard` command."""
+
+from jaxshard._cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The `jaxshard` command."""
+
+from jaxshard._cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,213 @@
+"""What each command does."""
+
+import dataclasses
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxshard as js
+from jaxshard import analysis
+from jaxshard._arguments import show_size
+from jaxshard._cli import verify
+from jaxshard._cli.output import Result
+from jaxshard._cli.target import Target
+from jaxshard._errors import Error, require
+from jaxshard._loader.job import STATE_FILE, Job
+from jaxshard._loader.recipe import Recipe
+from jaxshard._sources.base import Source
+from jaxshard._storage.progress import progress
+from jaxshard._transforms.calls import calls
+from jaxshard.analysis._choice import Comparison, rivals
+
+_REMEDIES = {
+    "reading": "More threads, faster storage, fewer fields or a cache_dir would help.",
+    "transforms": "More cores would help, or --processes if the transforms hold the GIL.",
+    "transfer": "Larger batches would help.",
+}
+
+
+def index(target: Target) -> Result:
+    rows = [
+        {
+            "source": name,
+            "files": len(source._base._files),
+            "records": len(source),
+            "index_dir": source._base._index_dir and source._base._index_dir.name,
+        }
+        for name, source in target.sources.items()
+    ]
+    lines = [
+        f"{row['source'] or 'Ready'}: {row['records']:,} records in {row['files']:,} files."
+        + (f" Indexes, where the format needs them, are in {row['index_dir']}." if row["index_dir"] else "")
+        for row in rows
+    ]
+    return Result(rows, lines)
+
+
+def _facts(name: str | None, source: Source) -> dict[str, Any]:
+    footprint, base = source._footprint, source._base
+    memory, sizes = footprint.memory_bytes[footprint.used_blocks], source.block_sizes
+    notes = list(base._notes)
+    if len(memory) and footprint.cached and memory.max() > 1 << 29:
+        notes.append(f"A block takes {show_size(memory.max())}, so few can be open at once and batches mix poorly.")
+    if not len(source):
+        notes.append("There are no records.")
+    return {
+        "source": name,
+        "kind": source._label,
+        "files": len(base._files),
+        "file_bytes": sum(file.size for file in base._files),
+        "records": len(source),
+        "blocks": len(sizes),
+        "block_records": [int(pick(sizes)) for pick in (np.min, np.median, np.max)] if len(sizes) else [],
+        "block_bytes": [int(pick(memory)) for pick in (np.min, np.median, np.max)] if len(sizes) else [],
+        "default_shuffle": repr(Job(source, True, 0, 1, 1, False).parts[0].schedule) if len(source) else None,
+        "fields": {field: base._type_name(field) for field in source._forms},
+        "notes": notes,
+    }
+
+
+def inspect(target: Target, verifying: bool) -> Result:
+    sources = [_facts(name, source) for name, source in target.sources.items()]
+    parts: list[Any] = []
+    for facts in sources:
+        summary = [
+            [facts["source"] or "source", facts["kind"]],
+            ["files", f"{facts['files']:,} of {show_size(facts['file_bytes'])} in all"],
+            ["records", f"{facts['records']:,}"],
+            ["blocks", f"{facts['blocks']:,}"],
+            ["records a block (least, median, most)", ", ".join(f"{n:,}" for n in facts["block_records"])],
+            ["memory a block", ", ".join(map(show_size, facts["block_bytes"]))],
+            ["shuffle=True gives", facts["default_shuffle"]],
+        ]
+        parts += [summary, [["field", "type"], *facts["fields"].items()], *facts["notes"]]
+    if not verifying:
+        return Result({"sources": sources}, parts)
+    bad, arguments = [], target.arguments
+    if len(target.source):
+        transforms = arguments.get("transforms", ()) if target.is_config or target.format != "tar" else [js.Decode()]
+        job = Job(target.source, False, arguments.get("seed", 0), 1, 1, False)
+        recipe = Recipe(job, calls("transforms", transforms), (), arguments.get("ragged", ()), False)
+        bad = verify.bad_records(recipe, batched=target.is_config)
+    parts += bad or ["Every record was read and decoded."]
+    return Result({"sources": sources, "bad": bad}, parts, f"Found {len(bad):,} problems." if bad else None)
+
+
+def _draw(path: Path, source: Any, schedules: list[Any], hosts: int, memory: Any, **common: Any) -> None:
+    figure = require("matplotlib.figure", "plot", "--plot").Figure((4 * len(schedules), 9), layout="constrained")
+    for schedule, axes in zip(schedules, figure.subplots(3, len(schedules), squeeze=False).T, strict=True):
+        analysis.plot_order(source, schedule, ax=axes[0])
+        analysis.plot_batches(source, schedule, ax=axes[1], **common)
+        analysis.plot_cache(source, schedule, batch_size=common["batch_size"], hosts=hosts, memory=memory, ax=axes[2])
+    try:
+        figure.savefig(path, format=path.suffix[1:] or "png")
+    except (OSError, ValueError) as error:
+        raise Error(f"The plot cannot be saved as {path}: {error}") from error
+
+
+def plan(target: Target, hosts: int, label: str | None, plot: str | None) -> Result:
+    if plot and Path(plot).exists():
+        raise Error(f"{plot} exists. Give --plot a new name, or remove that file.")
+    source, batch_size, memory = target.source, target.need("batch_size"), target.arguments.get("memory")
+    common = {"batch_size": batch_size, "hosts": hosts, "memory": memory}
+    best = analysis.recommend(source, **common)
+    job = Job(source, target.arguments.get("shuffle", True), 0, batch_size, 1, True)
+    chosen = [job.parts[0].schedule, *([best.schedule] if best.schedule else [])]
+    schedules, rows = list(dict.fromkeys([*rivals(job, hosts, memory), *chosen])), []
+    with progress("Planning", len(schedules)) as advance:
+        for schedule in schedules:
+            rows += analysis.compare(source, [schedule], field=label, **common).rows
+            advance(1)
+    if plot:
+        _draw(Path(plot), source, schedules, hosts, memory, batch_size=batch_size, field=label)
+    data = {
+        "schedules": [{"quality": dataclasses.asdict(q), "forecast": dataclasses.asdict(f)} for q, f in rows],
+        "recommended": best.schedule and repr(best.schedule),
+        "mixes_well": best.mixes_well,
+        "advice": best.advice,
+    }
+    caption, table = Comparison(rows)._table()
+    return Result(data, [table, caption, best.advice])
+
+
+def _state(path: Path) -> Any:
+    found = sorted(path.rglob(STATE_FILE)) if path.is_dir() else [path]
+    if len(found) != 1:
+        raise Error(f"{path} holds {len(found)} saved states. Give the folder of one checkpoint, or its {STATE_FILE}.")
+    try:
+        return json.loads(found[0].read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise Error(f"The state in {found[0]} cannot be read: {error}") from error
+
+
+def show(target: Target, step: int, state: str | None) -> Result:
+    arguments = target.arguments
+    # Guessing the shuffle would name the wrong records with no sign of it.
+    shuffle = arguments.get("shuffle", False) if target.is_config else target.need("shuffle")
+    pad = arguments.get("remainder", "pad") == "pad"
+    job = Job(target.source, shuffle, arguments.get("seed", 0), target.need("batch_size"), arguments["epochs"], pad)
+    stream, position = job.seek(step, None if state is None else _state(Path(state)))
+    rows = stream.rows(position, 1, np.arange(job.batch_size))
+    ids, records = job.ids(rows), {}
+    with progress("Locating", len(rows)) as advance:
+        for row in np.argsort(ids).tolist():
+            if rows.real[row]:
+                place = dataclasses.asdict(job.locate(rows, row))
+                records[row] = {"row": row, "record": int(ids[row]), "epoch": int(rows.epoch[row]), **place}
+            advance(1)
+    listed = [records[row] for row in sorted(records)]
+    names = [name for name in listed[0] if any(record[name] is not None for record in listed)]
+    files = len({record["file"] for record in listed})
+    summary = f"Step {step:,} starts at position {position:,}, and has {len(listed):,} records from {files:,} files."
+    table = [names, *([record[name] if record[name] is not None else "" for name in names] for record in listed)]
+    return Result({"step": step, "position": position, "records": listed}, [table, summary])
+
+
+def bench(target: Target, seconds: float) -> Result:
+    arguments = {"batch_size": 256} | target.arguments | {"epochs": None}
+    if not target.is_config:  # Without a config, nothing says that lists are of one length.
+        ragged = [field for field, form in target.source._forms.items() if not form or form.shape is None]
+        arguments = {"shuffle": True, "ragged": ragged} | arguments
+    loader = js.Loader(**arguments)
+    with iter(loader) as batches, progress("Measuring", seconds) as advance:
+        began = time.perf_counter()
+        next(batches)
+        before, start, steps, shown = batches.stats(), time.perf_counter(), 0, 0.0
+        while (elapsed := time.perf_counter() - start) < seconds or not steps:
+            next(batches)
+            steps += 1
+            if elapsed > shown + 0.2:
+                advance(elapsed - shown)
+                shown = elapsed
+        stats = batches.stats()
+    waits = {
+        name: getattr(stats, f"{kind}_wait_seconds") - getattr(before, f"{kind}_wait_seconds")
+        for name, kind in zip(_REMEDIES, ("read", "transform", "transfer"), strict=True)
+    }
+    records, bottleneck = steps * arguments["batch_size"], max(waits, key=waits.__getitem__)
+    data = {
+        "schedule": repr(loader.schedule),
+        "records_per_second": records / elapsed,
+        "steps_per_second": steps / elapsed,
+        "bytes_per_second": (stats.bytes_read - before.bytes_read) / elapsed,
+        "first_batch_seconds": start - began,
+        "peak_cache_bytes": stats.peak_cache_bytes,
+        "wait_seconds": waits,
+        "bottleneck": bottleneck,
+    }
+    table = [
+        ["schedule", data["schedule"]],
+        ["records a second", f"{records / elapsed:,.0f}"],
+        ["steps a second", f"{steps / elapsed:,.1f}"],
+        ["read a second", show_size(data["bytes_per_second"])],
+        ["first batch", f"{start - began:.2f} s"],
+        ["peak cache", show_size(stats.peak_cache_bytes)],
+        *([f"waiting on {name}", f"{wait / elapsed:.0%}"] for name, wait in waits.items()),
+    ]
+    parts = [table, f"The bottleneck is {bottleneck}. {_REMEDIES[bottleneck]}"]
+    if records > len(target.source):
+        parts.append("The run passed the first epoch, so caches may flatter it.")
+    return Result(data, parts)

@@ -1,0 +1,53 @@
+"""`inspect --verify`: every record is read and transformed, and those that fail are listed."""
+
+import numpy as np
+
+from jaxshard._errors import Error, StorageError
+from jaxshard._loader.probe import probe
+from jaxshard._loader.recipe import BadRecord, Forms, Recipe, empty
+from jaxshard._sources.columns import records_of
+from jaxshard._storage.progress import progress
+from jaxshard._threads import default_threads, parallel
+
+
+def bad_records(recipe: Recipe, *, batched: bool) -> list[str]:
+    """With `batched`, a record must also have the first record's forms."""
+    forms: Forms | None = None
+    try:
+        forms = probe(recipe) if batched else None
+    except (BadRecord, StorageError):  # Then the first records are among those listed below.
+        pass
+
+    def check(part: int, ids: np.ndarray) -> list[str]:
+        source = recipe.job.parts[part].source
+        try:
+            stored = records_of(source._base._read(source._stored(ids)), len(ids))
+        except Error as error:
+            if len(ids) > 1 and not source._footprint.cached:
+                return [problem for half in np.array_split(ids, 2) for problem in check(part, half)]
+            return [f"Cannot read {len(ids):,} records from id {ids[0]} on: {error}"]
+        problems, row = [], empty(forms.records if forms else {}, 1)
+        for number, record in zip(ids.tolist(), stored, strict=True):
+            try:
+                if forms:
+                    recipe.fill(row, 0, forms, part, record, 0, number)
+                else:
+                    with recipe.blame(part, number):
+                        recipe.transformed(part, recipe.decoded(part, record), 0, number)
+            except BadRecord as error:
+                problems.append(str(error))
+        return problems
+
+    blocks = [
+        (number, stop - size, stop)
+        for number, part in enumerate(recipe.job.parts)
+        for size, stop in zip(part.source.block_sizes, np.cumsum(part.source.block_sizes), strict=True)
+    ]
+    with progress("Verifying", len(blocks)) as advance:
+
+        def block(span: tuple[int, int, int]) -> list[str]:
+            problems = check(span[0], np.arange(*span[1:]))
+            advance(1)
+            return problems
+
+        return [problem for problems in parallel(block, blocks, default_threads()) for problem in problems]

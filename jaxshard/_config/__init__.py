@@ -1,0 +1,1 @@
+"""Loaders from YAML files. docs/configs.md lists the keys."""

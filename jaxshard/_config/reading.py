@@ -1,0 +1,52 @@
+"""A config file as plain values. Tags that would build objects are refused."""
+
+import os
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from jaxshard._errors import Error
+
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 200_000, 32
+
+
+def _check_size(path: str, document: Any) -> None:
+    """Aliases can make a small file endless."""
+    level, count = [document], 0
+    for _ in range(MAX_DEPTH):
+        inner = [
+            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
+        ]
+        if (count := count + sum(map(len, inner))) > MAX_VALUES:
+            raise Error(f"{path} has more than the limit of {MAX_VALUES:,} values. Name files with a glob or a range.")
+        level = [value for values in inner for value in values]
+    if level:
+        raise Error(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels.")
+
+
+def read(path: str) -> dict[Any, Any]:
+    try:
+        with open(os.path.expanduser(path), "rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise Error(f"The config {path} cannot be read: {error.strerror}.") from error
+    if len(data) > MAX_BYTES:
+        raise Error(f"{path} is larger than the limit of 1 MiB for a config. Name files with a glob or a range.")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH
+    try:
+        document = yaml.load(data)
+    except RecursionError:
+        raise Error(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        # The parser's own message quotes values, which may be credentials.
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        if hasattr(error, "encoding"):
+            raise Error(f"{path} is not UTF-8 text, at byte {error.position}. Save it as UTF-8.") from None  # type: ignore[union-attr]
+        problem = (problem or str(error)).partition(" with value")[0].splitlines()[0]
+        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise Error(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}.{hint}") from None
+    if not isinstance(document, dict):
+        raise Error(f"{path} must hold keys and values, such as `source:` and `batch_size:`.")
+    _check_size(path, document)
+    return document

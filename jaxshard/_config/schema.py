@@ -1,0 +1,195 @@
+"""Version 1 of the config format. A key that is left out gets the default of the argument that it stands for."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator
+
+from jaxshard import _arguments
+from jaxshard._errors import Error, unknown
+
+VERSION = 1
+_COUNT = re.compile(r"(\d{1,3}(?:,\d{3})+|\d[\d_]*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmb]?)", re.IGNORECASE)
+
+
+def _count(value: Any) -> Any:
+    if isinstance(value, str) and (match := _COUNT.fullmatch(value.strip())):
+        value = Decimal(match[1].replace(",", "")) * 1000 ** " kmb".index(match[2].lower() or " ")
+    if isinstance(value, bool | str):
+        raise ValueError(f"{value!r} is not a count such as 1024, 10_000, 1e6 or 50k")
+    return value
+
+
+def _size(value: Any) -> int:
+    try:
+        return _arguments.size("it", value)
+    except Error as error:
+        raise ValueError(str(error)) from None
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Count = Annotated[int, BeforeValidator(_count)]
+Size = Annotated[int, BeforeValidator(_size)]
+Names = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(coerce_numbers_to_str=True, hide_input_in_errors=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(unknown("key", key, cls.model_fields))
+        return values
+
+    def given(self, *without: str) -> dict[str, Any]:
+        """The keys that the file sets, as arguments."""
+        values = {name: getattr(self, name) for name in self.model_fields_set if name not in without}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+class Call(Section):
+    """A schedule or a transform: its class's name as `type`, and its arguments."""
+
+    type: str
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str) else value
+
+
+class Schedule(Call):
+    size: Count | None = None
+    lanes: Count | None = None
+    jitter: bool | None = None
+    shuffle_blocks: bool | None = None
+
+
+class Transform(Call):
+    field: str | None = None
+    fields: Names | None = None
+    size: Annotated[list[Count], BeforeValidator(_listed), pydantic.Field(min_length=1, max_length=2)] | None = None
+    resize: Count | None = None
+    scale: tuple[float, float] | None = None
+    ratio: tuple[float, float] | None = None
+    antialias: bool | None = None
+    probability: float | None = None
+
+
+class Subset(Section):
+    shares: dict[str, float]
+    take: str
+    seed: Count = 0
+
+
+class Pack(Section):
+    field: str
+    length: Count
+    mode: str | None = None
+    aligned: Names | None = None
+    end_token: Count | None = None
+    tokenizer: str | None = None
+
+
+class Storage(Section):
+    """Keys that a source may have, or the whole file for all its sources."""
+
+    index_dir: str | None = None
+    storage_options: dict[str, Any] | None = None
+    cache_dir: str | None = None
+    cache_bytes: Size | None = None
+    timeout: float | None = None
+    retries: Count | None = None
+
+
+class Source(Storage):
+    path: Names
+    format: str | None = None
+    fields: Names | None = None
+    keys: bool | None = None
+    missing: str | None = None
+    allow_truncated: bool | None = None
+    max_unpacked: Size | None = None
+    fill_null: dict[str, Any] | None = None
+    where: list[tuple[str, Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"], Any]] | None = None
+    split: str | None = None
+    data_dir: str | None = None
+    skip_decoding: Names | None = None
+    subset: Subset | None = None
+    pack: Pack | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | list) else value
+
+
+class Mixture(Section):
+    sources: dict[str, Source]
+    weights: dict[str, float] | None = None
+    curriculum: dict[Count, dict[str, float]] | None = None
+    temperature: float | None = None
+    length: Count | None = None
+    source_field: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.weights is not None and self.curriculum is not None:
+            raise ValueError("give weights or a curriculum, not both")
+        return self
+
+
+class Config(Storage):
+    version: Literal[1] = 1
+    source: Source | None = None
+    mixture: Mixture | None = None
+    batch_size: Count | None = None
+    shuffle: Schedule | None = None
+    seed: Count | None = None
+    epochs: Count | None = 1
+    remainder: str | None = None
+    transforms: Annotated[list[Transform], BeforeValidator(_listed)] | None = None
+    ragged: Names | None = None
+    threads: Count | None = None
+    processes: Count | None = None
+    memory: Size | None = None
+    on_error: str | None = None
+    max_masked: float | None = None
+
+    @pydantic.field_validator("shuffle", mode="before")
+    @classmethod
+    def _flag(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, bool) else value
+
+    @pydantic.field_validator("epochs", mode="before")
+    @classmethod
+    def _for_ever(cls, value: Any) -> Any:
+        return None if str(value).lower() in ("none", "forever") else value
+
+    @pydantic.model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.source is None) == (self.mixture is None):
+            raise ValueError("a config needs either `source:` or `mixture:`")
+        return self
+
+
+def validated(path: str, document: dict[Any, Any]) -> Config:
+    if isinstance(version := document.get("version"), int) and version > VERSION:
+        raise Error(f"{path} has version {version}, from a newer jaxshard. Upgrade jaxshard to read it.")
+    try:
+        return Config.model_validate(document)
+    except pydantic.ValidationError as error:
+        problems = []
+        for each in error.errors()[:5]:
+            message = "it must hold keys and values" if each["type"] == "model_type" else each["msg"]
+            place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in each["loc"]).lstrip(".")
+            problems.append(f"{place}{': ' if place else ''}{message.removeprefix('Value error, ').rstrip('.')}.")
+        raise Error(f"{path}: {' '.join(problems)}") from None

@@ -1,0 +1,19 @@
+"""Plain tables, in which users' text stays text."""
+
+from collections.abc import Sequence
+
+
+def printable(text: object) -> str:
+    """Text that cannot move a terminal's cursor or break its lines."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """The first row is the heading. A column of figures is aligned to the right."""
+    columns = []
+    for column in zip(*rows, strict=True):
+        cells = list(map(printable, column))
+        width = max(map(len, cells))
+        align = str.rjust if all(cell.lstrip("-")[:1].isdigit() or not cell for cell in cells[1:]) else str.ljust
+        columns.append([align(cell, width) for cell in (cells[0], "-" * width, *cells[1:])])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))

@@ -1,0 +1,142 @@
+"""Schedules side by side, and the best one that fits."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxshard import _arguments
+from jaxshard._arguments import show_size
+from jaxshard._loader.job import Job
+from jaxshard.analysis._forecast import Forecast, forecast, setting
+from jaxshard.analysis._quality import Labels, Quality, quality
+from jaxshard.analysis._report import Report
+from jaxshard.analysis._sampling import job_of
+from jaxshard.shuffle import Block, Buffer, Global, Schedule, Sliding, Stratified
+from jaxshard.shuffle._stratified import BLOCKS_PER_LANE
+
+_GOOD_LANES = 32  # From here on, a batch of class-sorted data is about as well mixed as by a true shuffle.
+_MOST_LANES = 4096
+_HEADROOM = 1.5  # Read-ahead needs memory beside the open blocks.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison(Report):
+    rows: list[tuple[Quality, Forecast]]
+
+    def _table(self) -> tuple[str, list[list[str]]]:
+        table = [
+            ["schedule", "batch distance", "host distance", "blocks a batch", "peak cache", "fits", "reads", "burst"]
+        ]
+        for name, mixing, costs in [
+            *(("true shuffle", mixing.true_shuffle, None) for mixing, _ in self.rows[:1]),
+            *((mixing.schedule, mixing, costs) for mixing, costs in self.rows),
+        ]:
+            row = [
+                name,
+                f"{mixing.batch_distance:.3f}",
+                f"{mixing.host_distance:.3f}",
+                f"{mixing.blocks_per_batch:.1f}",
+            ]
+            if costs:
+                row += show_size(costs.peak_cache_bytes), "yes" if costs.fits else "no"
+                row += f"{costs.read_amplification:.2f}x", f"{costs.burstiness:.1f}"
+            table.append(row + [""] * (len(table[0]) - len(row)))
+        return "Lower distances mix better. The cache is one host's, and reads are all hosts' over reading once.", table
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Recommendation(Report):
+    schedule: Schedule | None  # None if nothing fits.
+    mixes_well: bool
+    advice: str
+    quality: Quality | None
+    forecast: Forecast | None
+
+    def _table(self) -> tuple[str, list[list[str]]]:
+        if self.quality and self.forecast:
+            return self.advice, Comparison([(self.quality, self.forecast)])._table()[1]
+        return self.advice, []
+
+
+def _floor(number: float) -> int:
+    return 1 << max(int(number).bit_length() - 1, 0)
+
+
+def _best(job: Job, hosts: int, memory: int | str | None) -> tuple[Schedule | None, bool, str]:
+    memory = setting(job, 0, hosts, memory, 0, 1)[0].memory
+    cached = [part.source._footprint for part in job.parts if part.source._footprint.cached]
+    if not cached:
+        return Global(), True, "Use Global(): these records can be read singly, so a true shuffle needs no cache."
+    sizes = [footprint.memory_bytes[footprint.used_blocks] for footprint in cached]
+    total, blocks = sum(int(each.sum()) for each in sizes), max(map(len, sizes))
+    if total <= memory and (hosts == 1 or total <= 2**30):
+        return Global(), True, f"Use Global(): all {show_size(total)} fit in each host's memory."
+
+    per_lane = sum(float(each.mean()) for each in sizes)
+    room = memory / per_lane / _HEADROOM  # Lanes on one host.
+    fitting = _floor(max(room, 1) * hosts)
+    good = min(_GOOD_LANES, _floor(job.batch_size))
+    # More lanes than this would split so many blocks that reading grows.
+    lanes = min(fitting, max(_floor(blocks / BLOCKS_PER_LANE), _floor(2 * hosts - 1), good), _MOST_LANES)
+    largest = max(int(each.max()) for each in sizes)
+    if lanes >= good and max(largest, per_lane) <= memory:
+        return Stratified(lanes), True, f"Use Stratified({lanes}): it mixes well within {show_size(memory)} a host."
+    enough = memory / _HEADROOM / max(good / hosts, 1) / len(sizes)
+    records = max(int(enough / max(footprint.record_bytes for footprint in cached)), 1)
+    problem = (
+        f"The blocks (row groups, in Parquet) take up to {show_size(largest)}, which is too large to mix well in "
+        f"{show_size(memory)}. Blocks of {show_size(enough)}, about {records:,} records, would do; so would "
+        f"memory={show_size(max(per_lane * _HEADROOM * max(good / hosts, 1), largest))}."
+    )
+    if max(largest, per_lane) > memory:
+        return None, False, f"No schedule fits. {problem}"
+    return Stratified(lanes), False, f"{problem} Until then, Stratified({lanes}) is the best that fits."
+
+
+def rivals(job: Job, hosts: int, memory: int | str | None) -> list[Schedule]:
+    """Each kind of shuffle, with about the same number of open blocks."""
+    best, source = _best(job, hosts, memory)[0], job.parts[0].source
+    lanes = getattr(best, "lanes", min(64, _floor(len(source.block_sizes) / 4)))
+    ways = min(hosts, lanes)
+    size = min(int(np.median(source.block_sizes)) * lanes // ways, 2**31)
+    return [Global(), Stratified(lanes), Block(size, ways, jitter=True), Sliding(size, ways), Buffer(size, ways)]
+
+
+def compare(
+    source: Any,
+    shuffles: Iterable[Any] | None = None,
+    *,
+    batch_size: int,
+    hosts: int = 1,
+    memory: int | str | None = None,
+    read_ahead: int | None = None,
+    field: str | None = None,
+    labels: Labels = 10,
+    record_bytes: int = 1024,
+    seed: int = 0,
+) -> Comparison:
+    """`quality` and `forecast` of several schedules in one table; by default, of one of each kind."""
+    if shuffles is None:
+        shuffles = rivals(job_of(source, False, batch_size, seed, record_bytes), hosts, memory)
+    common: dict[str, Any] = {"batch_size": batch_size, "hosts": hosts, "seed": seed}
+    rows = []
+    for shuffle in shuffles:
+        job = job_of(source, shuffle, batch_size, seed, record_bytes)
+        shuffle = shuffle if job.mixture is not None else job.parts[0].schedule
+        costs = forecast(source, shuffle, memory=memory, read_ahead=read_ahead, record_bytes=record_bytes, **common)
+        rows.append((quality(source, shuffle, field=field, labels=labels, **common), costs))
+    return Comparison(rows)
+
+
+def recommend(
+    source: Any, *, batch_size: int, hosts: int = 1, memory: int | str | None = None, record_bytes: int = 1024
+) -> Recommendation:
+    """The best schedule that fits each host's `memory`, with its figures, or what would have to change."""
+    job = job_of(source, False, batch_size, 0, record_bytes)
+    schedule, mixes_well, advice = _best(job, _arguments.whole("hosts", hosts), memory)
+    if schedule is None:
+        return Recommendation(None, False, advice, None, None)
+    figures = compare(source, [schedule], batch_size=batch_size, hosts=hosts, memory=memory, record_bytes=record_bytes)
+    return Recommendation(schedule, mixes_well, advice, *figures.rows[0])

@@ -1,0 +1,148 @@
+"""How well a schedule mixes, beside a true shuffle."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxshard import _arguments
+from jaxshard._errors import Error
+from jaxshard._loader.job import Job
+from jaxshard._plan.placement import check_divides
+from jaxshard._plan.stream import Rows
+from jaxshard._sources.base import Source, check_fields
+from jaxshard._transforms import codecs
+from jaxshard.analysis._report import Report
+from jaxshard.analysis._sampling import job_of, name_of, rows_of, sampled_steps
+from jaxshard.shuffle import Global
+from jaxshard.shuffle._order import groups
+
+Labels = int | Sequence[Any] | np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixing:
+    """A *distance* is the total variation between some rows' labels and the whole data set's: 0 is a perfect mix."""
+
+    batch_distance: float
+    tail_distance: float  # Of the batches in the epoch's last twentieth.
+    host_distance: float
+    device_distance: float
+    labels_per_batch: float
+    blocks_per_batch: float
+    rank_correlation: float  # Between position and record id.
+    entropy: float  # Mosaic Streaming's measure: bits in the differences of consecutive record ids.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Quality(Mixing, Report):
+    schedule: str
+    true_shuffle: Mixing
+    sampled: bool
+
+    def _table(self) -> tuple[str, list[list[str]]]:
+        rows = [["", "this schedule", "true shuffle"]]
+        for field in dataclasses.fields(Mixing):
+            digits = 1 if "per" in field.name else 3
+            figures = (f"{getattr(which, field.name):.{digits}f}" for which in (self, self.true_shuffle))
+            rows.append([field.name.replace("_", " "), *figures])
+        return f"{self.schedule}, over {'a sample of ' if self.sampled else ''}one epoch", rows
+
+
+def _field_values(source: Source, field: str, ids: np.ndarray) -> list[str]:
+    if source._forms:
+        check_fields([field], list(source._forms))
+        source = source._narrowed([field])
+    decode, values = codecs.codec(field) or bytes, []
+    for start in range(0, len(ids), 1 << 16):
+        for record in source._getitems(ids[start : start + (1 << 16)]):  # type: ignore[arg-type]
+            check_fields([field], record)
+            values.append(str(decode(record[field]) if isinstance(record[field], bytes) else record[field]))
+    return values
+
+
+def labels_of(job: Job, ids: np.ndarray, field: str | None, labels: Labels) -> np.ndarray:
+    """A class number for each record id."""
+    records = sum(len(part.source) for part in job.parts)
+    if field is None and np.ndim(labels) == 0:
+        return (ids * (_arguments.whole("labels", labels, 1, 2**20) / records)).astype(np.int64)
+    if field is None:
+        if np.shape(labels) != (records,):
+            raise Error(f"labels must be a count, or one label for each of the {records:,} records.")
+        return np.unique(np.asarray(labels)[ids], return_inverse=True)[1]
+    distinct, places = np.unique(ids, return_inverse=True)
+    values: list[str] = []
+    for part in sorted(job.parts, key=lambda part: part.offset):
+        if part.source._label == "Blocks":
+            raise Error("Block sizes have no fields. Pass a source, or labels= instead of field=.")
+        ours = distinct[(part.offset <= distinct) & (distinct < part.offset + len(part.source))]
+        values += _field_values(part.source, field, ours - part.offset)
+    return np.unique(values, return_inverse=True)[1][places]
+
+
+def _runs(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, value and count of each distinct value in each row."""
+    ordered = np.sort(rows, axis=1)
+    starts = np.flatnonzero(np.diff(ordered, prepend=-1, axis=1))
+    return starts // rows.shape[1], ordered.ravel()[starts], np.diff(starts, append=rows.size)
+
+
+def _distances(labels: np.ndarray, size: int, overall: np.ndarray) -> np.ndarray:
+    group, label, count = _runs(labels.reshape(-1, size))
+    return np.bincount(group, np.maximum(count / size - overall[label], 0))
+
+
+def _mixing(
+    job: Job, steps: np.ndarray, rows: Rows, ids: np.ndarray, labels: np.ndarray, overall: np.ndarray, *ways: int
+) -> Mixing:
+    size, blocks = job.batch_size, np.empty(len(rows), np.int64)
+    for number, where in groups(rows.part):
+        footprint = job.parts[number].source._footprint
+        blocks[where] = footprint.blocks_of(footprint.stored_ids(rows.ids[where])) * len(job.parts) + number
+    by_batch = _distances(labels, size, overall)
+    positions = (steps[:, None] * size + np.arange(size)).ravel()
+    shares = np.unique(np.diff(ids, append=ids[0]), return_counts=True)[1] / len(ids)
+    return Mixing(
+        float(by_batch.mean()),
+        float(by_batch[steps >= 0.95 * steps[-1]].mean()),
+        *(float(_distances(labels, size // count, overall).mean()) for count in ways),
+        *(len(_runs(values.reshape(-1, size))[0]) / len(steps) for values in (labels, blocks)),  # type: ignore[call-arg]
+        rank_correlation=float(np.corrcoef(positions, ids)[0, 1]) if np.ptp(ids) else 0.0,
+        entropy=float(-(shares * np.log2(shares)).sum()) + 0.0,
+    )
+
+
+def quality(
+    source: Any,
+    shuffle: Any = True,
+    *,
+    batch_size: int,
+    field: str | None = None,
+    labels: Labels = 10,
+    hosts: int = 1,
+    devices: int | None = None,
+    seed: int = 0,
+) -> Quality:
+    """How well one epoch is mixed, its tail included. The report has each figure for a true shuffle too.
+
+    Args:
+      field: The field whose values are the labels. It is read.
+      labels: Without a field, a label for each record, or the number of equal stretches of storage that stand in.
+      devices: On all hosts together; by default one for each.
+    """
+    job = job_of(source, shuffle, batch_size, seed)
+    ways = _arguments.whole("hosts", hosts), _arguments.whole("devices", hosts if devices is None else devices)
+    for count, what in zip(ways, ("hosts", "devices"), strict=True):
+        check_divides(job.batch_size, count, what)
+    jobs, steps = (job, job_of(source, Global(), batch_size, seed)), sampled_steps(job)
+    rows = [rows_of(each, steps) for each in jobs]
+    offsets = np.array([part.offset for part in job.parts])
+    ids = np.stack([each.ids + offsets[each.part] for each in rows])
+    classes = labels_of(job, ids.ravel(), field, labels).reshape(2, -1)
+    overall = np.bincount(classes[1], minlength=classes.max() + 1) / classes.shape[1]
+    if field is None and np.ndim(labels) == 0 and job.mixture is None:  # These shares are known without a sample.
+        overall = np.full(labels, 1 / min(labels, job.epoch_length))  # type: ignore[type-var,operator,arg-type]
+    ours, true = (_mixing(job, steps, rows[n], ids[n], classes[n], overall, *ways) for n in range(2))
+    sampled = len(steps) < job.epoch_length // job.batch_size
+    return Quality(**vars(ours), schedule=name_of(job), true_shuffle=true, sampled=sampled)
