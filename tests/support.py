@@ -3,6 +3,7 @@
 import io
 import itertools
 import tarfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -116,3 +117,59 @@ def assert_same(left, right):
         for name in a:
             assert a[name].dtype == b[name].dtype
             np.testing.assert_equal(a[name].tolist(), b[name].tolist())
+
+
+def numbers(count, start=0):
+    return js.ArraySource({"id": np.arange(start, start + count)})
+
+
+class Noise:
+    """A random augmentation. It has the method of Grain's RandomMap, and spares worker processes Grain's import."""
+
+    def random_map(self, record, rng):
+        return {**record, "noise": rng.random()}
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def encoded(pixels, format="PNG", **options):
+    from PIL import Image
+
+    stream = io.BytesIO()
+    (Image.fromarray(pixels) if isinstance(pixels, np.ndarray) else pixels).save(stream, format, **options)
+    return stream.getvalue()
+
+
+def write_tfds(data_dir):
+    """Gives the folder of the data set "squares"."""
+    import tensorflow_datasets as tfds
+
+    class Squares(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = {
+                "id": np.int32,
+                "image": tfds.features.Image(shape=(6, 6, 3)),
+                "label": tfds.features.ClassLabel(num_classes=3),
+                "text": tfds.features.Text(),
+                "tokens": tfds.features.Sequence(np.int64),
+            }
+            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+        def _split_generators(self, manager):
+            return {"train": self._generate_examples(range(60)), "test": self._generate_examples(range(60, 72))}
+
+        def _generate_examples(self, ids):
+            for n in ids:
+                image = encoded(np.full((6, 6, 3), n, np.uint8))
+                yield n, {"id": n, "image": image, "label": n % 3, "text": f"é{n}", "tokens": [n] * (n % 4 + 1)}
+
+    builder = Squares(data_dir=data_dir, file_format="array_record")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=3))
+    return Path(builder.data_dir)

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import schedules
 
 import jaxshard as js
 from jaxshard.shuffle import Block, Buffer, Global, Sequential, Sliding, Stratified, _keyed
-from support import schedules
 
 sizes = st.lists(st.integers(0, 60), min_size=1, max_size=25).filter(sum)
 seeds = st.integers(0, 2**64 - 1)
@@ -103,7 +103,7 @@ def model_lanes(block_sizes, lengths, seed, epoch, deal, shuffle):
 
 
 def model_block(schedule, pieces, seed, epoch, lane, place):
-    ids, key = sum(pieces, []), _keyed.key("windows", seed, epoch)
+    ids, key = list(itertools.chain(*pieces)), _keyed.key("windows", seed, epoch)
     starts = range(0, len(ids), schedule.size)
     return [i for start in starts for i in shuffled(ids[start : start + schedule.size], h(key, place + start))]
 
@@ -122,7 +122,7 @@ def model_sliding(schedule, pieces, seed, epoch, lane, place):
 
 
 def model_buffer(schedule, pieces, seed, epoch, lane, place):
-    ids = sum(pieces, [])
+    ids = list(itertools.chain(*pieces))
     buffer, out = ids[: schedule.size], []
     for draw, incoming in enumerate(ids[schedule.size :]):
         slot = h(_keyed.key("slots", seed, epoch, lane), draw) % len(buffer)

@@ -167,7 +167,7 @@ def show(target: Target, step: int, state: str | None) -> Result:
 
 
 def bench(target: Target, seconds: float) -> Result:
-    arguments = {"batch_size": 256} | target.arguments | {"epochs": None}
+    arguments: dict[str, Any] = {"batch_size": 256} | target.arguments | {"epochs": None}
     if not target.is_config:  # Without a config, nothing says that lists are of one length.
         ragged = [field for field, form in target.source._forms.items() if not form or form.shape is None]
         arguments = {"shuffle": True, "ragged": ragged} | arguments
@@ -188,7 +188,7 @@ def bench(target: Target, seconds: float) -> Result:
         for name, kind in zip(_REMEDIES, ("read", "transform", "transfer"), strict=True)
     }
     records, bottleneck = steps * arguments["batch_size"], max(waits, key=waits.__getitem__)
-    data = {
+    data: dict[str, Any] = {
         "schedule": repr(loader.schedule),
         "records_per_second": records / elapsed,
         "steps_per_second": steps / elapsed,

@@ -1,5 +1,7 @@
 """`inspect --verify`: every record is read and transformed, and those that fail are listed."""
 
+import contextlib
+
 import numpy as np
 
 from jaxshard._errors import Error, StorageError
@@ -13,10 +15,8 @@ from jaxshard._threads import default_threads, parallel
 def bad_records(recipe: Recipe, *, batched: bool) -> list[str]:
     """With `batched`, a record must also have the first record's forms."""
     forms: Forms | None = None
-    try:
+    with contextlib.suppress(BadRecord, StorageError):  # Then the first records are among those listed below.
         forms = probe(recipe) if batched else None
-    except (BadRecord, StorageError):  # Then the first records are among those listed below.
-        pass
 
     def check(part: int, ids: np.ndarray) -> list[str]:
         source = recipe.job.parts[part].source

@@ -1,7 +1,6 @@
 """From a validated config to the arguments of `Loader`. Only jaxshard's own classes can be named."""
 
 import contextlib
-import glob
 import inspect
 import os
 from collections.abc import Iterator, Mapping
@@ -68,8 +67,7 @@ class _Builder:
             raise type(error)(f"{self._name}: {place}: {error}") from error.__cause__
 
     def _path(self, path: str) -> str:
-        folder = glob.escape(self._folder) if any(sign in path for sign in "*?[") else self._folder
-        return path if is_url(path) else os.path.join(folder, os.path.expanduser(path))
+        return path if is_url(path) else os.path.join(self._folder, os.path.expanduser(path))
 
     def _open(self, entry: schema.Source) -> Any:
         shared = {name: value for name, value in self.config.given().items() if name in schema.Storage.model_fields}
@@ -137,7 +135,8 @@ def _tokenizer(path: str) -> Any:
 def loader_arguments(path: PathLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
     builder = _Builder(os.fspath(path))
     config = builder.config
-    arguments = config.given("version", "source", "mixture", *schema.Storage.model_fields) | {"epochs": config.epochs}
+    arguments = config.given("version", "source", "mixture", *schema.Storage.model_fields)
+    arguments["epochs"] = config.epochs
     for key, options in (("remainder", ("pad", "drop")), ("on_error", ("raise", "mask"))):
         with builder.key(key):
             _arguments.choice(key, arguments.get(key, options[0]), options)

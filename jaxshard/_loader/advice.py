@@ -33,7 +33,8 @@ def check_memory(job: Job, share: Share, processes: int) -> None:
         raise Error(
             f"{job.parts[number].schedule!r} keeps {sum(map(len, sizes.values())):,} blocks open on this host, which "
             f"take {show_size(needed)}, but {allowed}. Raise memory=, or use a schedule that needs less, such as "
-            f"shuffle=js.shuffle.Stratified({min(1 << fitting.bit_length() - 1, 1024)}); js.analysis.recommend picks one."
+            f"shuffle=js.shuffle.Stratified({min(1 << fitting.bit_length() - 1, 1024)}); "
+            "js.analysis.recommend picks one."
         )
 
 
@@ -74,6 +75,6 @@ def advise_on_lanes(job: Job, share: Share, readers: int) -> None:
             )
         elif stratified and blocks < BLOCKS_PER_LANE * order.lanes and total > share.memory * readers:
             advise(
-                f"{part.schedule!r} has {order.lanes} lanes for the {blocks:,} blocks of {part.label}, so many blocks are "
-                f"read twice unless a cache holds them. About once needs {BLOCKS_PER_LANE} blocks to a lane."
+                f"{part.schedule!r} has {order.lanes} lanes for the {blocks:,} blocks of {part.label}, so many "
+                f"blocks are read twice unless a cache holds them. About once needs {BLOCKS_PER_LANE} blocks to a lane."
             )

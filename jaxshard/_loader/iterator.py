@@ -91,12 +91,14 @@ class Pipeline:
         return step
 
     def close(self) -> None:
-        if self._pid == os.getpid():  # A forked child has neither the threads nor the workers.
+        # A second call may come while the interpreter dissolves. A forked child has neither threads nor workers.
+        pid, self._pid = self._pid, 0
+        if pid and pid == os.getpid():
             if self._relay:
                 self._relay.stop()
             self.reader.close()
             disband(*filter(None, [self._relay]))
-        _running.discard(self)
+            _running.discard(self)
 
 
 @atexit.register
@@ -128,7 +130,7 @@ class Iterator(grain.DatasetIterator):
         pipeline, self._pipeline = self._pipeline, None
         if pipeline:
             pipeline.close()
-            self._usage = _sum(self._usage, pipeline.reader.usage())
+            self._usage += pipeline.reader.usage()
             self._loader._forms = pipeline.reader.forms
 
     def start_prefetch(self) -> None:
@@ -228,7 +230,7 @@ class Iterator(grain.DatasetIterator):
 
     def _total_usage(self) -> Usage:
         pipeline = self._pipeline
-        return _sum(self._usage, pipeline.reader.usage()) if pipeline else self._usage
+        return self._usage + pipeline.reader.usage() if pipeline else self._usage
 
     def stats(self) -> Stats:
         usage = self._total_usage()
@@ -240,7 +242,9 @@ class Iterator(grain.DatasetIterator):
             usage.requests,
             usage.peak_bytes,
             sum(self._waits),
-            *self._waits,
+            read_wait_seconds=self._waits[0],
+            transform_wait_seconds=self._waits[1],
+            transfer_wait_seconds=self._waits[2],
             masked_records=self._masked,
             source_records={name: cursor for name, (cursor, _) in given.items()},
             source_epochs={name: cursor / records for name, (cursor, records) in given.items()},
@@ -256,8 +260,3 @@ class Iterator(grain.DatasetIterator):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _sum(a: Usage, b: Usage) -> Usage:
-    peak = max(a.peak_bytes, b.peak_bytes)
-    return Usage(a.blocks + b.blocks, a.bytes + b.bytes, a.requests + b.requests, peak, a.evictions + b.evictions)

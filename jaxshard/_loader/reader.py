@@ -50,6 +50,10 @@ class Usage:
     peak_bytes: int = 0
     evictions: int = 0
 
+    def __add__(self, later: "Usage") -> "Usage":
+        sums = self.blocks + later.blocks, self.bytes + later.bytes, self.requests + later.requests
+        return Usage(*sums, max(self.peak_bytes, later.peak_bytes), self.evictions + later.evictions)
+
 
 class Reader:
     def __init__(self, task: Task) -> None:

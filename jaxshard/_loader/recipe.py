@@ -63,7 +63,8 @@ def _run(name: str, function: Any, *arguments: Any) -> Any:
 
 
 def _rows_in(column: Any) -> int | None:
-    return len(column) if isinstance(column, list | tuple) or getattr(column, "ndim", 0) else None
+    sized = isinstance(column, list | tuple) or (hasattr(column, "ndim") and column.ndim)
+    return len(column) if sized else None
 
 
 def _column(values: Any) -> np.ndarray:

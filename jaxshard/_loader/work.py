@@ -167,9 +167,9 @@ class _Transforming:
             if self._left:
                 return
         try:
-            for _, error in sorted(self._failures.items()):
-                if not (recipe.masking and isinstance(error, BadRecord)):
-                    raise error
+            for _, failure in sorted(self._failures.items()):
+                if not (recipe.masking and isinstance(failure, BadRecord)):
+                    raise failure
             self.future.set_result(self._kitchen.finish(self._out, rows, self._failures, self._read_at))
         except BaseException as error:
             self.future.set_exception(error)

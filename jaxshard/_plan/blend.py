@@ -105,7 +105,7 @@ class Blend:
         self._phases = list(
             itertools.accumulate(
                 (entry for entry in curriculum if entry[0] > position),
-                lambda previous, entry: Phase(*entry, previous.cursors_at(entry[0])),
+                lambda previous, entry: Phase(entry[0], entry[1], previous.cursors_at(entry[0])),
                 initial=dataclasses.replace(first, cursors=behind),
             )
         )

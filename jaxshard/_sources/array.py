@@ -15,9 +15,13 @@ _DIGESTED_BYTES, _DIGESTED_OBJECTS = 64 << 20, 1 << 16  # A longer column is sam
 
 
 def _column(name: str, values: Any) -> np.ndarray:
-    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+    if (
+        isinstance(values, str | bytes | Mapping)
+        or not hasattr(values, "__len__")
+        or getattr(values, "shape", None) == ()
+    ):
         raise Error(f"The column {name!r} must be an array or a list, not {type(values).__name__}.")
-    if isinstance(values, np.ma.MaskedArray) or getattr(values, "null_count", 0):
+    if isinstance(values, np.ma.MaskedArray) or getattr(values, "null_count", None):
         return objects(values.tolist())
     if isinstance(values, Sequence) and any(isinstance(value, str | bytes) for value in values):
         return objects(values)  # NumPy's own strings lose trailing NULs.

@@ -75,7 +75,8 @@ class ArrayRecordFiles(Source):
 
         surveys = parallel(survey, files, REMOTE_THREADS if remote else 1)
         runs = runs or [(0, count) for count, _ in surveys]
-        sizes, weights = [np.empty(0, np.int64)], [np.empty(0)]
+        sizes: list[np.ndarray] = [np.empty(0, np.int64)]
+        weights: list[np.ndarray] = [np.empty(0)]
         for file, (count, _), (first, taken) in zip(files, surveys, runs, strict=True):
             if first + taken > count:
                 raise Error(

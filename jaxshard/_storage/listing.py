@@ -45,7 +45,13 @@ class Listing:
 
 
 def _fixed_folder(pattern: str) -> str:
-    return re.split(r"[*?\[{]", pattern)[0].rpartition("/")[0]
+    """The folders before the first wildcard or brace. One that exists is meant literally, whatever its name."""
+    literal = ""
+    for sign in re.finditer(r"[*?\[{][^/]*(?=/)", pattern):
+        if not os.path.isdir(pattern[: sign.end()]):
+            break
+        literal = pattern[: sign.end()]
+    return (literal + re.split(r"[*?\[{]", pattern[len(literal) :])[0]).rpartition("/")[0]
 
 
 def _visible(files: list[File], folder: str) -> list[File]:
@@ -61,8 +67,10 @@ def _visible(files: list[File], folder: str) -> list[File]:
 def _expand_braces(pattern: str) -> list[str]:
     if "{" not in pattern or os.path.exists(pattern):
         return [pattern]
+    fixed = _fixed_folder(pattern)
     try:
-        paths = list(itertools.islice(braceexpand.braceexpand(pattern, escape=False), MAX_FILES + 1))
+        ends = braceexpand.braceexpand(pattern[len(fixed) :], escape=False)
+        paths = [fixed + end for end in itertools.islice(ends, MAX_FILES + 1)]
     except (ValueError, OverflowError, MemoryError):
         raise Error(f"The braces in {redact(pattern)} are not a range or a list, such as {{000..099}}.") from None
     if len(paths) > MAX_FILES:
@@ -72,13 +80,14 @@ def _expand_braces(pattern: str) -> list[str]:
 
 def _find(access: Access, path: str) -> list[tuple[File, bool]]:
     store = access.store(path)
-    if _WILDCARD.search(path) and not isinstance(store, Http) and not os.path.exists(path):
-        files = store.glob(path)
+    fixed = _fixed_folder(path)
+    if _WILDCARD.search(path, len(fixed)) and not isinstance(store, Http) and not os.path.exists(path):
+        files = store.glob(pattern := glob.escape(fixed) + path[len(fixed) :])
         if not re.search(r"/[._][^/]*$", path):
-            files = _visible(files, _fixed_folder(path))
+            files = _visible(files, fixed)
         named = [(file, False) for file in sorted(files, key=lambda file: file.path)]
         if not named and not store.remote:  # A pattern may name folders, as in `year=202*`.
-            folders = sorted(filter(os.path.isdir, glob.glob(path)))
+            folders = sorted(filter(os.path.isdir, glob.glob(pattern)))
             named = [entry for folder in folders for entry in _find(access, folder)]
     else:
         try:
@@ -105,8 +114,8 @@ def listing(paths: "Paths | Listing", access: Access) -> Listing:
     threads = REMOTE_THREADS if access.store(expanded[0]).remote else 1
     found = parallel(lambda path: _find(access, path), expanded, threads)
     named = [entry for entries in found for entry in entries]
-    one_folder = len(expanded) == 1 and named[0][1] and not _WILDCARD.search(expanded[0])
+    one_folder = len(expanded) == 1 and named[0][1] and _fixed_folder(f"{expanded[0]}/") == expanded[0]
     folders = [patterns[0].rstrip("/")] if one_folder else [_fixed_folder(redact(pattern)) for pattern in patterns]
-    root = os.path.commonprefix([folder + "/" for folder in folders]).rpartition("/")[0]
+    root = os.path.commonprefix([folder + "/" for folder in folders]).rpartition("/")[0]  # noqa: RUF071
     given = redact(patterns[0]) + (f" and {len(patterns) - 1:,} more" if len(patterns) > 1 else "")
     return Listing(named, root, given)

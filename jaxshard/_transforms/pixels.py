@@ -27,7 +27,7 @@ def _rgb(array: np.ndarray) -> np.ndarray:
         or not array.size
     ):
         raise Error(
-            f"An image array must be uint8 or uint16, rows by columns by channels, not {array.dtype}{list(array.shape)}."
+            f"An image must be uint8 or uint16, height by width by channels, not {array.dtype}{list(array.shape)}."
         )
     if array.itemsize == 2:
         array = (array >> 8).astype(np.uint8)

@@ -103,11 +103,15 @@ def _mixing(
     by_batch = _distances(labels, size, overall)
     positions = (steps[:, None] * size + np.arange(size)).ravel()
     shares = np.unique(np.diff(ids, append=ids[0]), return_counts=True)[1] / len(ids)
+    by_host, by_device = (float(_distances(labels, size // count, overall).mean()) for count in ways)
+    distinct_labels, distinct_blocks = (len(_runs(values.reshape(-1, size))[0]) for values in (labels, blocks))
     return Mixing(
-        float(by_batch.mean()),
-        float(by_batch[steps >= 0.95 * steps[-1]].mean()),
-        *(float(_distances(labels, size // count, overall).mean()) for count in ways),
-        *(len(_runs(values.reshape(-1, size))[0]) / len(steps) for values in (labels, blocks)),  # type: ignore[call-arg]
+        batch_distance=float(by_batch.mean()),
+        tail_distance=float(by_batch[steps >= 0.95 * steps[-1]].mean()),
+        host_distance=by_host,
+        device_distance=by_device,
+        labels_per_batch=distinct_labels / len(steps),
+        blocks_per_batch=distinct_blocks / len(steps),
         rank_correlation=float(np.corrcoef(positions, ids)[0, 1]) if np.ptp(ids) else 0.0,
         entropy=float(-(shares * np.log2(shares)).sum()) + 0.0,
     )

@@ -68,7 +68,8 @@ class ParquetSource(Source):
         self._index_dir = IndexFolder(index_dir, access)
         self._footers: Recent[int, Footer] = Recent(16 << 20, operator.attrgetter("size"))
 
-        self._origins, schemas, groups = [], [], []
+        schemas: list[pa.Schema] = []
+        self._origins, groups = [], []
         for number, (stored, footer) in enumerate(read_footers(self._files, self._index_dir)):
             self._origins.append(stored)
             self._footers.get(number, lambda _, footer=footer: footer)  # type: ignore[misc]
@@ -95,7 +96,8 @@ class ParquetSource(Source):
         }
         self._types |= {name: fill.type for name, fill in self._fill.items() if pa.types.is_null(self._types[name])}
 
-        identity, self._passing, self._sizes = [stored.digest for stored in self._origins], None, self._groups["rows"]
+        self._passing: list[Pages] | None = None
+        identity, self._sizes = [stored.digest for stored in self._origins], self._groups["rows"]
         if where is not None and len(self._groups):
             identity += self._filter(where, known, voters)
         self._identity = digest(*identity)
@@ -103,7 +105,8 @@ class ParquetSource(Source):
 
     @staticmethod
     def _survey(number: int, footer: Footer, fields: Sequence[str]) -> list[tuple[int, ...]]:
-        groups, first = [], 0
+        groups: list[tuple[int, ...]] = []
+        first = 0
         with blamed(f"The footer of {footer.file.name}"):
             for group in range(footer.metadata.num_row_groups):
                 metadata = footer.metadata.row_group(group)

@@ -57,25 +57,30 @@ def filler(name: str, kind: pa.DataType, value: Any) -> pa.Scalar:
     return scalar
 
 
+def _value(scalar: pa.Scalar) -> Any:
+    """`as_py`, with NumPy's scalars for times that Python cannot hold: nanoseconds, and years outside 1 to 9999."""
+    try:
+        return scalar.as_py()
+    except (OverflowError, ValueError):
+        kind = scalar.type
+        if pa.types.is_struct(kind):
+            return {name: _value(scalar[name]) for name in kind.names}
+        if is_list(kind):
+            items = list(map(_value, scalar.values))
+            return [tuple(item.values()) for item in items] if pa.types.is_map(kind) else items
+        if not pa.types.is_temporal(kind):
+            raise
+    exact = pa.array([scalar.value], pa.duration("ns") if pa.types.is_time(kind) else kind)
+    return exact.to_numpy(zero_copy_only=False)[0]
+
+
 def _as_py(array: pa.Array) -> np.ndarray:
     if is_text(array.type):
         return np.asarray(array.to_numpy(zero_copy_only=False))
     try:
         return objects(array.to_pylist(), len(array))
     except (OverflowError, ValueError):
-        if not pa.types.is_temporal(array.type):
-            raise
-
-    def value(row: int) -> Any:  # Python's datetime has no nanoseconds, and only the years 1 to 9999.
-        try:
-            return array[row].as_py()
-        except (OverflowError, ValueError):
-            exact = array[row : row + 1]
-            return (exact.cast(pa.int64()).cast(pa.duration("ns")) if pa.types.is_time(array.type) else exact).to_numpy(
-                zero_copy_only=False
-            )[0]
-
-    return objects(map(value, range(len(array))), len(array))
+        return objects(map(_value, array), len(array))
 
 
 def _lists(array: pa.Array, shape: tuple[int, ...], fill: pa.Scalar | None) -> np.ndarray:

@@ -3,6 +3,7 @@
 import array
 import collections
 import functools
+import itertools
 import posixpath
 import re
 import zlib
@@ -98,7 +99,7 @@ class _Members:
             )
         return field
 
-    def _member(self, row: int) -> str:
+    def _member(self, row: int | np.integer) -> str:
         record, field = self.rows[row, :2]
         return repr(f"{text(list(self.keys)[record])}.{list(self.fields)[field]}")
 
@@ -174,14 +175,15 @@ def _build(file: File, max_unpacked: int | None, allow_truncated: bool) -> Index
     for name, values in zip(MEMBER.names or (), columns, strict=True):
         members[name] = values
     pages, blocks = [], np.empty(len(starts) - 1, BLOCK)
-    for number, (start, stop) in enumerate(zip(starts[:-1], starts[1:], strict=True)):
+    for number, (start, stop) in enumerate(itertools.pairwise(starts)):
         ours = members[first_member[start] : first_member[stop]]
         pages.append(page := ours.tobytes() + b"\0".join(keys[start:stop]))
         blocks[number] = stop - start, len(ours), len(page), zlib.crc32(page), bounds[stop] - bounds[start]
 
-    packed, patterns = field.astype("<u2").tobytes(), {}
+    packed = field.astype("<u2").tobytes()
+    patterns: dict[bytes, int] = {}
     cuts = (2 * first_member).tolist()
-    pattern = [patterns.setdefault(packed[a:b], len(patterns)) for a, b in zip(cuts, cuts[1:], strict=False)]
+    pattern = [patterns.setdefault(packed[a:b], len(patterns)) for a, b in itertools.pairwise(cuts)]
     pairs, counts = np.unique(block << 32 | np.array(pattern, np.int64), return_counts=True)
     tallies = np.rec.fromarrays([pairs >> 32, pairs & 0xFFFFFFFF, counts], dtype=TALLY)
     shape = np.stack([record, field, size]).astype("<i8").tobytes()

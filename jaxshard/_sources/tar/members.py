@@ -5,6 +5,7 @@ lead and check, 16 bits each. A field that the record lacks has ABSENT for the f
 """
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -71,7 +72,7 @@ def read(files: Sequence[File], shard: np.ndarray, sites: np.ndarray) -> np.ndar
     offsets, sizes = (range_start & (1 << 42) - 1).tolist(), range_size.tolist()
     cuts = [*np.flatnonzero(new_slab).tolist(), len(at)]
     values: list[bytes] = []
-    for a, b in zip(cuts, cuts[1:], strict=False):
+    for a, b in itertools.pairwise(cuts):
         number, ranges = int(at[a] >> 42), slice(which[a], which[b - 1] + 1)
         file = files[number]
         if offsets[ranges.stop - 1] + sizes[ranges.stop - 1] > file.size:
