@@ -46,10 +46,12 @@ def _resized(picture: Picture, box: tuple[float, ...], size: tuple[int, int], an
     top, left, height, width = box
     pixels, factor = picture.pixels(min(height / size[0], width / size[1]))
     top, left, bottom, right = (edge / factor for edge in (top, left, top + height, left + width))
+    if not antialias:  # OpenCV takes whole pixels only.
+        y, x = min(round(top), len(pixels) - 1), min(round(left), pixels.shape[1] - 1)
+        pixels = pixels[y : max(round(bottom), y + 1), x : max(round(right), x + 1)]
+        return np.asarray(library("cv2").resize(pixels, size[::-1]))
     y, x = int(top), int(left)
     pixels = pixels[y : math.ceil(bottom), x : math.ceil(right)]
-    if not antialias:
-        return np.asarray(library("cv2").resize(pixels, size[::-1]))
     pillow = library("PIL.Image")
     inner = left - x, top - y, min(right - x, pixels.shape[1]), min(bottom - y, pixels.shape[0])
     return np.array(pillow.fromarray(pixels).resize(size[::-1], pillow.Resampling.BILINEAR, inner))

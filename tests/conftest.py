@@ -1,4 +1,6 @@
+import itertools
 import os
+import shutil
 
 os.environ.update(
     JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", "cpu"),
@@ -27,3 +29,26 @@ def cache(tmp_path, monkeypatch):
     """An empty cache folder."""
     monkeypatch.setenv("JAXSHARD_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """A real S3 server: its storage options, and a function that uploads a folder and gives its URL."""
+    import s3fs
+
+    import servers
+
+    if not shutil.which("minio"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "no minio; `make test` installs it if micromamba is there"
+        )
+    with servers.minio(tmp_path_factory.mktemp("minio")) as options:
+        client, numbers = s3fs.S3FileSystem(**options, skip_instance_cache=True), itertools.count()
+        client.mkdir("bucket")
+
+        def upload(folder, url=None):
+            url = url or f"s3://bucket/{next(numbers)}"
+            client.pipe({f"{url}/{f.relative_to(folder)}": f.read_bytes() for f in folder.rglob("*") if f.is_file()})
+            return url
+
+        yield options, upload

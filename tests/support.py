@@ -1,7 +1,9 @@
 """Small data sets whose records tell their own ids, and a job of pretended hosts."""
 
+import collections
 import io
 import itertools
+import socket
 import tarfile
 import time
 from pathlib import Path
@@ -173,3 +175,21 @@ def write_tfds(data_dir):
     builder = Squares(data_dir=data_dir, file_format="array_record")
     builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=3))
     return Path(builder.data_dir)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def bpe(texts, merges):
+    """A Hugging Face tokenizer of the texts' characters and their commonest pairs."""
+    import tokenizers
+
+    text = "".join(texts)
+    pairs = [pair for pair, _ in collections.Counter(itertools.pairwise(text)).most_common(merges)]
+    vocabulary = {token: number for number, token in enumerate([*sorted(set(text)), *map("".join, pairs)])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    return tokenizer

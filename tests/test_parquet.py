@@ -33,6 +33,7 @@ def write(path, group=2, **columns):
     return path
 
 
+@pytest.mark.filterwarnings("ignore:no explicit representation of timezones")
 @pytest.mark.parametrize("path", PUBLIC or [None], ids=lambda path: path and path.name)
 def test_the_parquet_projects_files(path):
     if path is None:

@@ -125,11 +125,10 @@ def _tokenizer(path: str) -> Any:
     tokenizers = require("tokenizers", "text", "A config's tokenizer")
     try:
         tokenizer = tokenizers.Tokenizer.from_file(path)
+        tokenizer.truncation = tokenizer.padding = None  # Packing must see every token, and no other.
+        return tokenizer.compile()
     except Exception as error:
-        raise Error(f"tokenizer must be the path of a Hugging Face tokenizer.json; {path} gave: {error}") from error
-    tokenizer.no_truncation()  # Packing must see every token, and no other.
-    tokenizer.no_padding()
-    return tokenizer
+        raise Error(f"tokenizer needs a tokenizer.json and tokenizers 1.0 or later; {path} gave: {error}") from error
 
 
 def loader_arguments(path: PathLike, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _TRANSFERS_AHEAD = 2
 _LEAST_ROWS = 100  # `max_masked` is a share of at least this many, so that one early bad record does not pass it.
-_running: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
+_running: "weakref.WeakSet[Iterator]" = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,6 @@ class Pipeline:
         self._relay = Crew("transfer", 1) if processes or placement.on_devices else None
         self._numbers = itertools.islice(itertools.count(), task.steps)
         self._ahead: collections.deque[Future[Step]] = collections.deque()
-        _running.add(self)
         for _ in range(_TRANSFERS_AHEAD if self._relay else 0):
             self._request()
 
@@ -91,20 +90,18 @@ class Pipeline:
         return step
 
     def close(self) -> None:
-        # A second call may come while the interpreter dissolves. A forked child has neither threads nor workers.
-        pid, self._pid = self._pid, 0
-        if pid and pid == os.getpid():
+        if self._pid == os.getpid():  # A forked child has neither the threads nor the workers.
             if self._relay:
                 self._relay.stop()
             self.reader.close()
             disband(*filter(None, [self._relay]))
-            _running.discard(self)
 
 
 @atexit.register
-def _close_all() -> None:
-    for pipeline in list(_running):
-        pipeline.close()
+def _halt_all() -> None:
+    """Later, when Grain's finaliser closes an iterator, the interpreter is too far gone to do it."""
+    for iterator in list(_running):
+        iterator._halt()
 
 
 class Iterator(grain.DatasetIterator):
@@ -138,6 +135,7 @@ class Iterator(grain.DatasetIterator):
         if self._pipeline is None and self._left != 0 and not self._closed:
             task = self._loader._task(self._start.stream, self._position, self._left)
             self._pipeline = Pipeline(task, self._loader._processes, self._loader._placement)
+            _running.add(self)
 
     def _agree(self) -> None:
         parts, stream = self._job.parts, self._start.stream

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -107,10 +108,10 @@ class Documents:
 
 
 def _vocabularies(value: Any, depth: int) -> Iterator[Any]:
-    """The Hugging Face tokenizers that a function can reach, as text."""
+    """The Hugging Face tokenizers that a function can reach, as bytes."""
     value = getattr(value, "backend_tokenizer", value)
-    if type(value).__module__ == "tokenizers" and hasattr(value, "to_str"):
-        yield value.to_str()
+    if type(value).__module__ == "tokenizers":
+        yield pickle.dumps(value, 5)  # It holds the whole tokenizer.json. It is only digested.
     elif depth:
         near: list[Any] = [value.__self__] if hasattr(value, "__self__") else []
         if inspect.isfunction(value):

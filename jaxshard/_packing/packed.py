@@ -33,7 +33,7 @@ class Packed(Source):
       mode: `"concat"` cuts documents at row ends. `"best_fit"` keeps whole every document that fits in a row.
       aligned: Fields with one value for each token, such as a loss mask, to pack alongside. No other field is read.
       end_token: Added after each document.
-      tokenize: A pure, thread-safe function from text to tokens, such as a Hugging Face tokenizer's `encode`.
+      tokenize: A pure, thread-safe function from text to tokens, such as `tokenizer.compile().encode`.
       index_dir: Where the counts are kept; by default with the source's own indexes.
 
     `padding_share` is the share of all places that hold no token.
@@ -60,7 +60,7 @@ class Packed(Source):
         )
         end_token = None if end_token is None else _arguments.whole("end_token", end_token, 0, 2**31 - 1)
         if tokenize is not None and not callable(tokenize):
-            raise Error("tokenize must be a function from text to tokens, such as tokenizer.encode.")
+            raise Error("tokenize must be a function from text to tokens, such as a Hugging Face tokenizer's encode.")
         fields = [*_arguments.names("field", [field]), *aligned]
         if len({*fields, *_MARKS}) < len(fields) + 2:
             raise Error(f"The fields {fields} must differ from each other, and from 'segment_ids' and 'positions'.")
@@ -73,7 +73,10 @@ class Packed(Source):
         self._index_dir = source._base._index_dir if index_dir is None else IndexFolder(index_dir, Access())
 
         settings = digest(source._digest, self._bounds.astype("<i8").tobytes(), length, mode, end_token)
-        indexes = self._count(digest(settings, *fields, self._documents.tokenizer_mark()))
+        # Files with other content can have the same footers or headers, so their versions count where they can.
+        portable = self._index_dir and self._index_dir.portable
+        versions = [] if portable else [file.place + file.stamp for file in self._files]
+        indexes = self._count(digest(settings, *fields, self._documents.tokenizer_mark(), *versions))
         counts = np.frombuffer(b"".join(index.table for index in indexes), _COUNT)
         self._blocks, self._counts = np.flatnonzero(counts["rows"]), counts[counts["rows"] > 0]
         forms = dict.fromkeys([field, *_MARKS], Form(np.dtype(np.int32), (length,)))

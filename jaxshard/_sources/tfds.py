@@ -96,7 +96,7 @@ class TfdsSource(ArrayRecordFiles):
         names = [re.sub(r"\.\w+(?=-\d+-of-\d+$)", ".array_record", os.path.basename(run.filename)) for run in runs]
         for name in set(names) - files.keys():
             raise Error(f"{self._name} lacks its file {name}. Fetch the data set again.")
-        self._open(access, [files[name] for name in names], [(run.skip, run.num_examples) for run in runs])
+        self._open(access, [files[name] for name in names], [(run.skip, run.take) for run in runs])
         fields = list(info.features.keys()) if hasattr(info.features, "keys") else []
         check_fields(self._encoded, fields)
         self._forms = dict.fromkeys(fields)

@@ -70,7 +70,7 @@ def _decode(file: File) -> Index | None:
 class Wanted:
     name: str
     build: Callable[[], Index]
-    fits: Callable[[Index], bool] = lambda _: True
+    fits: Callable[[Index], bool] = bool  # By default, any index of that name.
 
 
 class IndexFolder:

@@ -31,6 +31,8 @@ class Status(Exception):
 
 def _status(error: BaseException) -> int | None:
     """The HTTP status that an error stands for, in each client's way of saying it."""
+    if "aiohttp.http_exceptions" in (type(error).__module__, type(error.__cause__).__module__):
+        return None  # aiohttp calls a garbled or cut response a 400.
     if isinstance(error, FileNotFoundError):
         return 404
     if isinstance(error, PermissionError) or str(error).startswith("Forbidden") or "Credential" in type(error).__name__:
@@ -142,7 +144,11 @@ class Remote(Store):
 
     def _files(self, path: str, method: str) -> list[File]:
         infos = self._afresh(path, method, detail=True).values()
-        return [self._file(info) for info in infos if info["type"] == "file" and not info["name"].endswith("/")]
+        files = [self._file(info) for info in infos if info["type"] == "file" and not info["name"].endswith("/")]
+        if type(self) is not Remote:
+            return files
+        # Reads compare versions with `info`, and some file systems word them otherwise in listings.
+        return [file for file in parallel(self.stat, [file.path for file in files], _IN_FLIGHT) if file]
 
     def stat(self, path: str) -> File | None:
         info = self._afresh(path, "info")

@@ -194,9 +194,9 @@ def forecast(
     once = 0.0
     for part, footprint, drawn in zip(job.parts, share.footprints, share.stream.cursors(job.epoch_length), strict=True):
         if footprint.cached:
-            once += footprint.read_bytes[footprint.used_blocks].sum() * drawn / len(part.source)
+            once += footprint.read_bytes[footprint.used_blocks].sum() * (drawn / len(part.source))
         else:
-            once += footprint.read_bytes.sum() * drawn / footprint.stored_sizes.sum()
+            once += footprint.read_bytes.sum() * (drawn / footprint.stored_sizes.sum())
     series = np.array(list(fetched.values()))
     return Forecast(
         schedule=name_of(job),

@@ -32,7 +32,7 @@ class Mixing:
     labels_per_batch: float
     blocks_per_batch: float
     rank_correlation: float  # Between position and record id.
-    entropy: float  # Mosaic Streaming's measure: bits in the differences of consecutive record ids.
+    entropy: float  # Mosaic Streaming's measure: the harmonic mean of the entropies of record and block jumps.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -93,6 +93,12 @@ def _distances(labels: np.ndarray, size: int, overall: np.ndarray) -> np.ndarray
     return np.bincount(group, np.maximum(count / size - overall[label], 0))
 
 
+def _entropy(values: np.ndarray) -> float:
+    """Bits in the distances between consecutive values."""
+    shares = np.unique(np.abs(np.diff(values)), return_counts=True)[1] / max(len(values) - 1, 1)
+    return abs(float((shares * np.log2(shares)).sum()))
+
+
 def _mixing(
     job: Job, steps: np.ndarray, rows: Rows, ids: np.ndarray, labels: np.ndarray, overall: np.ndarray, *ways: int
 ) -> Mixing:
@@ -102,7 +108,7 @@ def _mixing(
         blocks[where] = footprint.blocks_of(footprint.stored_ids(rows.ids[where])) * len(job.parts) + number
     by_batch = _distances(labels, size, overall)
     positions = (steps[:, None] * size + np.arange(size)).ravel()
-    shares = np.unique(np.diff(ids, append=ids[0]), return_counts=True)[1] / len(ids)
+    of_records, of_blocks = _entropy(ids), _entropy(blocks)
     by_host, by_device = (float(_distances(labels, size // count, overall).mean()) for count in ways)
     distinct_labels, distinct_blocks = (len(_runs(values.reshape(-1, size))[0]) for values in (labels, blocks))
     return Mixing(
@@ -113,7 +119,7 @@ def _mixing(
         labels_per_batch=distinct_labels / len(steps),
         blocks_per_batch=distinct_blocks / len(steps),
         rank_correlation=float(np.corrcoef(positions, ids)[0, 1]) if np.ptp(ids) else 0.0,
-        entropy=float(-(shares * np.log2(shares)).sum()) + 0.0,
+        entropy=2 * of_records * of_blocks / (of_records + of_blocks or 1),
     )
 
 

@@ -65,7 +65,7 @@ def _value(scalar: pa.Scalar) -> Any:
         kind = scalar.type
         if pa.types.is_struct(kind):
             return {name: _value(scalar[name]) for name in kind.names}
-        if is_list(kind):
+        if is_list(kind) or pa.types.is_map(kind):
             items = list(map(_value, scalar.values))
             return [tuple(item.values()) for item in items] if pa.types.is_map(kind) else items
         if not pa.types.is_temporal(kind):

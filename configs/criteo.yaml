@@ -1,0 +1,11 @@
+# Criteo-style click logs in Parquet: 23 days to train on. criteo-validation.yaml has the last day.
+version: 1
+source:
+  path: data/criteo/day_{0..22}.parquet
+  fields: [label, I1, I2, C1, C2] # Other columns are not read.
+  fill_null: {I1: 0, I2: 0, C1: -1, C2: -1} # With this, columns that have nulls can be arrays.
+batch_size: 65_536
+shuffle: {type: Stratified, lanes: 64} # Every batch is spread evenly over the days.
+epochs: 1
+remainder: drop
+memory: 16 GiB # For each host's open row groups.

@@ -1,0 +1,118 @@
+"""The command, as people and scripts run it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxshard as js
+from jaxshard._cli import main
+from jaxshard.shuffle import Stratified
+from support import state_after, write_parquet, write_tar, write_tars
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.showwarning", None)  # So that it is put back.
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["jaxshard", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        out, err = capsys.readouterr()
+        assert (ending.value.code or 0) == status, err
+        return json.loads(out) if "--json" in arguments else out + err
+
+    return run
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("jaxshard"), "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(name in done.stdout for name in ("index", "inspect", "plan", "show", "bench"))
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "jax", "grain", "pyarrow", "pydantic"}
+
+
+def test_index(run, tmp_path):
+    write_tars(tmp_path / "data", [3, 4])
+    assert run("index", "data", "--index-dir", "index", "--json")[0]["records"] == 7
+    assert len(list(tmp_path.glob("index/*.jsidx"))) == 2
+
+
+def test_inspect(run, tmp_path):
+    write_parquet(tmp_path / "data", [25, 10])
+    (facts,) = run("inspect", "data", "--json")["sources"]
+    assert (facts["files"], facts["records"], facts["blocks"], facts["block_records"]) == (2, 35, 4, [5, 10, 10])
+    assert facts["fields"] == {"id": "int64", "x": "fixed_size_list<element: float>[3]", "text": "string"}
+    assert "Every record was read" in run("inspect", "data/000.parquet", "data/001.parquet", "--verify")
+
+
+def test_verify_lists_the_bad_records_as_plain_text(run, tmp_path):
+    key = "[red]\x1b[2J"
+    members = [("0.cls", b"1"), (f"{key}.cls", b"?"), ("2.cls", b"2"), ("2.json", b"{"), (".DS_Store", b"")]
+    write_tar(tmp_path / "a.tar", members)
+    bad = run("inspect", "a.tar", "--verify", "--json", status=1)["bad"]
+    assert len(bad) == 2
+    assert "record 2 (key '2')" in bad[1]
+    text = run("inspect", "a.tar", "--verify", status=1)
+    assert "\x1b" not in text
+    assert all(words in text for words in ("[red]", "2 records lack a field", "Skipped 1 hidden files"))
+
+
+def test_plan(run, tmp_path):
+    write_parquet(tmp_path / "data", [8000], 10, width=100)
+    options = "plan", "data", "--hosts", 4, "--batch-size", 64, "--memory", "200kB", "--fields", "x"
+    found = run(*options, "--json", "--plot", "plan.png")
+    assert found["recommended"] == "Stratified(lanes=32)"
+    assert [row["forecast"]["fits"] for row in found["schedules"][:2]] == [False, True]
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+    assert "plan.png exists" in run(*options, "--plot", "plan.png", status=1)
+
+
+def test_show(run, tmp_path):
+    source = js.open(write_tars(tmp_path / "data", [50, 50]))
+    loader = js.Loader(source, batch_size=8, shuffle=Stratified(4), seed=3, epochs=None)
+    options = "--batch-size", 8, "--shuffle", "Stratified(4)", "--seed", 3
+    rows = run("show", "data", "--step", 81234, *options, "--json")["records"]
+    assert [row["record"] for row in rows] == loader.records(81234).tolist()
+    assert all((r["key"], r["file"][-7:]) == (f"{r['record']:06d}", f"00{r['record'] // 50}.tar") for r in rows)
+
+    Path("run.yaml").write_text("{source: data, batch_size: 8, shuffle: {type: Stratified, lanes: 4}, seed: 3}")
+    Path("state.json").write_text(json.dumps(state_after(loader, 5)))
+    text = run("show", "run.yaml", "--step", 2, "--state", "state.json")
+    assert [int(line.split()[1]) for line in text.splitlines()[2:10]] == loader.records(7).tolist()
+
+
+def test_bench(run, tmp_path):
+    write_parquet(tmp_path / "data", [1000])
+    found = run("bench", "data", "--seconds", 0.2, "--batch-size", 10, "--json")
+    assert found["records_per_second"] == pytest.approx(10 * found["steps_per_second"])
+    assert found["wait_seconds"][found["bottleneck"]] == max(found["wait_seconds"].values())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("inspect absent", 1, "No file matches"),
+        ("inspect absent.yaml", 1, "cannot be read"),
+        ("inspect data --fields idd", 1, "Did you mean 'id'"),
+        ("plan data", 1, "Give --batch-size"),
+        ("plan data --batch-size 10 --hosts 4", 1, "does not divide"),
+        ("plan data --batch-size 8 --memory much", 1, "memory must be"),
+        ("show data --step 1 --batch-size 4", 1, "Give --shuffle"),
+        ("show data --step 1 --batch-size 4 --shuffle exit()", 1, "Unknown schedule"),
+        ("show data --step -1 --batch-size 4 --shuffle true", 1, "no step -1"),
+        ("show data --step x", 2, "--step"),
+        ("inspekt data", 2, "inspect"),
+    ],
+)
+def test_errors_take_one_line(run, tmp_path, arguments, status, words):
+    write_parquet(tmp_path / "data", [20])
+    (line,) = run(*arguments.split(), status=status).splitlines()
+    assert line.startswith("error: ")
+    assert words in line

@@ -1,0 +1,154 @@
+"""Mixtures: exact shares, each source's own epochs, and changes between runs."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxshard as js
+from jaxshard.shuffle import Stratified
+from support import Noise, assert_same, column, host, job, numbers, state_after, take, write_parquet, write_tars
+
+SOURCES = {"a": numbers(50), "b": numbers(30, 1000), "c": numbers(7, 2000)}
+
+
+def mixture(**weights):
+    return js.Mixture({name: SOURCES[name] for name in weights}, weights, source_field="from")
+
+
+def assert_whole_epochs(ids):
+    """No source gives a record again before it has given all."""
+    for number, source in enumerate(SOURCES.values()):
+        ours = [n % 1000 for n in ids if n // 1000 == number]
+        assert np.ptp(np.bincount(ours, minlength=len(source))) <= 1
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 30) | st.floats(0.01, 9), min_size=1, max_size=6).filter(any))
+def test_every_source_stays_within_a_record_of_its_share(weights):
+    sources = {f"s{n}": numbers(10, 10 * n) for n in range(len(weights))}
+    loader = js.Loader(js.Mixture(sources, dict(zip(sources, weights, strict=True))), batch_size=3000, epochs=None)
+    drawn = loader.records(0)[:, None] // 10 == np.arange(len(weights))
+    ideal = np.arange(1, 3001)[:, None] * np.array(weights) / sum(weights)
+    assert np.abs(drawn.cumsum(0) - ideal).max() < 1.04  # A weight is rounded to one in 100,000.
+
+
+@pytest.mark.parametrize("shuffle", [False, True, Stratified(2)])
+def test_the_laws_hold_for_sources_of_different_formats(tmp_path, shuffle):
+    def alike(record):
+        return {"id": 1000 + int(record["cls"]) if "cls" in record else record["id"]}
+
+    sources = {"a": js.open(write_parquet(tmp_path / "p", [50])), "b": js.open(write_tars(tmp_path / "t", [30]))}
+    mixed = js.Mixture(sources, {"a": 0.5, "b": 0.5}, length=300)
+    options = {"batch_size": 12, "shuffle": shuffle, "transforms": [alike, Noise()]}
+    batches = job(mixed, 1, **options)
+    for hosts in (2, 3, 12):
+        assert_same(job(mixed, hosts, **options), batches)
+    assert sorted(column(batches)) == sorted([*range(50)] * 3 + [*range(1000, 1030)] * 5)
+    assert len(set(column(batches, "noise"))) == 300
+    for record, found in zip(js.Loader(mixed, **options).records(7), batches[7]["id"], strict=True):
+        place = mixed.locate(record)
+        assert (place.source, place.index, place.file[-3:]) == (
+            "ab"[found // 1000],
+            found % 1000,
+            ["uet", "tar"][found // 1000],
+        )
+
+
+@pytest.mark.parametrize("shuffle", [False, True, Stratified(2)])
+def test_no_row_is_tied_to_one_source(shuffle):
+    batches = take(js.Loader(mixture(a=1, b=1), batch_size=8, epochs=None, shuffle=shuffle), 400)
+    shares = np.mean([batch["from"] == "a" for batch in batches], axis=0)
+    assert shares.min() > 0.2
+    assert shares.max() < 0.8
+
+
+def test_hosts_read_mostly_their_own_lanes(tmp_path):
+    sources = {name: js.open(write_parquet(tmp_path / name, [size], 40)) for name, size in [("a", 28000), ("b", 12000)]}
+    read = 0
+    for index in range(4):
+        loader = js.Loader(js.Mixture(sources), batch_size=256, shuffle=Stratified(16), sharding=host(index, 4))
+        with iter(loader) as batches:
+            list(batches)
+            read += batches.stats().blocks_read
+    assert read < 1.45 * 1000  # Without lanes it would be four times.
+
+
+def test_curricula_temperatures_and_reports():
+    staged = js.Mixture(SOURCES, {0: {"a": 1, "b": 0, "c": 0}, 10: {"a": 0, "b": 3, "c": 1}}, length=90)
+    loader = js.Loader(staged, batch_size=5)
+    with iter(loader) as batches:
+        ids, stats = column(batches), batches.stats()
+    assert ids[:10] == list(range(10))
+    assert [n for n in ids if n // 1000 == 1] == [*range(1000, 1030)] * 2
+    assert (stats.source_records, stats.source_epochs["b"]) == ({"a": 10, "b": 60, "c": 20}, 2)
+    assert js.analysis.consumption(loader).records == stats.source_records
+    assert js.analysis.consumption(loader, 2).epochs == {"a": 0.2, "b": 0, "c": 0}
+
+    warm = js.Mixture({"a": numbers(900), "b": numbers(100)}, temperature=2)
+    assert js.analysis.consumption(js.Loader(warm, batch_size=10)).records == {"a": 750, "b": 250}
+
+
+def test_resuming_at_every_step_changes_nothing(caplog):
+    staged = js.Mixture(SOURCES, {0: {"a": 5, "b": 3, "c": 1}, 40: {"a": 1, "b": 0, "c": 2}})
+    loader = js.Loader(staged, batch_size=8, shuffle=True)
+    expected = take(loader)
+    for step in range(len(loader) + 1):
+        assert_same(take(loader, state=json.loads(json.dumps(state_after(loader, step)))), expected[step:])
+    assert not caplog.records
+
+
+def test_weights_and_sources_may_change_between_runs(caplog):
+    runs = [{"a": 7, "b": 3}, {"a": 1, "b": 4}, {"b": 1, "c": 1}, {"c": 1}, {"c": 1, "b": 2, "a": 5}]
+    state, ids = None, []
+    for number, weights in enumerate(runs):
+        options = {"batch_size": 6 * (number + 1), "shuffle": True, "epochs": None}
+        batches = job(mixture(**weights), [1, 2, 3][number % 3], 5, state, **options)
+        state = json.loads(json.dumps(state_after(js.Loader(mixture(**weights), **options), 5, state)))
+        for name, weight in weights.items():
+            assert abs(column(batches, "from").count(name) - 30 * (number + 1) * weight / sum(weights.values())) <= 1
+        ids += column(batches)
+        assert_whole_epochs(ids)
+    assert "At position 30 the mixture changes from a 0.7, b 0.3 to a 0.2, b 0.8" in caplog.text
+    alone = column(take(js.Loader(mixture(a=1), batch_size=1, shuffle=True, epochs=None), 100))
+    assert [n for n in ids if n < 1000][:100] == alone
+
+    changed = js.Mixture({"a": numbers(50, 1), "b": SOURCES["b"]})
+    with pytest.raises(js.Error, match="other data: the source 'a'"):
+        take(js.Loader(changed, batch_size=2, shuffle=True), state=state)
+
+
+def test_a_late_step_is_exact():
+    loader = js.Loader(mixture(a=0.7, b=0.3), batch_size=10, epochs=None)
+    assert js.analysis.consumption(loader, 10**15).records == {"a": 7 * 10**15, "b": 3 * 10**15}
+    assert sorted(loader.read(10**15)["id"]) == [*range(7), *range(1000, 1003)]
+
+
+@pytest.mark.parametrize(
+    ("weights", "words"),
+    [
+        ({"web": -1, "code": 2}, "'web' must be a finite number that is not negative"),
+        ({"web": float("nan"), "code": 2}, "finite"),
+        ({"web": 0, "code": 0}, "all zero"),
+        ({"web": 1, "cod": 1}, "Did you mean 'code'"),
+        ({"web": 1}, "'code' has no weight"),
+        ({"web": 1, "code": 1e-9}, "resolution"),
+        ({5: {"web": 1, "code": 1}}, "position 0"),
+        ([1, 1], "must be a dict"),
+    ],
+)
+def test_bad_weights(weights, words):
+    with pytest.raises(js.Error, match=words):
+        js.Mixture({"web": numbers(5), "code": numbers(5)}, weights)
+
+
+def test_fields_that_differ_between_sources():
+    for columns, words in [
+        ({"other": [1]}, "same fields"),
+        ({"id": [0.5]}, "'id' differs"),
+        ({"id": [[1]]}, "differs"),
+    ]:
+        with pytest.raises(js.Error, match=words):
+            take(js.Loader(js.Mixture({"a": numbers(5), "b": js.ArraySource(columns)}), batch_size=2))
