@@ -1,0 +1,95 @@
+"""Everything at once: a format, a subset, packing, a mixture, a schedule, hosts, workers and resumes."""
+
+import collections
+import io
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxshard as js
+from support import Noise, assert_same, column, host, job, schedules, state_after, write_array_records, write_tar
+
+RECORDS = 90
+
+
+def tokens(number):
+    return np.full(number % 7 + 1, number + 1)
+
+
+@pytest.fixture(scope="module")
+def formats(tmp_path_factory):
+    folder, members = tmp_path_factory.mktemp("data"), []
+    for number in range(RECORDS):
+        np.save(stream := io.BytesIO(), tokens(number))
+        members.append((f"{number}.npy", stream.getvalue()))
+    for start in range(0, RECORDS, 20):
+        write_tar(folder / f"tar/{start:02d}.tar", members[start : start + 20])
+    documents = [tokens(number) for number in range(RECORDS)]
+    pq.write_table(pa.table({"npy": documents}), folder / "a.parquet", row_group_size=7)
+    return {
+        "tar": js.open(folder / "tar"),
+        "parquet": js.open(folder / "a.parquet"),
+        "array": js.ArraySource({"npy": documents}),
+        "own": [{"npy": document} for document in documents],
+        "array_record": js.open(write_array_records(folder / "records", [50, 40], record=lambda n: members[n][1])),
+    }
+
+
+def summary(record):
+    """One number that tells a record's content, whatever its format."""
+    value = record.get("npy", record.get("record"))
+    value = np.load(io.BytesIO(value)) if isinstance(value, bytes) else value
+    return {"sum": int(np.dot(value, np.arange(1, len(value) + 1)))}
+
+
+def draw_source(draw, formats):
+    source = formats[name := draw(st.sampled_from(list(formats)))]
+    subset = draw(st.sampled_from(["all"] if name == "own" else ["all", "split", "select"]))
+    if subset == "split":
+        source = source.split({"a": 0.6, "b": 0.4}, draw(st.integers(0, 3)))["a"]
+    if subset == "select":
+        source = source.select(draw(st.lists(st.integers(0, RECORDS - 1), min_size=1, max_size=50)))
+    if name != "array_record" and (mode := draw(st.sampled_from([None, "concat", "best_fit"]))):
+        source = js.Packed(source, "npy", length=draw(st.integers(3, 12)), mode=mode)
+    return source
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_the_laws(formats, data):
+    draw = data.draw
+    sources = {name: draw_source(draw, formats) for name in "ab"[: draw(st.integers(1, 2))]}
+    source = sources["a"]
+    if len(sources) == 2:
+        source = js.Mixture(sources, {"a": draw(st.integers(1, 4)), "b": draw(st.integers(0, 4))})
+    options = {
+        "batch_size": 12,
+        "shuffle": draw(schedules),
+        "seed": draw(st.integers(0, 2**64 - 1)),
+        "epochs": draw(st.integers(1, 2)),
+        "transforms": [summary, Noise()],
+    }
+    loader = js.Loader(source, threads=1, **options)
+    expected = job(source, 1, threads=1, **options)
+    records = np.concatenate([loader.records(step) for step in range(len(loader))])
+    records = records[records >= 0].tolist()
+    assert len(records) == options["epochs"] * len(source)
+    assert column(expected, "sum") == [summary(source[record])["sum"] for record in records]
+    counts, start = collections.Counter(records), 0
+    for part in sources.values():
+        assert np.ptp([counts[start + record] for record in range(len(part))]) <= (len(sources) == 2)
+        start += len(part)
+
+    batches, state, stops = [], None, sorted(draw(st.lists(st.integers(0, len(loader)), max_size=2)))
+    for stop in [*stops, len(loader)]:
+        processes = draw(st.sampled_from([0] * 11 + [2]))
+        hosts, steps = 1 if processes else draw(st.sampled_from([1, 2, 3, 6])), stop - len(batches)
+        batches += job(source, hosts, steps, state, threads=draw(st.integers(1, 4)), processes=processes, **options)
+        last_host = js.Loader(source, sharding=host(hosts - 1, hosts), **options)
+        state = json.loads(json.dumps(state_after(last_host, steps, state)))
+    assert_same(batches, expected)
