@@ -54,7 +54,7 @@ def s3_options(endpoint):
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
-    """Files by their paths, which is also how S3 serves them; and as little of GCS and of the hub as their clients ask."""
+    """Files by their paths, as S3 serves them too; and as little of GCS and the hub as their clients need."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True

@@ -106,7 +106,7 @@ def test_a_huge_image_is_refused_before_it_is_decoded():
     struct.pack_into(">II", png, 16, 60000, 60000)
     struct.pack_into(">I", png, 29, zlib.crc32(png[12:29]))
     for data in (jpeg, png):
-        with pytest.raises(js.Error, match="limit.*150,000,000"):
+        with pytest.raises(js.Error, match=r"limit.*150,000,000"):
             image.Resize("x", 8).map({"x": bytes(data)})
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import schedules
 
 import jaxshard as js
 from jaxshard.shuffle import Block, Buffer, Global, Sequential, Sliding, Stratified, _keyed
+from support import schedules
 
 sizes = st.lists(st.integers(0, 60), min_size=1, max_size=25).filter(sum)
 seeds = st.integers(0, 2**64 - 1)

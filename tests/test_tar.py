@@ -187,7 +187,7 @@ def test_records_that_lack_a_field(tmp_path):
     assert (skipping.skipped, skipping.locate(2).index) == ({"records that lack a field": 1}, 3)
     lenient = js.open(path, fields=fields, missing="none")
     assert column(take(js.Loader(lenient, batch_size=2)), "cls") == [b"0.cls", b"1.cls", None, b"3.cls"]
-    with pytest.raises(js.Error, match="Unknown field 'jpeg'. Did you mean 'jpg'"):
+    with pytest.raises(js.Error, match=r"Unknown field 'jpeg'\. Did you mean 'jpg'"):
         js.open(path, fields=["jpeg"])
 
 

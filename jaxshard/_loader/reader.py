@@ -20,7 +20,7 @@ from jaxshard._loader.work import Kitchen, Step, failed, span
 from jaxshard._plan.chunks import Chunk, Key
 from jaxshard._plan.residency import Residency
 from jaxshard._plan.stream import Stream
-from jaxshard._sources.columns import Columns, memory_of
+from jaxshard._sources.columns import Columns, memory_of, take
 from jaxshard._storage.file import Meter
 from jaxshard._threads import Crew, Stopped, disband, pause, result
 
@@ -86,8 +86,10 @@ class Reader:
         self._sizes.put((key, memory_of(columns)))
         return columns
 
-    def _block(self, held: dict[Key, Future[Columns]], key: Key) -> Columns:
-        return result(held[key]) if key in held else self._load(key)
+    def _block(self, held: dict[Key, Future[Columns]], key: Key, picks: np.ndarray) -> tuple[Columns, np.ndarray]:
+        if key in held:
+            return result(held[key]), picks
+        return take(self._load(key), picks), np.arange(len(picks))  # There is no room to keep the rest.
 
     def _drive(self) -> None:
         try:

@@ -17,12 +17,13 @@ from jaxshard._loader.forms import MASK
 from jaxshard._loader.recipe import BadRecord, Forms, Recipe, empty
 from jaxshard._plan.chunks import Chunk, Key
 from jaxshard._plan.stream import Rows
-from jaxshard._sources.columns import Columns, assemble, records_of, take
+from jaxshard._sources.columns import Columns, assemble, gather, records_of
 from jaxshard._storage.file import Meter
 from jaxshard._threads import Crew, pause
 from jaxshard.shuffle._order import groups
 
 _SLICE_ROWS = 64  # Records that one task transforms.
+Blocks = Callable[[Key, np.ndarray], tuple[Columns, np.ndarray]]  # Columns that hold some of a block's rows, and where.
 Gathered = list[tuple[int, np.ndarray, Columns]]  # For each part: its number, its rows, ascending, and their columns.
 
 
@@ -58,7 +59,7 @@ class Kitchen:
     threads: int
     meter: Meter
 
-    def steps(self, chunk: Chunk, block: Callable[[Key], Columns]) -> list[Step | Future[Step]]:
+    def steps(self, chunk: Chunk, block: Blocks) -> list[Step | Future[Step]]:
         size = len(chunk.rows) // chunk.steps
         try:
             return self._steps(chunk.rows, self._gather(chunk, 0, len(chunk.rows), block), size)
@@ -75,7 +76,7 @@ class Kitchen:
             steps += self._steps(chunk.rows[start : start + size], gathered, size)
         return steps
 
-    def _gather(self, chunk: Chunk, start: int, stop: int, block: Callable[[Key], Columns]) -> Gathered:
+    def _gather(self, chunk: Chunk, start: int, stop: int, block: Blocks) -> Gathered:
         gathered, places, ids = [], np.arange(stop - start), chunk.stored_ids[start:stop]
         with self.meter, span("gather"):
             for part, where in groups(chunk.rows.part[start:stop]):
@@ -88,9 +89,11 @@ class Kitchen:
                     if len(places) < len(chunk.rows):
                         rows = rows[(start <= rows) & (rows < stop)] - start
                     if key[0] == part and len(rows):
-                        piece = take(block(key), ids[rows] - base._footprint.stored_starts[key[1]])
-                        pieces.append((rows if len(ours) == len(places) else np.searchsorted(ours, rows), piece))
-                gathered.append((part, ours, pieces[0][1] if len(pieces) == 1 else assemble(pieces, len(ours))))
+                        columns, picks = block(key, ids[rows] - base._footprint.stored_starts[key[1]])
+                        pieces.append(
+                            (rows if len(ours) == len(places) else np.searchsorted(ours, rows), columns, picks)
+                        )
+                gathered.append((part, ours, gather(pieces, len(ours))))
         return gathered
 
     def _columns(self, gathered: Gathered, count: int) -> Columns | None:

@@ -20,12 +20,21 @@ _AHEAD_ROWS = 1 << 22
 _REMOTE_BLOCKS, _REMOTE_BYTES = 64, 256 << 20  # What it takes to hide an object store's latency.
 
 
+def _sorted(ids: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both, by id. Sorting one array that holds the two is several times faster than `argsort`."""
+    bits = int(places[-1]).bit_length()
+    if int(ids.max()).bit_length() + bits > 63:
+        return np.sort(ids), places[np.argsort(ids)]
+    both = np.sort(ids << bits | places)
+    return both >> bits, both & (1 << bits) - 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Chunk:
     steps: int
     rows: Rows
     stored_ids: np.ndarray  # By row.
-    blocks: dict[Key, np.ndarray]  # The rows that each cached block serves, in the order of first use.
+    blocks: dict[Key, np.ndarray]  # In the order of first use, each cached block's rows, by stored id.
     kept: dict[int, set[int]]  # By part, the blocks worth keeping afterwards. A part that is absent keeps them all.
 
 
@@ -105,9 +114,17 @@ class Share:
             stored_ids[where] = footprint.stored_ids(rows.ids[where])
             if footprint.cached:
                 seen[part][rows.lane[where]] = True
-                ours = places[where]
-                blocks += [((part, block), ours[of]) for block, of in groups(footprint.blocks_of(stored_ids[where]))]
-        return stored_ids, dict(sorted(blocks, key=lambda item: item[1][0]))
+                ids, ours = _sorted(stored_ids[where], places[where])
+                first, last = footprint.blocks_of(ids[[0, -1]]).tolist()
+                if last - first < len(ids):
+                    numbers = np.arange(first, last + 1)
+                else:
+                    numbers = np.unique(footprint.blocks_of(ids))
+                cuts = np.append(np.searchsorted(ids, footprint.stored_starts[numbers]), len(ids))
+                used = np.flatnonzero(np.diff(cuts))
+                facts = np.minimum.reduceat(ours, cuts[used]), numbers[used], cuts[used], cuts[used + 1]
+                blocks += [(use, (part, n), ours[a:b]) for use, n, a, b in np.stack(facts, 1).tolist()]
+        return stored_ids, {key: ours for _, key, ours in sorted(blocks)}
 
     def _kept(self, position: int, seen: list[np.ndarray]) -> dict[int, set[int]]:
         kept = {}

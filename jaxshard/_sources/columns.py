@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 Columns = dict[str, np.ndarray]
 _IMMUTABLE = {bytes, str, int, float, bool, type(None)}
+_WIDE_ROW, _SLAB = 64, 256 << 10  # Bytes. Wide rows are moved a slab at a time, through the processor's cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +67,45 @@ def _fresh(value: Any) -> Any:
 
 def take(columns: Columns, rows: np.ndarray) -> Columns:
     """Copies of some rows, so that a transform that works in place cannot spoil a block for the next epoch."""
-    taken = {name: column[rows] if column.ndim == 1 else column.take(rows, 0) for name, column in columns.items()}
+    # `take` would first copy the whole of an array that is not contiguous.
+    taken = {name: c.take(rows, 0) if c.flags.c_contiguous else c[rows] for name, c in columns.items()}
     for name, column in taken.items():
         if column.dtype.kind == "O" and not _IMMUTABLE.issuperset(map(type, values := column.tolist())):
             taken[name] = objects(map(_fresh, values), len(values))
     return taken
+
+
+def gather(pieces: Sequence[tuple[np.ndarray, Columns, np.ndarray]], count: int) -> Columns:
+    """`assemble` of each piece's `take`, with less traffic to memory. Ascending picks are the fastest.
+
+    A piece is the rows to fill, some columns, and the picks from them.
+    """
+    bounds = list(itertools.pairwise([0, *itertools.accumulate(len(rows) for rows, _, _ in pieces)]))
+    arrival = np.empty(count, np.intp)
+    arrival[np.concatenate([rows for rows, _, _ in pieces])] = np.arange(count)
+    out, scratch = {}, np.empty(count * _WIDE_ROW, np.uint8)
+    for name, first in pieces[0][1].items():
+        columns = [piece[name] for _, piece, _ in pieces]
+        if first.dtype.kind == "O" or not _alike(columns) or not all(c.flags.c_contiguous for c in columns):
+            out |= assemble([(rows, take({name: piece[name]}, picks)) for rows, piece, picks in pieces], count)
+            continue
+        shape = count, *first.shape[1:]
+        if (row_bytes := first[:1].nbytes) < _WIDE_ROW:
+            staged = np.ndarray(shape, first.dtype, scratch)
+            for column, (_, _, picks), (start, stop) in zip(columns, pieces, bounds, strict=True):
+                column.take(picks, 0, staged[start:stop], "clip")  # With a mode, it writes straight into `staged`.
+            out[name] = staged.take(arrival, 0, mode="clip")
+            continue
+        out[name] = result = np.empty(shape, first.dtype)
+        step = -(-_SLAB // row_bytes)
+        for column, (rows, _, picks) in zip(columns, pieces, strict=True):
+            for start in range(0, len(rows), step):
+                result[rows[start : start + step]] = column.take(picks[start : start + step], 0)
+    return out
+
+
+def _alike(columns: Sequence[np.ndarray]) -> bool:
+    return len({(column.dtype, column.shape[1:]) for column in columns}) == 1
 
 
 def assemble(pieces: Sequence[tuple[Any, Columns]], count: int) -> Columns:
@@ -78,7 +114,7 @@ def assemble(pieces: Sequence[tuple[Any, Columns]], count: int) -> Columns:
         return pieces[0][1]
     out = {}
     for name, first in pieces[0][1].items():
-        alike = all(p[name].dtype == first.dtype and p[name].shape[1:] == first.shape[1:] for _, p in pieces)
+        alike = _alike([piece[name] for _, piece in pieces])
         out[name] = column = np.empty((count, *first.shape[1:]), first.dtype) if alike else np.empty(count, object)
         for rows, piece in pieces:
             column[rows] = piece[name] if alike else objects(values_of(piece[name]))

@@ -54,17 +54,22 @@ class Disk(Store):
                 if sum(map(len, data)) != (total := sum(sizes)):
                     data = [_complete(descriptor, *wanted) for wanted in zip(data, offsets, sizes, strict=True)]
                     total = sum(map(len, data))
-                status = os.fstat(descriptor)
+                same = unchanged(file, descriptor)
             finally:
                 os.close(descriptor)
         except FileNotFoundError:
             raise file.changed() from None
         except OSError as error:
             raise StorageError(f"{file.name} cannot be read: {error.strerror}.") from error
-        if status.st_size != file.size or str(status.st_mtime_ns) != file.version or total != sum(sizes):
+        if not same or total != sum(sizes):
             raise file.changed()
         Meter.count(total, len(data))
         return data
+
+
+def unchanged(file: File, descriptor: int) -> bool:
+    status = os.fstat(descriptor)
+    return status.st_size == file.size and str(status.st_mtime_ns) == file.version
 
 
 def _complete(descriptor: int, data: bytes, offset: int, size: int) -> bytes:

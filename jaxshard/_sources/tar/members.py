@@ -4,10 +4,8 @@ A *site* is three uint32s for one field of one record: its header's offset in un
 lead and check, 16 bits each. A field that the record lacks has ABSENT for the first.
 """
 
-import contextlib
 import itertools
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,34 +13,17 @@ import numpy as np
 
 from jaxshard._sources.columns import objects
 from jaxshard._sources.tar.scan import UNIT, checks
+from jaxshard._storage import bulk
 from jaxshard._storage.file import File
 
 ABSENT = 2**32 - 1
-_SLAB = 4 << 20
+_SLAB = 2 << 20
 _ARENA_BYTES = 128 << 20
 Page = tuple[np.ndarray, np.ndarray]  # Sites by record and field, and keys as fixed-width bytes.
 
 
 class Stale(Exception):
     """A header is not the one that was indexed."""
-
-
-class _Turns:
-    """Threads that read from the page cache do better in turn: together they trade the GIL at every read."""
-
-    def __init__(self) -> None:
-        self._lock, self._fast = threading.Lock(), False
-
-    def read(self, file: File, offsets: list[int], sizes: list[int]) -> list[bytes]:
-        with self._lock if self._fast else contextlib.nullcontext():
-            began = time.perf_counter()
-            data = file.store.read(file, offsets, sizes, True)
-            if len(offsets) > 16:
-                self._fast = time.perf_counter() - began < 40e-6 * len(offsets)
-        return data
-
-
-_TURNS = _Turns()
 
 
 def read(files: Sequence[File], shard: np.ndarray, sites: np.ndarray) -> np.ndarray:
@@ -58,32 +39,30 @@ def read(files: Sequence[File], shard: np.ndarray, sites: np.ndarray) -> np.ndar
     size, packed = sites[present, 1].astype(np.int64), sites[present, 2].astype(np.int64)
     start, stop = at - (packed >> 16) * UNIT, at + UNIT + (size + UNIT - 1) // UNIT * UNIT
 
-    store = files[shard[0]].store
-    slab = (at >> 42 << 20) + (0 if store.remote else np.cumsum(stop - start) // _SLAB)
+    # A *slab* is read, checked and cut up in one go, while it is in the processor's cache.
+    number, store = at >> 42, files[shard[0]].store
+    new_file = np.diff(number, prepend=-1) != 0
+    slab = number if store.remote else np.cumsum(stop - start) // _SLAB + np.cumsum(new_file) // bulk.MOST_FILES
     new_slab = np.diff(slab, prepend=-1) != 0
     new_range = new_slab | (start > np.roll(stop, 1) + store.gap)
     first = np.flatnonzero(new_range)
-    range_start = start[first]
+    range_file, range_start = number[first], start[first]
     range_size = stop[np.append(first[1:], len(at)) - 1] - range_start
     which = np.cumsum(new_range) - 1
     placed = np.cumsum(range_size) - range_size  # Where each range lies once they are joined.
     header = at - range_start[which] + placed[which]
+    range_start &= (1 << 42) - 1
+    for last in np.flatnonzero(np.roll(new_file, -1)).tolist():
+        if int(stop[last]) & (1 << 42) - 1 > files[number[last]].size:
+            raise Stale(number[last])
 
-    offsets, sizes = (range_start & (1 << 42) - 1).tolist(), range_size.tolist()
-    cuts = [*np.flatnonzero(new_slab).tolist(), len(at)]
     values: list[bytes] = []
-    for a, b in itertools.pairwise(cuts):
-        number, ranges = int(at[a] >> 42), slice(which[a], which[b - 1] + 1)
-        file = files[number]
-        if offsets[ranges.stop - 1] + sizes[ranges.stop - 1] > file.size:
-            raise Stale(number)
-        if file.store.remote:
-            data = b"".join(file.store.read(file, offsets[ranges], sizes[ranges], True))
-        else:
-            data = b"".join(_TURNS.read(file, offsets[ranges], sizes[ranges]))
+    for a, b in itertools.pairwise([*np.flatnonzero(new_slab).tolist(), len(at)]):
+        ranges = slice(which[a], which[b - 1] + 1)
+        data = bulk.read_joined(files, range_file[ranges], range_start[ranges], range_size[ranges])
         local = header[a:b] - placed[ranges.start]
-        if (checks(data, local) != packed[a:b] & 0xFFFF).any():
-            raise Stale(number)
+        if (wrong := checks(data, local) != packed[a:b] & 0xFFFF).any():
+            raise Stale(number[a + wrong.argmax()])
         local += UNIT
         values += [data[i:j] for i, j in zip(local.tolist(), (local + size[a:b]).tolist(), strict=True)]
     out[present] = objects(values, len(values))

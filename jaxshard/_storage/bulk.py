@@ -1,0 +1,108 @@
+"""Many small ranges of many files as one run of bytes.
+
+Each `os.pread` gives up the GIL and must win it back, which costs more than a read from the page cache, and far more
+when another thread is busy. Linux's `io_submit` makes hundreds of reads in one call. It is only ever a short cut: if
+it is absent or anything is amiss, the ranges are read the plain way, which also finds the right error.
+"""
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxshard._storage.file import File, Meter
+from jaxshard._storage.local import unchanged
+from jaxshard.shuffle._order import groups
+
+MOST_FILES = 16  # Open at once in one call.
+_DEPTH, _MOST_CONTEXTS = 256, 8  # Their product counts against the machine's fs.aio-max-nr.
+# The numbers of io_setup, io_destroy, io_submit and io_getevents.
+_CALLS = {"x86_64": (206, 207, 209, 208), "aarch64": (0, 1, 2, 4)}.get(platform.machine())
+_USABLE = sys.platform == "linux" and sys.maxsize > 2**32 and _CALLS is not None
+_REQUEST = np.dtype(  # struct iocb. A command of 0 is a read.
+    {"names": ["file", "buffer", "size", "offset"], "formats": ["i4", "u8", "i8", "i8"], "offsets": [20, 24, 32, 40]}
+    | {"itemsize": 64}
+)
+_libc = ctypes.CDLL(None)
+_contexts: list[int] = []  # Those not in use; 0 for one that is yet to be set up.
+
+
+def _reset() -> None:
+    _contexts[:] = [0] * _MOST_CONTEXTS * _USABLE
+
+
+_reset()
+os.register_at_fork(after_in_child=_reset)
+
+
+def _call(number: int, *arguments: int) -> int:
+    assert _CALLS
+    return int(_libc.syscall(*map(ctypes.c_long, (_CALLS[number], *arguments))))
+
+
+def _submit(context: int, requests: np.ndarray) -> bool:
+    """Whether every request was read in full."""
+    pointers = requests.ctypes.data + np.arange(len(requests)) * requests.itemsize
+    events = np.empty((len(requests), 4), np.int64)  # The third is the count of bytes, or an error's number, negated.
+    first_pointer, first_event = pointers.ctypes.data, events.ctypes.data
+    for start in range(0, len(requests), _DEPTH):
+        count = min(_DEPTH, len(requests) - start)
+        if _call(2, context, count, first_pointer + 8 * start) != count:
+            return False
+        if _call(3, context, count, count, first_event + 32 * start, 0) != count:
+            return False
+    return bool(events[:, 2].sum() == requests["size"].sum())
+
+
+def _at_once(descriptors: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> bytes | None:
+    try:
+        context = ctypes.c_ulong(_contexts.pop())
+    except IndexError:
+        return None
+    if not context.value and _call(0, _DEPTH, ctypes.addressof(context)):
+        return None
+    data = bytes(int(sizes.sum()))  # The kernel fills it before anyone else can see it.
+    requests = np.zeros(len(sizes), _REQUEST)
+    requests["file"], requests["size"], requests["offset"] = descriptors, sizes, offsets
+    requests["buffer"] = np.frombuffer(data, np.uint8).ctypes.data + np.cumsum(sizes) - sizes
+    done = False
+    try:
+        done = _submit(context.value, requests)
+    finally:
+        if not done:
+            _call(1, context.value)  # Waits for what is in flight, so that `data` outlives it.
+        _contexts.append(context.value * done)
+    return data if done else None
+
+
+def _short_cut(files: Sequence[File], numbers: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> bytes | None:
+    if not _contexts or len(sizes) < 8 or sizes.max() > 1 << 30:
+        return None
+    distinct, which = np.unique(numbers, return_inverse=True)
+    ours = [files[number] for number in distinct.tolist()]
+    descriptors: list[int] = []
+    try:
+        with contextlib.suppress(OSError):
+            if not any(file.store.remote for file in ours):
+                descriptors.extend(os.open(file.path, os.O_RDONLY) for file in ours)
+                data = _at_once(np.array(descriptors)[which], offsets, sizes)
+                if data and all(map(unchanged, ours, descriptors)):
+                    Meter.count(len(data), len(sizes))
+                    return data
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+    return None
+
+
+def read_joined(files: Sequence[File], numbers: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> bytes:
+    """The ranges, end to end. `numbers`, ascending, says which of `files` each is in."""
+    return _short_cut(files, numbers, offsets, sizes) or b"".join(
+        data
+        for number, where in groups(numbers)
+        for data in files[number].store.read(files[number], offsets[where].tolist(), sizes[where].tolist(), True)
+    )
