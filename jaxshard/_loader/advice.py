@@ -5,7 +5,7 @@ import numpy as np
 from jaxshard._arguments import show_size
 from jaxshard._errors import Error, advise
 from jaxshard._loader.job import Job
-from jaxshard._plan.chunks import Share
+from jaxshard._plan.share import Share
 from jaxshard.shuffle import Block, Buffer, Sequential, Sliding, Stratified
 from jaxshard.shuffle._stratified import BLOCKS_PER_LANE
 

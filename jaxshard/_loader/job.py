@@ -11,7 +11,7 @@ from jaxshard import _arguments
 from jaxshard._errors import Error, OutOfRange, log
 from jaxshard._mixture import Mixture
 from jaxshard._plan.blend import Blend
-from jaxshard._plan.chunks import Share
+from jaxshard._plan.share import Share
 from jaxshard._plan.stream import Rows, Stream
 from jaxshard._sources.base import Location, Source
 from jaxshard._sources.own import as_source

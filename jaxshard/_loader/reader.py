@@ -17,10 +17,11 @@ import numpy as np
 from jaxshard._loader.probe import probe
 from jaxshard._loader.recipe import Forms, Recipe
 from jaxshard._loader.work import Kitchen, Step, failed, span
-from jaxshard._plan.chunks import Chunk, Key
+from jaxshard._plan.chunk import Chunk
+from jaxshard._plan.footprint import Key
 from jaxshard._plan.residency import Residency
 from jaxshard._plan.stream import Stream
-from jaxshard._sources.columns import Columns, memory_of, take
+from jaxshard._sources.columns import Columns, memory_of
 from jaxshard._storage.file import Meter
 from jaxshard._threads import Crew, Stopped, disband, pause, result
 
@@ -75,8 +76,9 @@ class Reader:
         return Usage(self._blocks_read, meter.bytes, meter.requests, residency.peak_bytes, residency.evictions)
 
     def _load(self, key: Key) -> Columns:
+        base, decks = self._task.recipe.job.parts[key.part].source._base, self._share.decks
         with self._meter, span("read"):
-            columns = self._task.recipe.job.parts[key[0]].source._base._read_block(key[1])
+            columns = base._read_picks(key.block, decks.picks(key)) if decks else base._read_block(key.block)
         with self._lock:
             self._blocks_read += 1
         return columns
@@ -86,10 +88,8 @@ class Reader:
         self._sizes.put((key, memory_of(columns)))
         return columns
 
-    def _block(self, held: dict[Key, Future[Columns]], key: Key, picks: np.ndarray) -> tuple[Columns, np.ndarray]:
-        if key in held:
-            return result(held[key]), picks
-        return take(self._load(key), picks), np.arange(len(picks))  # There is no room to keep the rest.
+    def _block(self, held: dict[Key, Future[Columns]], key: Key) -> tuple[Columns, bool]:
+        return (result(held[key]), True) if key in held else (self._load(key), False)
 
     def _drive(self) -> None:
         try:
@@ -120,7 +120,7 @@ class Reader:
             self._progress.clear()
             start_work()
 
-        for chunk in self._share.chunks(task.position, task.steps, pace.chunk_steps):
+        for chunk, kept in self._share.chunks(task.position, task.steps, pace.chunk_steps):
             start_work()
             while not self._sizes.empty():
                 residency.grow(*self._sizes.get())
@@ -129,7 +129,7 @@ class Reader:
                     await_consumer()
                 residency.retire()
                 retired += 1
-            new = residency.admit(chunk)
+            new = residency.admit(chunk, kept)
             blocks = {key: block for key, block in blocks.items() if key in residency.held}
             blocks |= {key: self._readers.submit(self._load_held, key) for key in new}
             ours = {key: blocks[key] for key in chunk.blocks if key in blocks}

@@ -15,15 +15,18 @@ import numpy as np
 from jaxshard._errors import StorageError
 from jaxshard._loader.forms import MASK
 from jaxshard._loader.recipe import BadRecord, Forms, Recipe, empty
-from jaxshard._plan.chunks import Chunk, Key
+from jaxshard._plan.chunk import Chunk
+from jaxshard._plan.decks import Deal
+from jaxshard._plan.footprint import Key
 from jaxshard._plan.stream import Rows
-from jaxshard._sources.columns import Columns, assemble, gather, records_of
+from jaxshard._sources.columns import Columns, records_of, take
+from jaxshard._sources.gathering import assemble, gather, interleave
 from jaxshard._storage.file import Meter
 from jaxshard._threads import Crew, pause
 from jaxshard.shuffle._order import groups
 
 _SLICE_ROWS = 64  # Records that one task transforms.
-Blocks = Callable[[Key, np.ndarray], tuple[Columns, np.ndarray]]  # Columns that hold some of a block's rows, and where.
+Blocks = Callable[[Key], tuple[Columns, bool]]  # A block, and whether there is room to hold it whole.
 Gathered = list[tuple[int, np.ndarray, Columns]]  # For each part: its number, its rows, ascending, and their columns.
 
 
@@ -60,40 +63,46 @@ class Kitchen:
     meter: Meter
 
     def steps(self, chunk: Chunk, block: Blocks) -> list[Step | Future[Step]]:
-        size = len(chunk.rows) // chunk.steps
         try:
-            return self._steps(chunk.rows, self._gather(chunk, 0, len(chunk.rows), block), size)
+            with self.meter, span("gather"):
+                gathered = self._dealt(chunk.deal, block) if chunk.deal else self._picked(chunk, block)
         except StorageError as error:
             if chunk.steps == 1:
                 return [failed(error)]
+        else:
+            return self._steps(chunk, gathered)
         # The steps before the one that needs the unreadable bytes are still good.
         steps: list[Step | Future[Step]] = []
-        for start in range(0, len(chunk.rows), size):
-            try:
-                gathered = self._gather(chunk, start, start + size, block)
-            except StorageError as error:
-                return [*steps, failed(error)]
-            steps += self._steps(chunk.rows[start : start + size], gathered, size)
+        for number in range(chunk.steps):
+            steps += self.steps(chunk.step(number), block)
+            if isinstance(last := steps[-1], Future) and last.done() and last.exception():
+                break
         return steps
 
-    def _gather(self, chunk: Chunk, start: int, stop: int, block: Blocks) -> Gathered:
-        gathered, places, ids = [], np.arange(stop - start), chunk.stored_ids[start:stop]
-        with self.meter, span("gather"):
-            for part, where in groups(chunk.rows.part[start:stop]):
-                base, ours = self.recipe.job.parts[part].source._base, places[where]
-                if not base._footprint.cached:
-                    gathered.append((part, ours, base._read(ids[where])))
-                    continue
-                pieces = []
-                for key, rows in chunk.blocks.items():
-                    if len(places) < len(chunk.rows):
-                        rows = rows[(start <= rows) & (rows < stop)] - start
-                    if key[0] == part and len(rows):
-                        columns, picks = block(key, ids[rows] - base._footprint.stored_starts[key[1]])
-                        pieces.append(
-                            (rows if len(ours) == len(places) else np.searchsorted(ours, rows), columns, picks)
-                        )
-                gathered.append((part, ours, gather(pieces, len(ours))))
+    @staticmethod
+    def _dealt(deal: Deal, block: Blocks) -> Gathered:
+        pieces = []
+        for key, start, stop in deal.spans:
+            deck, held = block(key)
+            pieces.append({f: c[start:stop] for f, c in deck.items()} if held else take(deck, np.arange(start, stop)))
+        return [(0, np.arange(len(deal.cells) * deal.cell), interleave(pieces, deal.cell, deal.cells))]
+
+    def _picked(self, chunk: Chunk, block: Blocks) -> Gathered:
+        gathered, places = [], np.arange(len(chunk))
+        for part, where in groups(chunk.rows.part):
+            base, ours = self.recipe.job.parts[part].source._base, places[where]
+            if not base._footprint.cached:
+                gathered.append((part, ours, base._read(chunk.stored_ids[where])))
+                continue
+            pieces = []
+            for key, rows in chunk.rows_by_block.items():
+                if key.part == part:
+                    columns, held = block(key)
+                    picks = chunk.stored_ids[rows] - base._footprint.stored_starts[key.block]
+                    if not held:
+                        columns, picks = take(columns, picks), np.arange(len(picks))
+                    pieces.append((rows if len(ours) == len(places) else np.searchsorted(ours, rows), columns, picks))
+            gathered.append((part, ours, gather(pieces, len(ours))))
         return gathered
 
     def _columns(self, gathered: Gathered, count: int) -> Columns | None:
@@ -108,18 +117,19 @@ class Kitchen:
             return None
         return pieces[0][1] if len(pieces) == 1 else assemble(pieces, count)
 
-    def _steps(self, rows: Rows, gathered: Gathered, size: int) -> list[Step | Future[Step]]:
-        read_at, spans = time.monotonic(), [slice(start, start + size) for start in range(0, len(rows), size)]
-        columns = self._columns(gathered, len(rows))
+    def _steps(self, chunk: Chunk, gathered: Gathered) -> list[Step | Future[Step]]:
+        read_at, size = time.monotonic(), len(chunk.host_rows)
+        spans = [slice(start, start + size) for start in range(0, len(chunk), size)]
+        columns = self._columns(gathered, len(chunk))
         if columns is None:
-            return [_Transforming(self, rows, gathered, where, read_at).future for where in spans]
+            return [_Transforming(self, chunk.rows, gathered, where, read_at).future for where in spans]
         if self.recipe.batch_transforms:
-            finish = self.finish
+            finish, rows = self.finish, chunk.rows
             return [
                 self.crew.submit(finish, {f: c[s] for f, c in columns.items()}, rows[s], {}, read_at) for s in spans
             ]
         if self.recipe.has_mask:
-            columns[MASK] = rows.real
+            columns[MASK] = chunk.real
         names, made_at = list(columns), time.monotonic()
         by_step = [list(column.reshape(len(spans), size, *column.shape[1:])) for column in columns.values()]
         return [

@@ -3,8 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+
+
+class Key(NamedTuple):
+    """A stored block in the cache."""
+
+    part: int
+    block: int
+    epoch: int | None = None  # If it is held as a deck.
 
 
 def _same(ids: np.ndarray) -> np.ndarray:

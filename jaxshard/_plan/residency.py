@@ -3,7 +3,9 @@
 import collections
 from collections.abc import Callable
 
-from jaxshard._plan.chunks import Chunk, Key
+from jaxshard._plan.chunk import Chunk
+from jaxshard._plan.footprint import Key
+from jaxshard._plan.share import Kept
 
 
 class Residency:
@@ -22,7 +24,7 @@ class Residency:
         """Whether `chunk` can be admitted without retiring an earlier one first."""
         if not self._window:
             return True
-        needed = sum(self._size(key) for key in self._uses.keys() | chunk.blocks.keys())
+        needed = sum(self._size(key) for key in self._uses.keys() | chunk.blocks)
         return len(self._window) < self._ahead and needed <= self._memory
 
     def retire(self) -> None:
@@ -33,7 +35,7 @@ class Residency:
                 del self._uses[key]
                 self._idle[key] = None
 
-    def admit(self, chunk: Chunk) -> list[Key]:
+    def admit(self, chunk: Chunk, kept: Kept) -> list[Key]:
         """Updates `held`, and gives the blocks to fetch. Blocks of the chunk that stay out are read in passing."""
         keys = list(chunk.blocks)
         passing = 0
@@ -46,9 +48,11 @@ class Residency:
             self._uses[key] = self._uses.get(key, 0) + 1
         self._window.append(keys)
 
-        kept = chunk.kept
-        for key in [key for key in self._idle if key[0] in kept and key[1] not in kept[key[0]]]:
-            self._drop(key)
+        epoch = min((key.epoch or 0 for key in chunk.blocks), default=0)
+        for key in list(self._idle):
+            past = key.epoch is not None and key.epoch < epoch
+            if past or (key.part in kept and key.block not in kept[key.part]):
+                self._drop(key)
         new = {key: self._size(key) for key in keys if key not in self.held}
         self.held.update(new)
         self.bytes += sum(new.values())

@@ -21,13 +21,14 @@ class Rows:
     ids: np.ndarray  # Within the part. Padding holds the id of the real record that it repeats.
     epoch: np.ndarray  # The part's own.
     lane: np.ndarray
+    rank: np.ndarray
     real: np.ndarray
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, where: slice | np.ndarray) -> "Rows":
-        return Rows(self.part[where], self.ids[where], self.epoch[where], self.lane[where], self.real[where])
+        return Rows(*(values[where] for values in vars(self).values()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Stream:
         ids = np.empty(len(rank), np.int64)
         for number, where in groups(part):
             ids[where] = self.orders[number].ids(epoch[where], lane[where], rank[where])
-        return Rows(part, ids, epoch, lane, real)
+        return Rows(part, ids, epoch, lane, rank, real)
 
     def _shared_seats(self, order: Order, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
         """Seats on the scale of the part with most lanes. A part with fewer spreads each lane over several seats."""

@@ -13,7 +13,8 @@ from jaxshard import _arguments
 from jaxshard._errors import Error, OutOfRange, StorageError, unknown
 from jaxshard._plan.footprint import Footprint
 from jaxshard._sources import subsets
-from jaxshard._sources.columns import Columns, Form, assemble, memory_of, records_of, take
+from jaxshard._sources.columns import Columns, Form, memory_of, records_of, take
+from jaxshard._sources.gathering import assemble
 from jaxshard._storage.file import File, digest
 from jaxshard._threads import Recent
 from jaxshard.shuffle._order import groups
@@ -63,6 +64,15 @@ class Source:
 
     def _read_block(self, block: int) -> Columns:
         raise NotImplementedError
+
+    def _read_picks(self, block: int, picks: np.ndarray) -> Columns:
+        """Some rows of a block, in the given order."""
+        out: Columns = {}
+        for name, column in self._read_block(block).items():
+            if column.ndim == 1 and column.dtype.kind != "O" and column.flags.c_contiguous:
+                column.view(np.uint8)[::64].max()  # Random picks are faster from a column in the processor's cache.
+            out |= take({name: column}, picks)
+        return out
 
     def _read(self, ids: np.ndarray) -> Columns:
         """Any stored records, in the given order."""

@@ -23,9 +23,8 @@ _DEPTH, _MOST_CONTEXTS = 256, 8  # Their product counts against the machine's fs
 # The numbers of io_setup, io_destroy, io_submit and io_getevents.
 _CALLS = {"x86_64": (206, 207, 209, 208), "aarch64": (0, 1, 2, 4)}.get(platform.machine())
 _USABLE = sys.platform == "linux" and sys.maxsize > 2**32 and _CALLS is not None
-_REQUEST = np.dtype(  # struct iocb. A command of 0 is a read.
-    {"names": ["file", "buffer", "size", "offset"], "formats": ["i4", "u8", "i8", "i8"], "offsets": [20, 24, 32, 40]}
-    | {"itemsize": 64}
+_REQUEST = np.dtype(  # struct iocb. The rest stays 0, which asks for a plain read.
+    [("head", "V20"), ("file", "i4"), ("buffer", "u8"), ("size", "i8"), ("offset", "i8"), ("tail", "V16")]
 )
 _libc = ctypes.CDLL(None)
 _contexts: list[int] = []  # Those not in use; 0 for one that is yet to be set up.

@@ -9,9 +9,11 @@ import numpy as np
 from jaxshard import _arguments
 from jaxshard._arguments import show_size
 from jaxshard._loader.job import Job
-from jaxshard._plan.chunks import Chunk, Key, Pace, Share
+from jaxshard._plan.chunk import Chunk
+from jaxshard._plan.footprint import Key
 from jaxshard._plan.placement import equal_share
 from jaxshard._plan.residency import Residency
+from jaxshard._plan.share import Pace, Share
 from jaxshard._threads import default_memory, default_threads
 from jaxshard.analysis._report import Report
 from jaxshard.analysis._sampling import job_of, name_of
@@ -67,7 +69,7 @@ def _costs(share: Share, chunk: Chunk, fetched: list[Key]) -> np.ndarray:
     for part, where in groups(chunk.rows.part):
         footprint = share.footprints[part]
         if footprint.cached:
-            blocks = [block for number, block in fetched if number == part]
+            blocks = [key.block for key in fetched if key.part == part]
             costs += len(blocks), footprint.read_bytes[blocks].sum(), footprint.requests[blocks].sum()
             continue
         ids = np.sort(chunk.stored_ids[where])
@@ -80,10 +82,10 @@ def _costs(share: Share, chunk: Chunk, fetched: list[Key]) -> np.ndarray:
 
 def trace(share: Share, pace: Pace, first: int, steps: int) -> Trace:
     residency, out, step = Residency(share.memory, pace.ahead, share.block_bytes), Trace(), first
-    for chunk in share.chunks(first * share.stream.batch_size, steps, pace.chunk_steps):
+    for chunk, kept in share.chunks(first * share.stream.batch_size, steps, pace.chunk_steps):
         while not residency.has_room(chunk):
             residency.retire()
-        fetched = residency.admit(chunk) + [key for key in chunk.blocks if key not in residency.held]
+        fetched = residency.admit(chunk, kept) + [key for key in chunk.blocks if key not in residency.held]
         out.steps.append(step)
         out.held.append(len(residency.held))
         out.costs.append(_costs(share, chunk, fetched))

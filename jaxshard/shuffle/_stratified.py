@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxshard.shuffle import _keyed
 from jaxshard.shuffle._order import Dealt, Order
-from jaxshard.shuffle._strip import Strip, StripOrder
+from jaxshard.shuffle._strip import Strip, StripOrder, ranges
 
 _LEAST_LANE = 16  # Records.
 BLOCKS_PER_LANE = 20  # With fewer, the blocks that lanes split add more than a few percent to the reading.
@@ -70,8 +70,49 @@ class StratifiedOrder(StripOrder):
         places = self._places(epoch, strip, lane, rank)
         piece = strip.pieces(places)
         start, first_id = strip.bounds[piece], strip.first_ids[piece]
-        keys = _keyed.hashed(_keyed.key("records", self.seed, epoch), first_id)
-        return first_id + _keyed.permute(places - start, strip.bounds[1:][piece] - start, keys)
+        return first_id + _keyed.permute(places - start, strip.bounds[1:][piece] - start, self._keys(epoch, first_id))
+
+    def _keys(self, epoch: int, first_ids: np.ndarray) -> np.ndarray:
+        return _keyed.hashed(_keyed.key("records", self.seed, epoch), first_ids)
+
+    def takes_even_turns(self, position: int, count: int) -> bool:
+        """Whether each `lanes` of these positions, from the first on, visit every lane once in the same epoch."""
+        within = position % self.records
+        whole_rounds = within % self.lanes == 0 or (position - within) % self.lanes != 0
+        return whole_rounds and within + count <= self.records // self.lanes * self.lanes
+
+    def block_order(self, epoch: int, block: int) -> np.ndarray:
+        """A block's record ids: its pieces one after another, each in the order in which its lane gives it."""
+        strip = self._unshuffled
+        pieces = np.arange(*np.searchsorted(strip.blocks, [block, block + 1]))
+        first_ids, sizes = strip.first_ids[pieces], strip.bounds[pieces + 1] - strip.bounds[pieces]
+        facts = zip(first_ids, sizes, self._keys(epoch, first_ids), strict=True)
+        return np.concatenate([first + _keyed.permute(np.arange(size), size, key) for first, size, key in facts])
+
+    def spans(self, epoch: int, lane: np.ndarray, rank: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Each lane's next `count` records from `rank`, as blocks with a start and a stop in their `block_order`."""
+        strip = self.strip(epoch)
+        start, home = self._places(epoch, strip, lane, rank), self.lane_starts[lane]
+        wrapped = np.maximum(start + count - home - self.lane_sizes[lane], 0)
+        starts, stops = (
+            np.stack([start, home], 1).ravel(),
+            np.stack([start + count - wrapped, home + wrapped], 1).ravel(),
+        )
+        starts, stops = starts[starts < stops], stops[starts < stops]
+        first = strip.pieces(starts)
+        crossed = strip.pieces(stops - 1) + 1 - first
+        piece = ranges(first, crossed)
+        shift = strip.first_ids[piece] - self._block_starts[strip.blocks[piece]] - strip.bounds[piece]
+        starts = np.maximum(np.repeat(starts, crossed), strip.bounds[piece])
+        return (
+            strip.blocks[piece],
+            starts + shift,
+            np.minimum(np.repeat(stops, crossed), strip.bounds[piece + 1]) + shift,
+        )
+
+    @functools.cached_property
+    def _block_starts(self) -> np.ndarray:
+        return np.cumsum(self.block_sizes) - self.block_sizes
 
     def _open_blocks(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
         strip = self.strip(epoch)

@@ -1,16 +1,18 @@
-"""A host's future, a *chunk* at a time: its rows of several steps, planned and gathered in one go."""
+"""A host's future: how far ahead to work, and its chunks."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxshard._plan.footprint import Footprint
-from jaxshard._plan.stream import Rows, Stream
-from jaxshard.shuffle._order import groups
+from jaxshard._plan.chunk import Chunk
+from jaxshard._plan.decks import Decks
+from jaxshard._plan.footprint import Footprint, Key
+from jaxshard._plan.stream import Stream
 
-Key = tuple[int, int]  # A part and one of its stored blocks.
+Kept = dict[int, set[int]]  # By part, the blocks worth keeping. A part that is absent keeps them all.
 
 _CHUNK_BYTES = 32 << 20
 _CHUNK_ROWS = 1 << 18
@@ -18,24 +20,6 @@ _SINGLE_READS = 1 << 13  # Rows in a chunk of records that are read one by one.
 _TRANSFORMED_ROWS = 1 << 10
 _AHEAD_ROWS = 1 << 22
 _REMOTE_BLOCKS, _REMOTE_BYTES = 64, 256 << 20  # What it takes to hide an object store's latency.
-
-
-def _sorted(ids: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Both, by id. Sorting one array that holds the two is several times faster than `argsort`."""
-    bits = int(places[-1]).bit_length()
-    if int(ids.max()).bit_length() + bits > 63:
-        return np.sort(ids), places[np.argsort(ids)]
-    both = np.sort(ids << bits | places)
-    return both >> bits, both & (1 << bits) - 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Chunk:
-    steps: int
-    rows: Rows
-    stored_ids: np.ndarray  # By row.
-    blocks: dict[Key, np.ndarray]  # In the order of first use, each cached block's rows, by stored id.
-    kept: dict[int, set[int]]  # By part, the blocks worth keeping afterwards. A part that is absent keeps them all.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +37,10 @@ class Share:
     footprints: Sequence[Footprint]
     rows: np.ndarray
     memory: int
+
+    @functools.cached_property
+    def decks(self) -> Decks | None:
+        return Decks.if_faster(self.stream, self.footprints)
 
     def open_blocks(self, part: int) -> np.ndarray:
         """The stored blocks of a part that these rows need at once, in the middle of an epoch."""
@@ -90,43 +78,25 @@ class Share:
             working = max(3, math.ceil(32 * threads / (steps * len(self.rows))) + 1)
         return Pace(steps, working, working + max(1, math.ceil(min(ahead_rows, _AHEAD_ROWS) / steps / len(self.rows))))
 
-    def chunks(self, position: int, steps: int | None, chunk_steps: int) -> Iterator[Chunk]:
-        """The chunks of `steps` steps (None: for ever) from `position`."""
+    def chunks(self, position: int, steps: int | None, chunk_steps: int) -> Iterator[tuple[Chunk, Kept]]:
+        """The chunks of `steps` steps (None: for ever) from `position`, each with what to keep after it."""
         seen = [np.zeros(order.lanes, bool) for order in self.stream.orders]
         while steps is None or steps > 0:
             count = chunk_steps if steps is None else min(chunk_steps, steps)
-            rows = self.stream.rows(position, count, self.rows)
-            stored_ids, blocks = self._locate(rows, seen)
-            if count > 1 and sum(map(self.block_bytes, blocks)) > self.memory:
+            chunk = Chunk(self.stream, self.footprints, self.decks, self.rows, position, count)
+            if count > 1 and sum(map(self.block_bytes, chunk.blocks)) > self.memory:
                 chunk_steps = count // 2
                 continue
+            for part, lanes in chunk.lanes.items():
+                seen[part][lanes] = True
             position = self.stream.after(position, count)
-            yield Chunk(count, rows, stored_ids, blocks, self._kept(position, seen))
+            yield chunk, self._kept(position, seen)
             steps = None if steps is None else steps - count
 
     def block_bytes(self, key: Key) -> int:
-        return int(self.footprints[key[0]].memory_bytes[key[1]])
+        return int(self.footprints[key.part].memory_bytes[key.block])
 
-    def _locate(self, rows: Rows, seen: list[np.ndarray]) -> tuple[np.ndarray, dict[Key, np.ndarray]]:
-        stored_ids, places, blocks = np.empty_like(rows.ids), np.arange(len(rows)), []
-        for part, where in groups(rows.part):
-            footprint = self.footprints[part]
-            stored_ids[where] = footprint.stored_ids(rows.ids[where])
-            if footprint.cached:
-                seen[part][rows.lane[where]] = True
-                ids, ours = _sorted(stored_ids[where], places[where])
-                first, last = footprint.blocks_of(ids[[0, -1]]).tolist()
-                if last - first < len(ids):
-                    numbers = np.arange(first, last + 1)
-                else:
-                    numbers = np.unique(footprint.blocks_of(ids))
-                cuts = np.append(np.searchsorted(ids, footprint.stored_starts[numbers]), len(ids))
-                used = np.flatnonzero(np.diff(cuts))
-                facts = np.minimum.reduceat(ours, cuts[used]), numbers[used], cuts[used], cuts[used + 1]
-                blocks += [(use, (part, n), ours[a:b]) for use, n, a, b in np.stack(facts, 1).tolist()]
-        return stored_ids, {key: ours for _, key, ours in sorted(blocks)}
-
-    def _kept(self, position: int, seen: list[np.ndarray]) -> dict[int, set[int]]:
+    def _kept(self, position: int, seen: list[np.ndarray]) -> Kept:
         kept = {}
         for part, cursor in enumerate(self.stream.cursors(position)):
             footprint = self.footprints[part]

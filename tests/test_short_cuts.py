@@ -1,0 +1,116 @@
+"""Each faster way to the same rows, held against the plain way: decks, gathering, bulk reads and batched decoding."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxshard as js
+from jaxshard._plan import decks
+from jaxshard._sources.gathering import gather, interleave
+from jaxshard._storage import bulk
+from jaxshard.shuffle import Stratified
+from support import Noise, assert_same, column, host, job, state_after, take, write_parquet, write_tars
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    aligned = js.open(write_parquet(tmp_path_factory.mktemp("aligned"), [192, 192], group=48))
+    awkward = js.open(write_parquet(tmp_path_factory.mktemp("awkward"), [150, 1, 132], group=37))
+    return [aligned, awkward, awkward.split({"a": 0.7, "b": 0.3})["a"], aligned.select(range(5, 300, 2))]
+
+
+def has_decks(loader):
+    return loader._job.share(loader._job.beginning.stream, np.arange(1), 1 << 30).decks is not None
+
+
+@settings(max_examples=120)
+@given(st.data())
+def test_decks_give_the_rows_that_the_schedule_names(sources, data):
+    draw = data.draw
+    source = draw(st.sampled_from(sources))
+    options = {
+        "batch_size": draw(st.sampled_from([12, 24, 48, 96, 600])),
+        "shuffle": Stratified(draw(st.sampled_from([1, 2, 4, 8]))),
+        "seed": draw(st.integers(0, 99)),
+        "epochs": draw(st.integers(1, 3)),
+        "memory": draw(st.sampled_from(["1GiB", "64KiB"])),
+        "transforms": draw(st.sampled_from([[], [], [Noise()]])),
+    }
+    loader = js.Loader(source, **options)
+    state = state_after(
+        js.Loader(source, **options | {"batch_size": draw(st.integers(1, 17))}), draw(st.integers(0, 3))
+    )
+    plain = take(loader, state=state)
+    with pytest.MonkeyPatch.context() as patch:
+        assert not has_decks(loader)
+        patch.setattr(decks, "_LEAST_BLOCK", 1)
+        assert has_decks(loader)
+        dealt = job(source, draw(st.sampled_from([1, 2, 3, 4, 12])), state=state, **options)
+    assert_same(dealt, plain)
+    records = np.concatenate([loader.records(step, state=state) for step in range(len(dealt))])
+    assert column(dealt) == [record["id"] for record in source.__getitems__(records[records >= 0])]
+
+
+def test_decks_of_past_epochs_are_dropped(tmp_path):
+    pq.write_table(pa.table({"id": np.arange(8192)}), tmp_path / "a.parquet")
+    loader = js.Loader(js.open(tmp_path), batch_size=1024, shuffle=Stratified(2), epochs=100, threads=1)
+    assert has_decks(loader)
+    with iter(loader) as batches:
+        assert column(batches) == np.concatenate([loader.records(step) for step in range(800)]).tolist()
+        assert batches.stats().peak_cache_bytes <= 8 * 8192 * 8
+
+
+def test_an_unreadable_deck_fails_the_first_step_that_needs_it(tmp_path):
+    for number in range(4):
+        pq.write_table(pa.table({"id": number * 4096 + np.arange(4096)}), tmp_path / f"{number}.parquet")
+    loader = js.Loader(js.open(tmp_path), batch_size=128, shuffle=Stratified(1), sharding=host(0, 1))
+    assert has_decks(loader)
+    lost = loader.records(70)[0] // 4096
+    first = next(step for step in itertools.count() if lost in loader.records(step) // 4096)
+    (tmp_path / f"{lost}.parquet").rename(tmp_path / "away")
+    with iter(loader) as batches:
+        for step in range(first):
+            assert next(batches)["id"].tolist() == loader.records(step).tolist()
+        with pytest.raises(js.Error, match=f"{lost}.parquet"):
+            next(batches)
+        (tmp_path / "away").rename(tmp_path / f"{lost}.parquet")
+        assert next(batches)["id"].tolist() == loader.records(first).tolist()
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int64, np.complex128, ml_dtypes.bfloat16, ">i2", object])
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (40, 2)])
+def test_gathering_is_fancy_indexing(dtype, shape):
+    shape = () if dtype is object else shape
+    rng = np.random.default_rng(0)
+    whole = rng.integers(0, 3, (12, *shape)).astype(dtype)
+    pieces, rows = [{"x": whole[:8]}, {"x": whole[8:]}], rng.permutation(5)
+    gathered = gather([(rows[:3], pieces[0], np.array([1, 1, 7])), (rows[3:], pieces[1], np.array([0, 3]))], 5)["x"]
+    laid = interleave(pieces, 2, np.array([5, 0, 3]))["x"]
+    assert gathered.dtype == laid.dtype == whole.dtype
+    assert np.array_equal(gathered[rows], whole[[1, 1, 7, 8, 11]])
+    assert np.array_equal(laid, whole[[10, 11, 0, 1, 6, 7]])
+
+
+@pytest.mark.parametrize("fault", ["absent", "refused", "failing"])
+def test_tars_read_the_same_without_bulk_reads(tmp_path, monkeypatch, fault):
+    loader = js.Loader(js.open(write_tars(tmp_path, [30] * 20)), batch_size=200, shuffle=True)
+    expected, call = take(loader), bulk._call
+    monkeypatch.setattr(bulk, "_contexts", [] if fault == "absent" else [0] * len(bulk._contexts))
+    monkeypatch.setattr(bulk, "_call", lambda n, *rest: -1 if n == 2 or fault == "refused" else call(n, *rest))
+    assert_same(take(loader), expected)
+    assert list(map(int, column(expected, "cls"))) == np.concatenate([loader.records(s) for s in range(3)]).tolist()
+
+
+def test_long_lists_are_decoded_in_batches_with_the_same_values(tmp_path):
+    rng = np.random.default_rng(0)
+    lists = [None if n % 97 == 5 else rng.integers(9999, size=rng.integers(3000)).tolist() for n in range(600)]
+    table = pa.table({"id": range(600), "tokens": lists, "text": [f"row {n}" for n in range(600)]})
+    pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False)
+    records = [record | {"tokens": np.asarray(record["tokens"]).tolist()} for record in js.open(tmp_path)]
+    assert records == table.to_pylist()
