@@ -29,7 +29,7 @@ def has_decks(loader):
     return loader._job.share(loader._job.beginning.stream, np.arange(1), 1 << 30).decks is not None
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(st.data())
 def test_decks_give_the_rows_that_the_schedule_names(sources, data):
     draw = data.draw

@@ -5,7 +5,10 @@ import dataclasses
 
 import numpy as np
 
+from jaxshard._sources.columns import allocate
 from jaxshard.shuffle._strip import ranges
+
+_SLAB = 1 << 17  # Tokens that are marked at a time, so that what lies between stays in the processor's cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,24 +22,34 @@ class Layout:
     sizes: np.ndarray
 
     def pack(self, values: np.ndarray) -> np.ndarray:
-        out = np.zeros(self.rows * self.length, values.dtype)
         if np.array_equal(self.origins, self.places):
-            out[: len(values)] = values
+            if len(values) == self.rows * self.length:
+                return values.reshape(self.rows, self.length)
+            out = allocate((self.rows * self.length,), values.dtype)
+            out[: len(values)], out[len(values) :] = values, 0
         else:
+            out = np.zeros(self.rows * self.length, values.dtype)
             out[ranges(self.places, self.sizes)] = values[ranges(self.origins, self.sizes)]
         return out.reshape(self.rows, self.length)
 
     def marks(self) -> tuple[np.ndarray, np.ndarray]:
         """`segment_ids` and `positions`."""
-        row = self.places // self.length
+        row, start = np.divmod(self.places, self.length)
         number = np.arange(len(row)) - np.searchsorted(row, row) + 1
         # Each segment, and the padding after it.
-        runs = np.stack([self.sizes, np.diff(self.places, append=self.rows * self.length) - self.sizes], 1).ravel()
-        ids = np.repeat(np.stack([number, 0 * number], 1).ravel().astype(np.int32), runs)
-        starts = np.stack([self.places % self.length, 0 * number + self.length], 1).ravel().astype(np.int32)
-        positions = np.repeat(starts, runs).reshape(self.rows, self.length)
-        np.subtract(np.arange(self.length, dtype=np.int32), positions, out=positions)
-        return ids.reshape(self.rows, self.length), np.maximum(positions, 0, out=positions)
+        runs = np.stack([self.sizes, np.diff(self.places, append=self.rows * self.length) - self.sizes], 1)
+        numbers = np.stack([number, 0 * number], 1).astype(np.int32)
+        starts = np.stack([start, 0 * start + self.length], 1).astype(np.int32)
+        ids, positions = (allocate((self.rows, self.length), np.dtype(np.int32)) for _ in range(2))
+        steps, slab = np.arange(self.length, dtype=np.int32), max(_SLAB // self.length, 1)
+        for first in range(0, self.rows, slab):
+            rows, ours = slice(first, first + slab), slice(*np.searchsorted(row, [first, first + slab]))
+            counts = runs[ours].ravel()
+            ids[rows] = numbers[ours].repeat(counts).reshape(-1, self.length)
+            np.subtract(steps, starts[ours].repeat(counts).reshape(-1, self.length), out=positions[rows])
+            if counts[1::2].any():
+                np.maximum(positions[rows], 0, out=positions[rows])
+        return ids, positions
 
 
 def concat(lengths: np.ndarray, length: int) -> Layout:
