@@ -134,6 +134,8 @@ def test_reports_are_tables_in_which_names_stay_text():
     report = analysis.consumption(js.Loader(js.Mixture({name: numbers(4)}), batch_size=2))
     assert str(report).splitlines()[-1].split() == ["<b>\\x1b[31m$x^$", "4", "1.000"]
     assert "<td>&lt;b&gt;" in report._repr_html_()
+    for function in (analysis.quality, analysis.forecast, analysis.recommend):
+        assert str(function([50] * 80, batch_size=80)).splitlines()[2].startswith("---")
     assert len(str(analysis.compare([50] * 80, batch_size=80)).splitlines()) == 9
 
 

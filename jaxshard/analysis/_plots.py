@@ -32,6 +32,7 @@ def plot_order(source: Any, shuffle: Any = True, *, seed: int = 0, ax: Any = Non
         ids = np.concatenate([job.ids(job.beginning.stream.rows(step, width, np.arange(1))) for step in steps.tolist()])
     shown = np.random.default_rng(0).permutation(len(ids))[:_MOST_POINTS]
     ax = _axes(ax, name_of(job), "position", "record id")
+    ax.locator_params(axis="x", nbins=5)  # Positions are long numbers.
     ax.scatter(positions[shown], ids[shown], s=2, linewidths=0)
     return ax
 

@@ -36,7 +36,7 @@ class Mixing:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Quality(Mixing, Report):
+class Quality(Report, Mixing):
     schedule: str
     true_shuffle: Mixing
     sampled: bool
