@@ -1,0 +1,106 @@
+"""The code in the README, the docs and the notebooks runs, and their links lead somewhere."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import nbclient
+import nbformat
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from support import ROOT, bpe, encoded, write_array_records, write_parquet, write_tar, write_tfds
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+# What the pages leave to the reader: a model, and a cluster to join.
+READERS_OWN = """
+import jax
+import numpy
+
+jax.distributed.initialize = lambda: None
+params = {"steps": numpy.zeros(1)}
+
+def train_step(params, batch):
+    return {"steps": params["steps"] + 1}
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("samples")
+    picture = encoded(np.full((30, 40, 3), 99, np.uint8), "JPEG")
+    for shard in range(4):
+        members = [(f"{n}.{field}", data) for n in range(40) for field, data in [("jpg", picture), ("cls", b"%d" % n)]]
+        write_tar(folder / f"data/train-{shard:03d}.tar", members)
+    texts = [f"document number {n} " * (1 + n % 9) for n in range(800)]
+    bpe(texts, 10).save(str(folder / "tokenizer.json"))
+    documents = {"text": texts, "tokens": [list(text.encode()) for text in texts]}
+    clicks = {"label": np.arange(800) // 400, "count": [None, 1] * 400, "score": np.linspace(0, 1, 800)}
+    for name, columns in [("web", documents), ("code", documents), ("clicks", clicks)]:
+        (folder / "data" / name).mkdir()
+        pq.write_table(pa.table(columns), folder / f"data/{name}/0.parquet", row_group_size=50)
+    write_array_records(folder / "data/records", [5])
+    write_tfds(folder / "data/tfds").parent.rename(folder / "data/tfds/cifar10")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") or blocks(p, "console")], ids=lambda p: p.stem
+)
+def test_a_pages_code_runs(page, samples, tmp_path, request):
+    folder, code = shutil.copytree(samples, tmp_path / "work"), "\n".join(blocks(page, "python"))
+    environment = dict(os.environ)
+    if "s3://" in code:
+        options, upload = request.getfixturevalue("s3")
+        upload(folder / "data", "s3://bucket/train")
+        environment["FSSPEC_S3"] = json.dumps(options)
+    for config in blocks(page, "yaml"):
+        (folder / config.splitlines()[0].removeprefix("# ")).write_text(config)
+    commands = [[sys.executable, "-c", READERS_OWN + code]] if code else []
+    for line in "".join(blocks(page, "console")).splitlines():
+        commands.append([sys.executable, "-m", *shlex.split(line.removeprefix("$ "))])
+    for command in commands:
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (page, anchor)
+    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def pictures(notebook):
+    return sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))
+
+
+@pytest.mark.filterwarnings("ignore")  # Jupyter's client leaves sockets to the garbage collector.
+@pytest.mark.parametrize("own_files", [False, True], ids=["sample data", "the reader's files"])
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_and_is_saved_with_its_pictures(path, own_files, tmp_path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
+    notebook = nbformat.read(path, 4)
+    saved = pictures(notebook)
+    if own_files:
+        first = next(cell for cell in notebook.cells if cell.cell_type == "code")
+        files = write_parquet(tmp_path / "data", [500], group=5)
+        first.source += f"\nFILES, LABEL, FEATURES, SEEDS = {str(files)!r}, 'id', 'x', 2"
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert pictures(notebook) == saved > 0
