@@ -65,6 +65,10 @@ def check(data, folder, mend):
     finally:
         path.unlink()
     try:
+        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
+            headers = [data[member.offset_data - 512 : member.offset_data] for member in tar]
+        if any(header[345] and header[257:263] != b"ustar\0" for header in headers):
+            return found  # tarfile takes these bytes for a prefix of the name, though GNU tar keeps times there.
         expected = listed(data)
     except (tarfile.TarError, KeyError, RecursionError):
         expected = []
@@ -86,7 +90,14 @@ if __name__ == "__main__":
         Path(scratch, "corpus").mkdir()
         for format in range(3):
             Path(scratch, "corpus", str(format)).write_bytes(tar_bytes(format)[: 14 * 512] + b"\1")
+        Path(scratch, "corpus", "plain").write_bytes(tar_bytes(0)[: 4 * 512] + bytes(1024) + b"\3")
         with atheris.instrument_imports(include=["jaxshard"]):
             js.TarSource  # noqa: B018
-        atheris.Setup([*sys.argv, "-timeout=5", f"{scratch}/corpus"], lambda d: check(d[:-1], scratch, any(d[-1:])))
+        plain = b"".join(tarfile.TarInfo(f"p{n}.a").tobuf() for n in range(8))  # After these, short cuts apply.
+
+        def one(data):
+            options = sum(data[-1:])
+            check(plain * (options >> 1 & 1) + data[:-1], scratch, options & 1)
+
+        atheris.Setup([*sys.argv, "-timeout=5", f"{scratch}/corpus"], one)
         atheris.Fuzz()

@@ -7,6 +7,7 @@ import io
 import lzma
 import os
 import pickle
+import re
 import subprocess
 import tarfile
 
@@ -61,6 +62,16 @@ def test_the_scanner_agrees_with_tarfile(tmp_path_factory, sizes, format):
     # Data that looks like a header must not be taken for one.
     decoy = tarfile.TarInfo("decoy.a").tobuf() * 140
     write_tar(path, [("{}{}.{}".format(*name), decoy[:size]) for name, size in sizes.items()], format)
+    found = [{k: v for k, v in record.items() if v is not None} for record in records(path, missing="none")]
+    assert found == listed(path.read_bytes())
+
+
+@given(st.lists(st.lists(st.sampled_from(["a", ".a", "/", ".", "__", "x"]), min_size=1, max_size=5).map("".join)))
+def test_odd_names_after_many_plain_ones(tmp_path_factory, names):
+    """Past a shard's first members, and in windows of plain headers, indexing takes short cuts."""
+    path = tmp_path_factory.mktemp("tar") / "a.tar"
+    names = {re.sub(r"^(\./+)+", "", name): name for name in names}.values()
+    write_tar(path, [(f"{n}.a", bytes(500)) for n in range(70)] + [(name, b"") for name in names])
     found = [{k: v for k, v in record.items() if v is not None} for record in records(path, missing="none")]
     assert found == listed(path.read_bytes())
 
@@ -235,3 +246,9 @@ def test_base_256_sizes_and_pax_sizes(tmp_path):
     for size in (b"0" * 11 + b"\0", b"\x80" + (3).to_bytes(11, "big")):
         data[2048 + 124 : 2048 + 136] = size
         assert check(bytes(data), tmp_path, mend=True) == [{"a": b"abc", "__key__": "0"}]
+
+
+def test_a_nul_in_a_pax_name_is_damage(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_bytes(tarfile.PAX_FORMAT).replace(b"path=fff", b"path=f\0f"))
+    with pytest.raises(js.Error, match="PAX header cannot be parsed"):
+        js.open(tmp_path / "a.tar")

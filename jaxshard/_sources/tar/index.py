@@ -62,11 +62,16 @@ class _Members:
         self.skipped: collections.Counter[str] = collections.Counter()
         self.content: list[bytes] = []  # The start of the first few members.
         self.scan = Scan(file.name, file.size, file.read, PIECE if file.store.remote else None)
-        rows = array.array("q")
+        rows, keys, sampling = array.array("q"), self.keys, True
         extensions: dict[bytes, int] = {}
         self._others: dict[bytes, tuple[int, ...]] = {}  # Skipped files, which a link may point to.
         self._links: dict[bytes, bytes] = {}
         for kind, name, link, first, at, size, check in self.scan:
+            key, _, extension = name.partition(b".")
+            # Most members are files with an extension that was seen before, and no other dot.
+            if extension in extensions and not (kind or sampling) and key[-1:] not in b"/" and key[:2] != b"__":
+                rows.fromlist([keys.setdefault(key, len(keys)), extensions[extension], at, size, check, at - first])
+                continue
             if name.startswith(b"./"):
                 name = _plain(name)
             parts = _split(name) if kind < scan.FOLDER else "folders" if kind == scan.FOLDER else "special files"
@@ -82,9 +87,10 @@ class _Members:
             key, extension = parts
             if (field := extensions.get(extension)) is None:
                 field = extensions[extension] = self._field(extension)
-            if len(self.content) < 8 and size >= 0:
+            if sampling and size >= 0:
                 self.content.append(self.scan.bytes_at(at + UNIT, min(size, UNIT)))
-            rows.extend((self.keys.setdefault(key, len(self.keys)), field, at, size, check, at - first))
+                sampling = len(self.content) < 8
+            rows.fromlist([keys.setdefault(key, len(keys)), field, at, size, check, at - first])
         self.rows = np.array(rows, np.int64).reshape(-1, 6)
         self.rows = self.rows[np.argsort(self.rows[:, 0] * MAX_FIELDS + self.rows[:, 1], kind="stable")]
         self._check()

@@ -1,6 +1,8 @@
 """The members of a ustar, GNU or PAX archive, from its headers alone."""
 
-from collections.abc import Callable, Iterator
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -14,6 +16,7 @@ _KINDS = {ord(flag): FILE for flag in "0\x007"} | {ord("1"): HARD_LINK, ord("2")
 _KINDS |= {ord("D"): FOLDER} | {ord(flag): OTHER for flag in "346V"}
 _EXTENSIONS, _WITHOUT_DATA = frozenset(b"LKxXg"), frozenset(b"123456")
 _EMPTY = bytes(UNIT)
+_USUAL_SIZE = re.compile(rb"([0-7]{11})[\0 ]").match
 _LEAST_WINDOW, _MOST_WINDOW = 4 << 10, 1 << 20
 
 # Kind, name, link target, where its first extension header starts, where its own header starts, size, header check.
@@ -36,21 +39,48 @@ def _number(field: bytes) -> int:
     return -1 if digits.strip(b"01234567") else int(digits or b"0", 8)
 
 
-def _unsound(data: bytes, offsets: list[int]) -> list[int]:
-    """The offsets whose headers fail their checksum."""
-    headers = np.frombuffer(data, np.uint8, len(data) // UNIT * UNIT).reshape(-1, UNIT)[np.array(offsets, int) // UNIT]
-    sums = headers.sum(1, dtype=np.int32) - headers[:, 148:156].sum(1, dtype=np.int32) + 256
+def _units(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, np.uint8, len(data) // UNIT * UNIT).reshape(-1, UNIT)
+
+
+def _walk(data: bytes) -> tuple[list[int], list[int]]:
+    """The units that hold headers, and the sizes that those state, all taken on trust."""
+    found, sizes, at, last = [], [], 0, len(data) - UNIT
+    while at <= last:
+        if usual := _USUAL_SIZE(data, at + 124):
+            size = int(usual[1], 8)
+        elif data.startswith(_EMPTY, at):
+            break
+        else:
+            size = min(_number(data[at + 124 : at + 136]), 1 << 62)
+        found.append(at // UNIT)
+        sizes.append(size)
+        at += UNIT if size < 0 or data[at + 156] in _WITHOUT_DATA else (size + 2 * UNIT - 1) & -UNIT
+    return found, sizes
+
+
+def _unsound(headers: np.ndarray) -> Iterator[int]:
+    """The rows that fail their checksum."""
+    sums = headers.reshape(-1, 2, 256).sum(2, dtype=np.uint16).sum(1, dtype=np.int32)
+    sums += 256 - headers[:, 148:156].sum(1, dtype=np.int32)
     usual = ((sums[:, None] >> np.arange(15, -1, -3) & 7) + 48 == headers[:, 148:154]).all(1) & (headers[:, 154] == 0)
-    return [
-        offsets[row]
-        for row in np.flatnonzero(~usual)
-        # Some old writers add signed bytes.
-        if _number(headers[row, 148:156].tobytes()) not in (sums[row], sums[row] - 256 * (headers[row] > 127).sum())
-    ]
+    for row in np.flatnonzero(~usual).tolist():
+        signed = sums[row] - 256 * (headers[row] > 127).sum()  # Some old writers add signed bytes.
+        if _number(headers[row, 148:156].tobytes()) not in (sums[row], signed):
+            yield row
 
 
 def is_tar(head: bytes) -> bool:
-    return len(head) >= UNIT and not _unsound(head, [0])
+    return len(head) >= UNIT and not list(_unsound(_units(head)[:1]))
+
+
+def _plain_names(headers: np.ndarray, sizes: np.ndarray) -> list[bytes] | None:
+    """The names, if these are all ordinary files that their own headers describe in full."""
+    if (headers[:, 156] != ord("0")).any() or headers[:, 345].any() or sizes.min() < 0:
+        return None
+    names: list[bytes] = headers[:, :100].view("S100").ravel().tolist()
+    joined = b"\0".join([*names, b""])
+    return names if joined.count(0) == len(names) and b"/\0" not in joined else None
 
 
 def _pax(data: bytes) -> dict[bytes, bytes] | None:
@@ -72,6 +102,8 @@ class Scan:
         """With a `window`, the whole archive is read once, in pieces of that size; otherwise large members are not."""
         self._name, self._size, self._read, self._fixed = name, size, read, window
         self._start, self._data = 0, b""
+        self._first = 0  # Where the coming member's extension headers start, and what they have said.
+        self._extended: dict[bytes, bytes] = {}
         self.cut: str | None = None
         self.cut_member: bytes | None = None
 
@@ -85,28 +117,23 @@ class Scan:
             return Error(f"{self._name} is not a tar file, or its start is damaged. Check it, or fetch it again.")
         return Error(f"{self._name} is damaged at byte {offset:,}: {why}. Fetch it again.")
 
-    def _headers(self) -> Iterator[tuple[int, bytes, int]]:
-        """Each sound header, with its offset and check. The caller moves `_next` past its data."""
+    def _windows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+        """Runs of headers: their offsets, bytes, sizes and checks. The caller moves `_next` past those it takes."""
         window = self._fixed or 64 << 10
         self._next = 0
         while self._next + UNIT <= self._size:
             pause()
             start, data = self._start, self._data = self._next, self._read(self._next, window)
-            # Walk the window on trust, so that its headers can be verified together.
-            offsets, at = [], 0
-            while at + UNIT <= len(data) and not data.startswith(_EMPTY, at):
-                offsets.append(at)
-                size = 0 if data[at + 156] in _WITHOUT_DATA else _number(data[at + 124 : at + 136])
-                at += UNIT + (max(size, 0) + UNIT - 1) // UNIT * UNIT
-            if not offsets:
+            found, sizes = _walk(data)
+            if not found:
                 return self._check_end(start)
-            unsound = _unsound(data, offsets)[:1]
-            for at, check in zip(offsets, checks(data, np.array(offsets)).tolist(), strict=True):
-                if start + at != self._next:  # A PAX header gave another size.
-                    break
-                if at in unsound:
-                    raise self._damaged(start + at, "a header fails its checksum")
-                yield start + at, data[at : at + UNIT], check
+            headers = _units(data)[found]
+            # Only what comes before a bad header is sound. That one is judged when the next window starts with it.
+            sound = next(_unsound(headers), len(found))
+            if not sound:
+                raise self._damaged(start, "a header fails its checksum")
+            offsets = np.array(found[:sound]) * UNIT
+            yield start + offsets, headers[:sound], np.array(sizes[:sound]), checks(data, offsets)
             if not self._fixed:
                 dense = self._next - start < len(offsets) * (32 << 10)
                 window = min(2 * window, _MOST_WINDOW) if dense else _LEAST_WINDOW
@@ -127,7 +154,7 @@ class Scan:
         data = self.bytes_at(at + UNIT, size)
         if flag in b"LK":
             return {b"path" if flag == ord("L") else b"linkpath": data}
-        if (entries := _pax(data)) is None:
+        if (entries := _pax(data)) is None or b"\0" in entries.get(b"path", b"") + entries.get(b"linkpath", b""):
             raise self._damaged(at, "a PAX header cannot be parsed")
         if any(key.startswith((b"GNU.sparse.", b"GNU.volume.filename")) for key in entries):
             raise self._unsupported(entries.get(b"GNU.sparse.name", b""), at)
@@ -140,11 +167,26 @@ class Scan:
         )
 
     def __iter__(self) -> Iterator[Member]:
-        extended: dict[bytes, bytes] = {}
-        first = 0
-        for at, header, check in self._headers():
-            flag, size = header[156], _number(header[124:136])
-            name, link = header[:100].partition(b"\0")[0], b""
+        return itertools.chain.from_iterable(self._runs())
+
+    def _runs(self) -> Iterator[Iterable[Member]]:
+        for offsets, headers, sizes, marks in self._windows():
+            at, size, check = offsets.tolist(), sizes.tolist(), marks.tolist()
+            end = at[-1] + UNIT + (size[-1] + UNIT - 1) // UNIT * UNIT
+            if self._first == at[0] and end <= self._size and (names := _plain_names(headers, sizes)):
+                self._first = self._next = end
+                yield zip(itertools.repeat(FILE), names, itertools.repeat(b""), at, at, size, check)
+            else:
+                yield self._members(zip(at, size, check, strict=True))
+        if self._extended and not self.cut:
+            raise self._damaged(self._first, "a long name or PAX header has no member after it")
+
+    def _members(self, headers: Iterable[tuple[int, int, int]]) -> Iterator[Member]:
+        for at, size, check in headers:
+            if at != self._next:  # A PAX header gave another size.
+                return
+            header, extended = self._data[at - self._start : at - self._start + UNIT], self._extended
+            flag, name, link = header[156], header[:100].partition(b"\0")[0], b""
             if header[345] and header[257:263] == b"ustar\0":
                 name = header[345:500].partition(b"\0")[0] + b"/" + name
             if flag in b"12":
@@ -164,12 +206,10 @@ class Scan:
                 entries = self._extension(flag, at, size)
                 if flag == ord("g") and entries:
                     raise self._damaged(at, "a global PAX header gives every member the same name or size")
-                extended = entries | extended
+                self._extended = entries | extended
             elif flag not in _KINDS:
                 raise self._unsupported(name, at)
             else:
                 kind = FOLDER if name.endswith(b"/") and not size else _KINDS[flag]
-                yield kind, name, link, first, at, size, check
-                first, extended = self._next, {}
-        if extended and not self.cut:
-            raise self._damaged(first, "a long name or PAX header has no member after it")
+                yield kind, name, link, self._first, at, size, check
+                self._first, self._extended = self._next, {}
