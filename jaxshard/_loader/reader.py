@@ -26,7 +26,6 @@ from jaxshard._storage.file import Meter
 from jaxshard._threads import Crew, Stopped, disband, pause, result
 
 T = TypeVar("T")
-_REMOTE_READS = 48  # Blocks in flight from an object store.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +59,8 @@ class Reader:
     def __init__(self, task: Task) -> None:
         self._task, self.forms = task, task.forms
         self._share = task.recipe.job.share(task.stream, task.rows, task.memory)
-        remote = any(footprint.remote for footprint in self._share.footprints)
         self._driver, self._workers = Crew("plan", 1), Crew("work", task.threads)
-        self._readers = Crew("read", _REMOTE_READS if remote else task.threads)
+        self._readers = Crew("read", self._share.readers(task.threads))
         self._meter, self._residency = Meter(), Residency(task.memory, 1, self._share.block_bytes)
         self._blocks_read, self._lock = 0, threading.Lock()
         self._sizes: queue.SimpleQueue[tuple[Key, int]] = queue.SimpleQueue()

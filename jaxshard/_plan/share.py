@@ -20,6 +20,7 @@ _SINGLE_READS = 1 << 13  # Rows in a chunk of records that are read one by one.
 _TRANSFORMED_ROWS = 1 << 10
 _AHEAD_ROWS = 1 << 22
 _REMOTE_BLOCKS, _REMOTE_BYTES = 64, 256 << 20  # What it takes to hide an object store's latency.
+_REMOTE_READS = 48  # Blocks in flight.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +48,13 @@ class Share:
         footprint, order = self.footprints[part], self.stream.orders[part]
         blocks = order.open_blocks(order.records // 2, self.stream.lanes_of(part, self.rows))
         return footprint.used_blocks if blocks is None else np.unique(footprint.stored_block[blocks])
+
+    def readers(self, threads: int) -> int:
+        """How many threads read blocks. The allocator keeps about two blocks for each, so `memory` limits them too."""
+        cached = [footprint for footprint in self.footprints if footprint.cached]
+        block_bytes = max([1.0, *(footprint.memory_bytes[footprint.used_blocks].mean() for footprint in cached)])
+        wanted = max(threads, _REMOTE_READS) if any(footprint.remote for footprint in cached) else threads
+        return min(wanted, max(int(self.memory / block_bytes / 4), 2))
 
     def pace(self, threads: int, transformed_bytes: int | None = None) -> Pace:
         """How far to work ahead. `transformed_bytes` is the size of a row that per-record transforms make."""
