@@ -57,6 +57,16 @@ def test_decks_give_the_rows_that_the_schedule_names(sources, data):
     assert column(dealt) == [record["id"] for record in source.__getitems__(records[records >= 0])]
 
 
+def test_decks_of_packed_rows(monkeypatch):
+    monkeypatch.setattr(decks, "_LEAST_BLOCK", 0)
+    packed = js.Packed([{"t": [n] * (n % 13)} for n in range(2500)], "t", length=11, mode="best_fit")
+    loader = js.Loader(packed, batch_size=256, shuffle=Stratified(4), remainder="drop")
+    assert has_decks(loader)
+    for step, batch in enumerate(take(loader)):
+        rows = packed.__getitems__(loader.records(step))
+        assert_same([batch], [{field: np.stack([row[field] for row in rows]) for field in rows[0]}])
+
+
 def test_decks_of_past_epochs_are_dropped(tmp_path):
     pq.write_table(pa.table({"id": np.arange(8192)}), tmp_path / "a.parquet")
     loader = js.Loader(js.open(tmp_path), batch_size=1024, shuffle=Stratified(2), epochs=100, threads=1)

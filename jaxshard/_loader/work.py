@@ -79,13 +79,13 @@ class Kitchen:
                 break
         return steps
 
-    @staticmethod
-    def _dealt(deal: Deal, block: Blocks) -> Gathered:
+    def _dealt(self, deal: Deal, block: Blocks) -> Gathered:
         pieces = []
         for key, start, stop in deal.spans:
             deck, held = block(key)
             pieces.append({f: c[start:stop] for f, c in deck.items()} if held else take(deck, np.arange(start, stop)))
-        return [(0, np.arange(len(deal.cells) * deal.cell), interleave(pieces, deal.cell, deal.cells))]
+        columns = self.recipe.job.parts[0].source._base._expand(interleave(pieces, deal.cell, deal.cells))
+        return [(0, np.arange(len(deal.cells) * deal.cell), columns)]
 
     def _picked(self, chunk: Chunk, block: Blocks) -> Gathered:
         gathered, places = [], np.arange(len(chunk))
@@ -102,7 +102,7 @@ class Kitchen:
                     if not held:
                         columns, picks = take(columns, picks), np.arange(len(picks))
                     pieces.append((rows if len(ours) == len(places) else np.searchsorted(ours, rows), columns, picks))
-            gathered.append((part, ours, gather(pieces, len(ours))))
+            gathered.append((part, ours, base._expand(gather(pieces, len(ours)))))
         return gathered
 
     def _columns(self, gathered: Gathered, count: int) -> Columns | None:

@@ -36,7 +36,8 @@ class Documents:
         footprint = base._footprint
         block = int(footprint.blocks_of(stored[0]))
         whole = np.arange(footprint.stored_sizes[block]) + footprint.stored_starts[block]
-        columns = base._read_block(block) if footprint.cached and np.array_equal(stored, whole) else base._read(stored)
+        is_block = footprint.cached and np.array_equal(stored, whole)
+        columns = base._expand(base._read_block(block)) if is_block else base._read(stored)
         if not base._decode:
             return columns
         records, fields = base._records(columns, stored), (self.field, *self.aligned)

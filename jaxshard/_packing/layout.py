@@ -32,24 +32,33 @@ class Layout:
             out[ranges(self.places, self.sizes)] = values[ranges(self.origins, self.sizes)]
         return out.reshape(self.rows, self.length)
 
-    def marks(self) -> tuple[np.ndarray, np.ndarray]:
-        """`segment_ids` and `positions`."""
+    def outline(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, its count of tokens, and a bit at each place where a segment or the padding starts."""
         row, start = np.divmod(self.places, self.length)
-        number = np.arange(len(row)) - np.searchsorted(row, row) + 1
-        # Each segment, and the padding after it.
-        runs = np.stack([self.sizes, np.diff(self.places, append=self.rows * self.length) - self.sizes], 1)
-        numbers = np.stack([number, 0 * number], 1).astype(np.int32)
-        starts = np.stack([start, 0 * start + self.length], 1).astype(np.int32)
-        ids, positions = (allocate((self.rows, self.length), np.dtype(np.int32)) for _ in range(2))
-        steps, slab = np.arange(self.length, dtype=np.int32), max(_SLAB // self.length, 1)
-        for first in range(0, self.rows, slab):
-            rows, ours = slice(first, first + slab), slice(*np.searchsorted(row, [first, first + slab]))
-            counts = runs[ours].ravel()
-            ids[rows] = numbers[ours].repeat(counts).reshape(-1, self.length)
-            np.subtract(steps, starts[ours].repeat(counts).reshape(-1, self.length), out=positions[rows])
-            if counts[1::2].any():
-                np.maximum(positions[rows], 0, out=positions[rows])
-        return ids, positions
+        used = np.bincount(row, self.sizes, self.rows).astype(np.int32)
+        padded = np.flatnonzero(used < self.length)
+        row, start = np.concatenate([row, padded]), np.concatenate([start, used[padded]])
+        bits = np.zeros((self.rows, -(-self.length // 8)), np.uint8)
+        np.add.at(bits, (row, start >> 3), (128 >> (start & 7)).astype(np.uint8))
+        return used, bits
+
+
+def marks(used: np.ndarray, bits: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `segment_ids` and `positions` of rows with this outline."""
+    ids, positions = (allocate((len(used), length), np.dtype(np.int32)) for _ in range(2))
+    places = np.flatnonzero(np.unpackbits(bits, 1, length).view(bool))
+    row, start = np.divmod(places, length)
+    runs, padding = np.diff(places, append=len(used) * length), start == used[row]
+    numbers = np.where(padding, 0, np.arange(len(row)) - np.searchsorted(row, row) + 1).astype(np.int32)
+    starts = np.where(padding, length, start).astype(np.int32)
+    steps, slab = np.arange(length, dtype=np.int32), max(_SLAB // length, 1)
+    for first in range(0, len(used), slab):
+        rows, ours = slice(first, first + slab), slice(*np.searchsorted(row, [first, first + slab]))
+        ids[rows] = numbers[ours].repeat(runs[ours]).reshape(-1, length)
+        np.subtract(steps, starts[ours].repeat(runs[ours]).reshape(-1, length), out=positions[rows])
+        if padding[ours].any():
+            np.maximum(positions[rows], 0, out=positions[rows])
+    return ids, positions
 
 
 def concat(lengths: np.ndarray, length: int) -> Layout:

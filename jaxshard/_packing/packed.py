@@ -11,7 +11,7 @@ from jaxshard import _arguments
 from jaxshard._errors import Error, StorageError, advise, log
 from jaxshard._mixture import Mixture
 from jaxshard._packing.documents import Documents, Tokenize
-from jaxshard._packing.layout import MODES, Layout
+from jaxshard._packing.layout import MODES, Layout, marks
 from jaxshard._sources.base import Location, Source, check_fields, stored_footprint
 from jaxshard._sources.columns import Columns, Form
 from jaxshard._sources.own import as_source
@@ -90,10 +90,17 @@ class Packed(Source):
 
         rows, whole = self._counts["rows"], source._footprint
         stored = whole.stored_block[self._blocks]
-        memory = rows * length * sum(form.dtype.itemsize for form in forms.values())
+        given = length * sum(form.dtype.itemsize for form in forms.values())
+        held = given - 8 * length + 4 + -(-length // 8)
         read = whole.read_bytes[stored], whole.requests[stored]
         footprint = stored_footprint(
-            rows, memory, *read, int(rows.sum()) * length * 12, cached=True, remote=whole.remote
+            rows,
+            rows * held,
+            *read,
+            int(rows.sum()) * length * 12,
+            cached=True,
+            remote=whole.remote,
+            growth=given / held,
         )
         self._describe("Packed", digest(settings, counts.tobytes()), footprint, forms)
         self._firsts: Recent[int, np.ndarray] = Recent(1024)
@@ -146,12 +153,16 @@ class Packed(Source):
                 f"The documents from {self._documents.source.locate(self._bounds[self._blocks[block]])} on give other "
                 "tokens than when they were counted, so the data or the tokenizer has changed. Open the data again."
             )
-        columns = dict(zip(_MARKS, layout.marks(), strict=True))
+        columns = dict(zip(_MARKS, layout.outline(), strict=True))  # `_expand` makes the marks of it.
         return {
             name: columns[name] if name in _MARKS else layout.pack(values[name].astype(form.dtype, copy=False))
             for name, form in self._forms.items()
             if form
         }
+
+    def _expand(self, columns: Columns) -> Columns:
+        used, bits = (columns[name] for name in _MARKS)
+        return columns | dict(zip(_MARKS, marks(used, bits, self._row_length), strict=True))
 
     def _first_documents(self, block: int) -> np.ndarray:
         _, lengths, layout, _ = self._lay_out(block)

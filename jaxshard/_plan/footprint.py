@@ -33,6 +33,7 @@ class Footprint:
     data_bytes: int | None  # Uncompressed, of all fields. None for a user's own source.
     cached: bool  # Whether whole blocks are read and held; otherwise records are read singly.
     remote: bool = False
+    growth: float = 1  # A record's bytes once it is gathered, over those in its block.
     stored_ids: Callable[[np.ndarray], np.ndarray] = _same
 
     @functools.cached_property

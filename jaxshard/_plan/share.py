@@ -64,7 +64,9 @@ class Share:
         working = min(threads, 4) + 1
         for part, footprint in enumerate(self.footprints):
             records = self.stream.orders[part].records
-            most = min(most, min(_CHUNK_BYTES, self.memory / 8 / working) / max(footprint.record_bytes, 1))
+            most = min(
+                most, min(_CHUNK_BYTES, self.memory / 8 / working) / max(footprint.record_bytes * footprint.growth, 1)
+            )
             if len(self.footprints) == 1:
                 most = min(most, records * len(self.rows) / self.stream.batch_size)
             if not footprint.cached:

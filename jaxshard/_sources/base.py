@@ -84,7 +84,11 @@ class Source:
             (rows, take(get(block), ids[rows] - starts[block]))
             for block, rows in groups(self._footprint.blocks_of(ids))
         ]
-        return assemble(pieces, len(ids))
+        return self._expand(assemble(pieces, len(ids)))
+
+    def _expand(self, columns: Columns) -> Columns:
+        """Rows gathered from blocks, in their full form. A format may hold some fields in a smaller one."""
+        return columns
 
     def _locate(self, record: int) -> Location:
         return Location(None, record)
