@@ -1,9 +1,10 @@
 """Times one loader on one workload, in that loader's own environment, and prints a JSON line. loaders.py runs it.
 
-    python contender.py PEERS_DIR NAME WORKLOAD DATA_DIR [the options of peers.py]
-    python contender.py PEERS_DIR convert FORMAT WORKLOAD DATA_DIR
+    PYTHONPATH=PEERS_DIR python contender.py NAME WORKLOAD DATA_DIR [the options of peers.py]
+    PYTHONPATH=PEERS_DIR python contender.py convert FORMAT WORKLOAD DATA_DIR
 
 It adds jaxshard, and the workload big-jpeg-tar, to the scripts in PEERS_DIR, whose measurement it uses unchanged.
+The peers' worker processes import this file again, so importing it starts nothing.
 """
 
 import itertools
@@ -12,13 +13,10 @@ import runpy
 import sys
 from pathlib import Path
 
-sys.dont_write_bytecode = True
-FOLDER = Path(sys.argv.pop(1)).resolve()
-sys.path.insert(0, str(FOLDER))
+import common
+import peers
 
-import common  # noqa: E402
-import peers  # noqa: E402
-
+FOLDER = Path(peers.__file__).parent
 common.WORKLOADS["big-jpeg-tar"] = (1_000, 64, 200)
 
 
@@ -52,11 +50,16 @@ def jaxshard(job):
             yield batch
 
 
-if sys.argv[1] == "convert":
-    del sys.argv[1]
-    runpy.run_path(str(FOLDER / "convert.py"), run_name="__main__")
-else:
+def main() -> None:
+    if sys.argv[1] == "convert":
+        del sys.argv[1]
+        runpy.run_path(str(FOLDER / "convert.py"), run_name="__main__")
+        return
     if sys.argv[2] == "big-jpeg-tar":  # Peers keep their best settings for jpeg-tar.
         best = json.loads((FOLDER / "best.json").read_text()).get(f"{sys.argv[1]} jpeg-tar", {})
         sys.argv += [f"--{name}={value}" for name, value in best.items()]
     peers.main()
+
+
+if __name__ == "__main__":
+    main()
