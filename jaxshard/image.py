@@ -44,7 +44,7 @@ def _picture(record: _Record, field: str) -> Picture:
 def _resized(picture: Picture, box: tuple[float, ...], size: tuple[int, int], antialias: bool) -> np.ndarray:
     """The box (top, left, height, width) of a picture, at a new size."""
     top, left, height, width = box
-    pixels, factor = picture.pixels(min(height / size[0], width / size[1]))
+    pixels, factor = picture.pixels(min(height / size[0], width / size[1]), math.ceil(top + height))
     top, left, bottom, right = (edge / factor for edge in (top, left, top + height, left + width))
     if not antialias:  # OpenCV takes whole pixels only.
         y, x = min(round(top), len(pixels) - 1), min(round(left), pixels.shape[1] - 1)
@@ -143,7 +143,7 @@ class CenterCrop(_OfField, grain.transforms.Map):
         h, w = min(height, picture.height), min(width, picture.width)
         top, left, y, x = (picture.height - h) // 2, (picture.width - w) // 2, (height - h) // 2, (width - w) // 2
         out = np.zeros((height, width, 3), np.uint8)
-        out[y : y + h, x : x + w] = picture.pixels()[0][top : top + h, left : left + w]
+        out[y : y + h, x : x + w] = picture.pixels(1, top + h)[0][top : top + h, left : left + w]
         return {**record, self.field: out}
 
 

@@ -6,10 +6,12 @@ import zlib
 
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image
 
 import jaxshard as js
 from jaxshard import image
+from jaxshard._transforms.pixels import Picture
 from support import assert_same, encoded, job, take, write_tar
 
 
@@ -75,6 +77,37 @@ def test_resizing_and_cropping(shape, antialias):
         top, left, h, w = crop._box(*shape, np.random.default_rng(seed))
         expected = whole.resize((32, 48), Image.BILINEAR, (left, top, left + w, top + h))
         assert_close(crop.random_map({"x": data}, np.random.default_rng(seed))["x"], expected, 2)
+
+
+@pytest.mark.parametrize(
+    ("mode", "options", "stops_early"),
+    [
+        *(("RGB", {"subsampling": number}, True) for number in range(3)),
+        ("L", {"optimize": True}, True),
+        ("RGB", {"comment": b"\xff\xc0\xff\xda\xff\xd9"}, True),
+        ("RGB", {"progressive": True}, False),
+        ("RGB", {"restart_marker_rows": 1}, False),
+    ],
+)
+def test_a_jpeg_that_is_decoded_down_to_a_row_has_the_pixels_of_a_whole_decoding(mode, options, stops_early):
+    rng = np.random.default_rng(0)
+    for height, width in rng.integers(130, 400, (6, 2)).tolist():
+        noise = Image.fromarray(rng.integers(256, size=(height, width, 3), dtype="u1")).convert(mode)
+        data = encoded(noise, "JPEG", **options)
+        assert (len(Picture(data).pixels(1, 20)[0]) < height) == stops_early
+        for factor in (1, 2, 4, 8):
+            least = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
+            whole = simplejpeg.decode_jpeg(data, **least)
+            for bottom in (1, 32, 64, height, *rng.integers(1, height, 4).tolist()):
+                (pixels, used), rows = Picture(data).pixels(factor, bottom), -(-bottom // factor)
+                assert used == factor
+                np.testing.assert_array_equal(pixels[:rows], whole[:rows])
+
+
+def test_a_jpeg_that_is_cut_below_the_crop_is_still_refused():
+    data = encoded(photo(400, 100), "JPEG")
+    with pytest.raises(OSError, match="truncated"):
+        image.CenterCrop("x", 8).map({"x": data[:-40]})
 
 
 def test_antialiasing_is_an_explicit_option():

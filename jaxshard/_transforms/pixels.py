@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard._errors import Error, require
+from jaxshard._transforms import jpeg
 
 MAX_PIXELS = 150_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")  # None of them runs a program.
@@ -68,18 +69,19 @@ class Picture:
                 f"The bytes are not an image in a known format; they start {bytes(self._value[:8])!r}."
             ) from None
 
-    def pixels(self, reduction: float = 1) -> tuple[np.ndarray, int]:
-        """The pixels, and by how much they were made smaller: a JPEG by 2, 4 or 8, as far as `reduction` allows."""
+    def pixels(self, reduction: float = 1, bottom: int | None = None) -> tuple[np.ndarray, int]:
+        """The pixels, and by how much they were made smaller: a JPEG by 2, 4 or 8, as far as `reduction` allows.
+
+        Rows from `bottom` on may be left out.
+        """
         if isinstance(self._value, np.ndarray):
             return self._value, 1
         if self._turbo:
             factor = next(f for f in (8, 4, 2, 1) if f == 1 or f <= min(reduction, self.height / 8, self.width / 8))
-            least = (
-                {"min_height": -(-self.height // factor), "min_width": -(-self.width // factor)} if factor > 1 else {}
-            )
             # This decoder refuses any blemish. Pillow then tells the harmless ones from lost data.
             with contextlib.suppress(ValueError):
-                return library("simplejpeg").decode_jpeg(self._value, **least), factor
+                sides = self.height, self.width
+                return jpeg.decode(library("simplejpeg"), self._value, *sides, factor, bottom or self.height), factor
         image = self._opened()
         if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits rather than scale them.
             return _rgb(np.clip(np.asarray(image), 0, 65535).astype(np.uint16)), 1
