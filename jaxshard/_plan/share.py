@@ -16,7 +16,7 @@ Kept = dict[int, set[int]]  # By part, the blocks worth keeping. A part that is 
 
 _CHUNK_BYTES = 32 << 20
 _CHUNK_ROWS = 1 << 18
-_SINGLE_READS = 1 << 13  # Rows in a chunk of records that are read one by one.
+_SINGLE_READS = 1 << 14  # Rows in a chunk of records that are read one by one.
 _TRANSFORMED_ROWS = 1 << 10
 _AHEAD_ROWS = 1 << 22
 _REMOTE_BLOCKS, _REMOTE_BYTES = 64, 256 << 20  # What it takes to hide an object store's latency.

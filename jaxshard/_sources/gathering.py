@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxshard._sources.columns import Columns, allocate, objects, pick, take, values_of
 
-_WIDE_ROW, _SLAB = 64, 256 << 10  # Bytes. Wide rows are moved a slab at a time, through the processor's cache.
+_WIDE_ROW, _SLAB = 64, 1 << 20  # Bytes. Wide rows are moved a slab at a time, through the processor's cache.
 
 
 def _alike(columns: Sequence[np.ndarray]) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._sources.columns import objects
 from jaxshard._sources.tar.scan import UNIT, checks
 from jaxshard._storage import bulk
 from jaxshard._storage.file import File
@@ -36,7 +35,9 @@ def read(files: Sequence[File], shard: np.ndarray, sites: np.ndarray) -> np.ndar
     at = (shard[present].astype(np.int64) << 42) + sites[present, 0].astype(np.int64) * UNIT
     order = np.argsort(at)
     present, at = present[order], at[order]
-    size, packed = sites[present, 1].astype(np.int64), sites[present, 2].astype(np.int64)
+    distinct = np.diff(at, prepend=-1) != 0  # A member is wanted twice if it is linked to, or two epochs meet.
+    at, ours = at[distinct], present[distinct]
+    size, packed = sites[ours, 1].astype(np.int64), sites[ours, 2].astype(np.int64)
     start, stop = at - (packed >> 16) * UNIT, at + UNIT + (size + UNIT - 1) // UNIT * UNIT
 
     # A *slab* is read, checked and cut up in one go, while it is in the processor's cache.
@@ -56,17 +57,28 @@ def read(files: Sequence[File], shard: np.ndarray, sites: np.ndarray) -> np.ndar
         if int(stop[last]) & (1 << 42) - 1 > files[number[last]].size:
             raise Stale(number[last])
 
-    values: list[bytes] = []
+    values = np.empty(len(at), object)
     for a, b in itertools.pairwise([*np.flatnonzero(new_slab).tolist(), len(at)]):
         ranges = slice(which[a], which[b - 1] + 1)
         data = bulk.read_joined(files, range_file[ranges], range_start[ranges], range_size[ranges])
         local = header[a:b] - placed[ranges.start]
         if (wrong := checks(data, local) != packed[a:b] & 0xFFFF).any():
             raise Stale(number[a + wrong.argmax()])
-        local += UNIT
-        values += [data[i:j] for i, j in zip(local.tolist(), (local + size[a:b]).tolist(), strict=True)]
-    out[present] = objects(values, len(values))
+        values[a:b] = _slices(data, local + UNIT, size[a:b])
+    out[present] = values[np.cumsum(distinct) - 1]
     return out
+
+
+def _slices(data: bytes, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Ascending pieces of `data`. Arrow cuts them, in a third of Python's time, with the gaps between them as nulls."""
+    import pyarrow as pa  # Not at the top, so that indexing starts without it.
+
+    edges = np.repeat(starts, 2)
+    edges[1::2] += sizes
+    buffers = [pa.py_buffer(part) for part in (b"\x55" * (len(starts) // 4 + 1), edges, data)]
+    pieces = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, buffers)
+    pieces.validate(full=True)
+    return np.asarray(pieces.to_numpy(zero_copy_only=False)[::2])
 
 
 class Arena:
