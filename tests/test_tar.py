@@ -131,6 +131,16 @@ def test_a_key_never_joins_two_shards(tmp_path):
     assert len(js.open(tmp_path / "b.tar")) == 0
 
 
+@pytest.mark.parametrize("shuffle", [False, js.shuffle.Global(), js.shuffle.Stratified(1)], ids=repr)
+def test_a_record_that_one_batch_wants_twice(tmp_path, shuffle):
+    contents = [b"zero", b"", b"two" * 400]
+    source = js.open(write_tar(tmp_path / "a.tar", [(f"{n}.bin", data) for n, data in enumerate(contents)]))
+    wanted = [2, 2, 0, 1, 2, 1]
+    (batch,) = js.Loader(source.select(wanted), batch_size=6, shuffle=shuffle)
+    arrange = sorted if shuffle else list
+    assert arrange(batch["bin"]) == arrange(contents[n] for n in wanted)
+
+
 def arrow(codec):
     return lambda data: pa.compress(data, codec, asbytes=True)
 
