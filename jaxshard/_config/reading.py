@@ -24,6 +24,13 @@ def _check_size(path: str, document: Any) -> None:
         raise Error(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
+def _no_break_hint(data: bytes) -> str:
+    """Text copied from a web page has spaces that look plain, but that YAML takes as letters."""
+    before, found, _ = data.partition("\N{NO-BREAK SPACE}".encode())
+    line = before.count(b"\n") + 1
+    return f" Line {line} has a non-breaking space; type a plain one." if found else ""
+
+
 def read(path: str) -> dict[Any, Any]:
     try:
         with open(os.path.expanduser(path), "rb") as stream:
@@ -44,9 +51,9 @@ def read(path: str) -> dict[Any, Any]:
         if hasattr(error, "encoding"):
             raise Error(f"{path} is not UTF-8 text, at byte {error.position}. Save it as UTF-8.") from None  # type: ignore[union-attr]
         problem = (problem or str(error)).partition(" with value")[0].splitlines()[0]
-        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else _no_break_hint(data)
         raise Error(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}.{hint}") from None
     if not isinstance(document, dict):
-        raise Error(f"{path} must hold keys and values, such as `source:` and `batch_size:`.")
+        raise Error(f"{path} must hold keys and values, such as `source:` and `batch_size:`.{_no_break_hint(data)}")
     _check_size(path, document)
     return document

@@ -148,7 +148,7 @@ class Mixture(Section):
 
 
 class Config(Storage):
-    version: Literal[1] = 1
+    version: Literal[1, "1"] = 1
     source: Source | None = None
     mixture: Mixture | None = None
     batch_size: Count | None = None
@@ -182,7 +182,7 @@ class Config(Storage):
 
 
 def validated(path: str, document: dict[Any, Any]) -> Config:
-    if isinstance(version := document.get("version"), int) and version > VERSION:
+    if re.fullmatch(r"\d{1,9}", version := str(document.get("version"))) and int(version) > VERSION:
         raise Error(f"{path} has version {version}, from a newer jaxshard. Upgrade jaxshard to read it.")
     try:
         return Config.model_validate(document)
