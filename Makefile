@@ -5,13 +5,16 @@ DEMO := $(ENVS)/demo
 TEST := $(ENVS)/test
 S3 := $(ENVS)/s3
 
+# Compiling all of the test environment takes minutes, so Python compiles what it imports, and must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test check s3-server
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/python examples/digits.py
 
 test: $(TEST)/installed s3-server
-	PATH="$$PATH:$(abspath $(S3))/bin" $(TEST)/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	PATH="$$PATH:$(abspath $(S3))/bin" $(TEST)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 check: $(TEST)/installed
 	$(TEST)/bin/ruff check .
@@ -26,7 +29,7 @@ $(DEMO)/installed: pyproject.toml
 
 $(TEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(TEST)
-	$(TEST)/bin/python -m pip install --quiet --disable-pip-version-check -e '.[all,dev]'
+	$(TEST)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -e '.[all,dev]'
 	touch $@
 
 # Without micromamba, the tests that need a real S3 server skip.

@@ -98,9 +98,10 @@ def test_a_notebook_runs_and_is_saved_with_its_pictures(path, own_files, tmp_pat
     monkeypatch.delenv("MPLBACKEND")
     notebook = nbformat.read(path, 4)
     saved = pictures(notebook)
+    first = next(cell for cell in notebook.cells if cell.cell_type == "code")
+    first.source += "\nHOSTS, SEEDS = 2, 2"  # The same code, with less to compute.
     if own_files:
-        first = next(cell for cell in notebook.cells if cell.cell_type == "code")
         files = write_parquet(tmp_path / "data", [500], group=5)
-        first.source += f"\nFILES, LABEL, FEATURES, SEEDS = {str(files)!r}, 'id', 'x', 2"
+        first.source += f"\nFILES, LABEL, FEATURES = {str(files)!r}, 'id', 'x'"
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     assert pictures(notebook) == saved > 0
