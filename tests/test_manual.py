@@ -100,6 +100,8 @@ def test_a_notebook_runs_and_is_saved_with_its_pictures(path, own_files, tmp_pat
     saved = pictures(notebook)
     first = next(cell for cell in notebook.cells if cell.cell_type == "code")
     first.source += "\nHOSTS, SEEDS = 2, 2"  # The same code, with less to compute.
+    for cell in notebook.cells:
+        cell.source = re.sub(r"\b(1500|4096)\b", "128", cell.source)  # The blocks of the made-up data sets.
     if own_files:
         files = write_parquet(tmp_path / "data", [500], group=5)
         first.source += f"\nFILES, LABEL, FEATURES = {str(files)!r}, 'id', 'x'"
