@@ -41,7 +41,7 @@ remainder: drop
     source = source.split({"train": 0.8, "valid": 0.2}, seed=3)["train"]
     options = {"shuffle": Block(20, 2, True), "seed": 7, "epochs": 2, "remainder": "drop"}
     expected = take(js.Loader(source, batch_size=8, **options))
-    for data in (text + "version: '1'", "\ufeff" + text, text.replace("\n", "\r\n"), text.encode("utf-16")):
+    for data in (text, text + "version: '1'", "\ufeff" + text, text.replace("\n", "\r\n"), text.encode("utf-16")):
         assert_same(take(load(data)), expected)
     overridden = load(text, batch_size=4, sharding=host(1, 2))
     assert_same(take(overridden), take(js.Loader(source, batch_size=4, sharding=host(1, 2), **options)))
