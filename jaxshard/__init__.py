@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from jaxshard._loader.loader import Loader
     from jaxshard._sampler import IndexSampler
     from jaxshard._sources.arrays import ArraySource
-    from jaxshard._sources.files import ArrayRecordSource, ParquetSource, TarSource, TfdsSource
+    from jaxshard._sources.files.array_record import ArrayRecordSource
+    from jaxshard._sources.files.parquet import ParquetSource
+    from jaxshard._sources.files.tar import TarSource
+    from jaxshard._sources.files.tfds import TfdsSource
     from jaxshard._sources.mixture import Mixture
     from jaxshard._sources.opening import open
     from jaxshard._sources.packed import Packed
@@ -45,7 +48,7 @@ __all__ = [
 
 # Names load on first use, so that planning, worker processes and the command line do not wait for JAX and Grain.
 _HOMES = {
-    "ArrayRecordSource": "_sources.files",
+    "ArrayRecordSource": "_sources.files.array_record",
     "ArraySource": "_sources.arrays",
     "Decode": "_transforms.decode",
     "Error": "_errors",
@@ -54,9 +57,9 @@ _HOMES = {
     "Loader": "_loader.loader",
     "Mixture": "_sources.mixture",
     "Packed": "_sources.packed",
-    "ParquetSource": "_sources.files",
-    "TarSource": "_sources.files",
-    "TfdsSource": "_sources.files",
+    "ParquetSource": "_sources.files.parquet",
+    "TarSource": "_sources.files.tar",
+    "TfdsSource": "_sources.files.tfds",
     "open": "_sources.opening",
     "write": "_write.write",
 }

@@ -83,3 +83,8 @@ def show_size(count: float) -> str:
             return f"{count:,.0f} bytes" if unit == "bytes" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:,.1f} TiB"
+
+
+def fields(given: Iterable[str] | None) -> tuple[str, ...] | None:
+    """A source's `fields=`. None is all of them."""
+    return None if given is None else names("fields", given)

@@ -14,16 +14,20 @@ from jaxshard._formats.array_record import ArrayRecord
 from jaxshard._formats.format import Format
 from jaxshard._formats.parquet.format import Parquet
 from jaxshard._formats.tar.format import Tar
-from jaxshard._sources import files
+from jaxshard._sources.files.array_record import ArrayRecordSource
+from jaxshard._sources.files.custom import CustomSource
+from jaxshard._sources.files.parquet import ParquetSource
+from jaxshard._sources.files.tar import TarSource
+from jaxshard._sources.files.tfds import TfdsSource
 from jaxshard._sources.source import Source, as_source
 from jaxshard._storage.listing import Listing, Paths, listing
 from jaxshard._storage.stores import Network, Stores
 
 FORMATS: dict[str, Any] = {
-    "tar": files.TarSource,
-    "parquet": files.ParquetSource,
-    "array_record": files.ArrayRecordSource,
-    "tfds": files.TfdsSource,
+    "tar": TarSource,
+    "parquet": ParquetSource,
+    "array_record": ArrayRecordSource,
+    "tfds": TfdsSource,
 }
 _SUFFIXES = {"tar": Tar.suffix, "parquet": Parquet.suffix, "array_record": ArrayRecord.suffix}
 _TFRECORD = re.compile(r"\.tfrec(ords?)?\b", re.IGNORECASE)
@@ -52,7 +56,7 @@ def _format(found: Listing, options: dict[str, Any]) -> str:
 
 
 def open_as(kind: str, paths: Any, options: dict[str, Any]) -> Source:
-    source_class = FORMATS.get(kind, files.CustomSource)
+    source_class = FORMATS.get(kind, CustomSource)
     parameters = inspect.signature(source_class).parameters.values()
     known = [*(p.name for p in parameters if p.kind is p.KEYWORD_ONLY), *Network.__annotations__]
     for name in options.keys() - set(known):

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from jaxshard import _arguments
 from jaxshard._errors import Error
-from jaxshard._sources.files import ParquetSource
+from jaxshard._sources.files.parquet import ParquetSource
 from jaxshard._sources.mixture import mix_of
 from jaxshard._sources.source import view_of
 from jaxshard._storage.stores import Network, PathLike, Stores
