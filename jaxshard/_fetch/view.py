@@ -88,6 +88,10 @@ class View:
         check_fields(fields, self.forms)
         return self.with_fields(fields)
 
+    def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
+        """How many values a field has in each of these records, if that is known without reading them."""
+        return None
+
     def locate(self, record: int) -> Location:
         home = self.needs(np.array([record]), np.zeros(1, np.int64))[0]
         return home.view.locate(int(home.ids[0]))

@@ -31,6 +31,9 @@ class Subset(Derived):
     def with_fields(self, fields: Sequence[str]) -> View:
         return Subset(self.source.with_fields(fields), self.identity, self.block_sizes, self.pick)
 
+    def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
+        return self.source.lengths(field, self.pick(ids))
+
     def type_name(self, field: str) -> str:
         return self.source.type_name(field)
 

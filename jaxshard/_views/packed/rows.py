@@ -10,14 +10,13 @@ from jaxshard._columns import Columns, Form
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError
 from jaxshard._fetch.view import Costs, Derived, Location, Stored
-from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
-from jaxshard._indexes.task import IndexTask
 from jaxshard._lru import LruCache
 from jaxshard._plan.footprint import Footprint
 from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._threads import parallel
+from jaxshard._views import passes
 from jaxshard._views.packed import tokenizer
 from jaxshard._views.packed.documents import Documents
 from jaxshard._views.packed.layout import MODES, Layout, marks
@@ -105,25 +104,13 @@ class PackedRows(Stored):
     def _count(self, settings: str, version: object, store: IndexStore | None) -> list[KeptIndex]:
         """The counts, in indexes of a few blocks each, so that the pass is parallel and survives a kill."""
         documents = self._packer.documents
-        files = documents.source.origin.files
-        # Files with other content can have the same footers or headers, so their versions count where they can.
-        versions = [] if store and store.portable else [file.place + file.stamp for file in files]
-        versions += filter(None, [documents.source.origin.settings])
+        versions = passes.versions(documents.source, store)
         versions += [] if version is None else [f"version {version}"]
         name = digest(settings, documents.field, *documents.aligned, tokenizer.name_mark(documents), *versions)
         mark = tokenizer.finer_mark(documents) if store else ""
-        blocks = range(len(documents.source.block_sizes))
-        step = min(max(len(blocks) // 64, 1), 256)
-        tasks = [
-            IndexTask(
-                f"packed-{name}-{start}",
-                functools.partial(self._packer.count, blocks[start : start + step], mark),
-                functools.partial(_fits, mark),
-            )
-            for start in blocks[::step]
-        ]
-        remote = any(file.store.remote for file in files)
-        return runner.run(tasks, store, f"Counting the tokens in {len(blocks):,} blocks", remote=remote)
+        count = functools.partial(self._packer.count, mark=mark)
+        fits = functools.partial(_fits, mark)
+        return passes.run(documents.source, f"packed-{name}", count, store, "Counting the tokens in", fits)
 
     def _aligned_type(self, name: str) -> np.dtype:
         dtypes = sorted({dtype for index in self._indexes for dtype in index.summary["dtypes"][name]}) or ["<i4"]
