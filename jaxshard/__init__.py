@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxshard._sampler import IndexSampler
     from jaxshard._sources.arrays import ArraySource
     from jaxshard._sources.files.array_record import ArrayRecordSource
+    from jaxshard._sources.files.folder import FolderSource
     from jaxshard._sources.files.parquet import ParquetSource
     from jaxshard._sources.files.tar import TarSource
     from jaxshard._sources.files.tfds import TfdsSource
@@ -30,6 +31,7 @@ __all__ = [
     "ArraySource",
     "Decode",
     "Error",
+    "FolderSource",
     "Format",
     "IndexSampler",
     "Loader",
@@ -52,6 +54,7 @@ _HOMES = {
     "ArraySource": "_sources.arrays",
     "Decode": "_transforms.decode",
     "Error": "_errors",
+    "FolderSource": "_sources.files.folder",
     "Format": "_formats.format",
     "IndexSampler": "_sampler",
     "Loader": "_loader.loader",

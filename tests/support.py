@@ -31,14 +31,27 @@ schedules = st.one_of(
 )
 
 
-def write_tar(path, members, format=tarfile.USTAR_FORMAT):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, "w", format=format) as tar:
+def tar_bytes(members, format=tarfile.USTAR_FORMAT):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w", format=format) as tar:
         for name, data in members:
             info = tarfile.TarInfo(name)
             info.size = len(data)
             tar.addfile(info, io.BytesIO(data))
+    return stream.getvalue()
+
+
+def write_tar(path, members, format=tarfile.USTAR_FORMAT):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(tar_bytes(members, format))
     return path
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
 
 
 def spans(counts):

@@ -20,7 +20,17 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxshard as js
-from support import ROOT, bpe, encoded, write_array_records, write_parquet, write_tar, write_tfds
+from support import (
+    ROOT,
+    bpe,
+    encoded,
+    tar_bytes,
+    write_array_records,
+    write_files,
+    write_parquet,
+    write_tar,
+    write_tfds,
+)
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -56,6 +66,10 @@ def samples(tmp_path_factory):
     for name, columns in [("web", documents), ("code", documents), ("clicks", clicks)]:
         (folder / "data" / name).mkdir()
         pq.write_table(pa.table(columns), folder / f"data/{name}/0.parquet", row_group_size=50)
+    for path in ["train/cat/0.jpg", "train/cat/1.jpg", "train/dog/0.jpg", "val/cat/0.jpg", "val/dog/0.jpg"]:
+        write_files(folder / "data/pets", {path: picture})
+    classes = [(f"{name}.tar", tar_bytes([(f"{name}_{n}.JPEG", picture) for n in range(4)])) for name in ("n01", "n02")]
+    write_tar(folder / "data/imagenet/ILSVRC2012_img_train.tar", classes)
     write_array_records(folder / "data/records", [5])
     write_tfds(folder / "data/tfds").parent.rename(folder / "data/tfds/cifar10")
     return folder

@@ -23,10 +23,15 @@ def _mentioned(name: str) -> str:
     return _BOTH.join(sorted({_KEYWORDS[word] for word in words if word in _KEYWORDS}))
 
 
-def _stated(folder: str) -> str:
+def stated(folder: str) -> str:
     """The split of a folder whose whole name, or whose value as a partition, is one."""
     key, _, value = folder.rpartition("=")
     return value if key == "split" else _KEYWORDS.get(value.lower(), "")
+
+
+def check(split: object) -> None:
+    if not isinstance(split, str) or not split:
+        raise Error(f"split must be a name such as 'train', not {split!r}.")
 
 
 class Splits:
@@ -52,8 +57,8 @@ class Splits:
         names = folder.split("/")
         depth = given.count("/") + 1
         # A word in a folder that all the files share, as in `eval_data/train`, tells nothing.
-        below = [*map(_stated, names[depth:]), *map(_mentioned, names[max(depth, self._shared) :])]
-        return below, _stated(names[depth - 1])
+        below = [*map(stated, names[depth:]), *map(_mentioned, names[max(depth, self._shared) :])]
+        return below, stated(names[depth - 1])
 
     def _signs(self, file: File) -> list[str]:
         """The splits that a file's path speaks of, the surest first."""
@@ -66,8 +71,7 @@ class Splits:
 
     def pick(self, split: str) -> tuple[list[File], list[File]]:
         """A split's files, and the files whose paths speak both of it and of another. With no splits, all are train."""
-        if not isinstance(split, str) or not split:
-            raise Error(f"split must be a name such as 'train', not {split!r}.")
+        check(split)
         groups = {name: files for name, files in self.groups.items() if name} or {"train": self.groups[""]}
         usual = _KEYWORDS.get(split.lower())
         for name, files in groups.items():

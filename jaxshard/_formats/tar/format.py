@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxshard._columns import HOST, Columns, objects
-from jaxshard._errors import Error, StorageError
+from jaxshard._errors import Error, StorageError, advise
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.format import Contents, FullFormat
 from jaxshard._formats.tar import index as indexing
@@ -32,20 +32,27 @@ class Tar(FullFormat):
     suffix = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 
     def __init__(
-        self, fields: Sequence[str] | None, keys: bool, missing: str, allow_truncated: bool, max_unpacked: int | None
+        self,
+        fields: Sequence[str] | None,
+        keys: bool,
+        missing: str,
+        allow_truncated: bool,
+        max_unpacked: int | None,
+        nested: bool,
     ) -> None:
         self._fields = fields
         self._keys = keys or KEY in (fields or ())
         self._missing = missing
         self._allow_truncated = allow_truncated
         self._max_unpacked = max_unpacked
+        self._nested = nested
 
     def index(self, file: File) -> Index:
-        return indexing.build(file, self._max_unpacked, self._allow_truncated)
+        return indexing.build(file, self._max_unpacked, self._allow_truncated, self._nested)
 
     def _index_all(self, files: Sequence[File], store: IndexStore) -> list[KeptIndex]:
         def task(file: File) -> IndexTask:
-            name = indexing.index_name(file, store.portable)
+            name = ("nested-" if self._nested else "") + indexing.index_name(file, store.portable)
             return IndexTask(name, functools.partial(self.index, file), functools.partial(indexing.fits, file))
 
         remote = any(file.store.remote for file in files)
@@ -76,6 +83,11 @@ class Tar(FullFormat):
         self._files = files
         self._plain = self._unpack_all(files, indexes)
         self._catalog = catalog = Catalog(files, indexes, self._fields, skip=self._missing == "skip")
+        if self._fields is None and not self._nested and "tar" in catalog.choices:
+            advise(
+                f"{files[0].name} holds tars, and each is read as one record. Pass nested=True to read their "
+                "members, or fields=['tar'] if that is meant."
+            )
         lacking = int(catalog.lacking.sum())
         if lacking and self._missing == "error":
             raise catalog.lacking_error()

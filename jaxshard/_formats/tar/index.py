@@ -13,6 +13,7 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error
 from jaxshard._formats.format import BLOCK_BYTES
 from jaxshard._formats.tar import scan
+from jaxshard._formats.tar.nested import NestedScan
 from jaxshard._formats.tar.scan import UNIT, Scan
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import KeptIndex
@@ -58,13 +59,14 @@ def _split(name: bytes) -> tuple[bytes, bytes] | str:
 class _Members:
     """The members of a shard that belong to records, as columns."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, nested: bool) -> None:
         self._file = file
         self.keys: dict[bytes, int] = {}
         self.fields: dict[str, int] = {}
         self.skipped: collections.Counter[str] = collections.Counter()
         self.content: list[bytes] = []  # The start of the first few members.
-        self.scan = Scan(file.name, file.size, file.read, PIECE if file.store.remote else None)
+        window = PIECE if file.store.remote else None
+        self.scan = NestedScan(file, self.skipped) if nested else Scan(file.name, file.size, file.read, window)
         rows = array.array("q")
         keys = self.keys
         sampling = True
@@ -161,14 +163,14 @@ class _Members:
         return whole
 
 
-def build(file: File, max_unpacked: int | None, allow_truncated: bool) -> Index:
+def build(file: File, max_unpacked: int | None, allow_truncated: bool, nested: bool = False) -> Index:
     head = file.read(0, UNIT)
     compressed = is_compressed(head) and not scan.is_tar(head)
     plain = unpacked(file, max_unpacked, allow_truncated=allow_truncated) if compressed else file
     if plain.size > MAX_SHARD:
         raise Error(f"{file.name} is past the limit of 2 TiB for one shard.")
     try:
-        found = _Members(plain)
+        found = _Members(plain, nested)
     except Error as error:
         raise type(error)(str(error).replace(plain.name, file.name)) from None
     whole = found.whole_records()

@@ -24,6 +24,7 @@ class TarSource(Source):
       missing: What becomes of a record that lacks a field: an `"error"`, `"skip"` it, or give the field as `"none"`.
       allow_truncated: Accepts the whole records of a shard that is cut short.
       max_unpacked: The most that a compressed shard may unpack to; by default 200 times its size, or 1 GiB if more.
+      nested: Reads the members of the tars inside each tar, as ImageNet ships. A key starts with its tar's name.
       storage_options, network: For object storage, as in `js.open`.
 
     Attributes:
@@ -45,12 +46,13 @@ class TarSource(Source):
         missing: Literal["error", "skip", "none"] = "error",
         allow_truncated: bool = False,
         max_unpacked: int | str | None = None,
+        nested: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         **network: Unpack[Network],
     ) -> None:
         _arguments.choice("missing", missing, ("error", "skip", "none"))
         limit = None if max_unpacked is None else _arguments.size("max_unpacked", max_unpacked)
-        format = Tar(_arguments.fields(fields), keys, missing, allow_truncated, limit)
+        format = Tar(_arguments.fields(fields), keys, missing, allow_truncated, limit, nested)
         stores = Stores(storage_options, network)
         files = open_listing(format, listing(paths, stores), split, IndexStore(index_dir, stores))
         super().__init__(files)

@@ -1,0 +1,137 @@
+"""Reading a folder's files. Each is a request of its own wherever it lies, so they are always read singly."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxshard._columns import HOST, Columns, Form, objects
+from jaxshard._errors import advise
+from jaxshard._fetch.view import Costs
+from jaxshard._formats.folder import index as indexing
+from jaxshard._formats.format import Contents, FullFormat
+from jaxshard._formats.tar.catalog import KEY
+from jaxshard._indexes import runner
+from jaxshard._indexes.file import Index
+from jaxshard._indexes.store import IndexStore
+from jaxshard._lru import LruCache
+from jaxshard._storage.file import File, Meter, Unreadable
+from jaxshard._storage.listing import REMOTE_THREADS
+from jaxshard._threads import parallel
+
+LABEL = "label"
+_ENTRIES_HELD = 500_000  # About 128 MiB.
+
+
+class Folder(FullFormat):
+    label = "FolderSource"
+    plural = "records"
+
+    def __init__(self, field: str, suffixes: Sequence[str] | None, keys: bool) -> None:
+        self._field = field
+        self._suffixes = suffixes
+        self._keys = keys
+        self._pages: LruCache[int, list[Any]] = LruCache(_ENTRIES_HELD, len)
+
+    def index(self, file: File) -> Index:
+        return indexing.build(file, self._suffixes)
+
+    def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
+        assert store
+        [folder] = files
+        remote = folder.store.remote
+        task = indexing.task(folder, self._suffixes, store.portable)
+        # Only listing it again tells whether a folder in an object store has changed.
+        [self._index] = runner.run([task], None if remote else store, f"Listing {folder.name}", remote=remote)
+        summary = self._index.summary
+        for warning in summary["warnings"]:
+            advise(warning)
+        self._blocks = blocks = np.frombuffer(self._index.table, indexing.BLOCK)
+        self._folder = dataclasses.replace(folder, size=int(blocks["bytes"].sum()), version=summary["version"])
+        self._first_records = np.cumsum(blocks["records"], dtype=np.int64) - blocks["records"]
+        self._page_offsets = np.cumsum(blocks["page_size"], dtype=np.int64) - blocks["page_size"]
+        self.classes = list(summary["classes"])
+        self._class_stops = np.cumsum(list(summary["classes"].values()))
+
+        forms = {self._field: HOST}
+        if self.classes:
+            forms[LABEL] = Form(np.dtype(np.int64))
+        if self._keys:
+            forms[KEY] = HOST
+        return Contents(
+            [self._folder],
+            [None],
+            [blocks["records"].astype(np.int64)],
+            blocks["bytes"].astype(np.int64),
+            summary["digest"],
+            forms,
+            cached=False,
+            remote=remote,
+            skipped=collections.Counter(summary["skipped"]),
+            notes=list(summary["warnings"]),
+        )
+
+    def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
+        records = contents.block_sizes[0]
+        if self._field not in fields:
+            return Costs(8 * records, 0 * records, 0 * records)
+        return Costs(contents.block_bytes, contents.block_bytes, records)
+
+    def _page(self, block: int) -> list[Any]:
+        """The name, size and version of each file."""
+        _, size, checksum, _ = self._blocks[block].tolist()
+        data = self._index.page(int(self._page_offsets[block]), size, checksum)
+        if data is None:
+            raise self._folder.changed()
+        return list(json.loads(data))
+
+    def _file_bytes(self, entry: list[Any]) -> bytes:
+        name, size, version = entry
+        file = File(self._folder.store, f"{self._folder.path}/{name}", size, version)
+        try:
+            return file.store.read(file, [0], [size], True)[0]
+        except Unreadable:
+            self._index.discard()  # It may have been written over before this listing was last trusted.
+            raise
+
+    def _all_bytes(self, entries: list[Any]) -> list[bytes]:
+        if not self._folder.store.remote:
+            return list(map(self._file_bytes, entries))
+        meter = Meter()
+
+        def fetch(entry: list[Any]) -> bytes:
+            with meter:
+                return self._file_bytes(entry)
+
+        data = parallel(fetch, entries, REMOTE_THREADS)
+        Meter.count(meter.bytes, meter.requests)
+        return data
+
+    def _columns(self, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]) -> Columns:
+        entries = []
+        if self._field in fields or KEY in fields:
+            places = zip(blocks.tolist(), ranks.tolist(), strict=True)
+            entries = [self._pages.get(block, self._page)[rank] for block, rank in places]
+        columns = {}
+        if self._field in fields:
+            columns[self._field] = objects(self._all_bytes(entries), len(entries))
+        if LABEL in fields:
+            columns[LABEL] = np.searchsorted(self._class_stops, self._first_records[blocks] + ranks, "right")
+        if KEY in fields:
+            columns[KEY] = objects((name for name, _, _ in entries), len(entries))
+        return columns
+
+    def read(self, file: File, index: None, block: int, fields: Sequence[str]) -> Columns:
+        count = int(self._blocks["records"][block])
+        return self._columns(np.full(count, block), np.arange(count), fields)
+
+    def read_scattered(
+        self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
+    ) -> Columns:
+        return self._columns(blocks, ranks, fields)
+
+    def locate(self, index: None, block: int, rank: int) -> tuple[int, str]:
+        return int(self._first_records[block] + rank), self._pages.get(block, self._page)[rank][0]
