@@ -2,8 +2,10 @@
 
 They are plain child processes, each on a socket. Grain's `mp_prefetch` hangs when a worker exits with status 0, waits
 25 seconds for a busy one, and leaves shared memory behind a killed one; here a closed socket tells of any death.
+Large arrays come back through `shared_memory.py`, in the slot that the parent has named for that step.
 """
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -15,6 +17,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
@@ -23,12 +26,14 @@ import cloudpickle
 import numpy as np
 
 from jaxshard._errors import Error
+from jaxshard._loader import shared_memory
 from jaxshard._loader.batching import Step
 from jaxshard._loader.probe import probe
 from jaxshard._loader.reader import Assignment, Reader, Usage
 from jaxshard._threads import Stopped
 
 _START = "import sys; sys.path[:] = sys.argv[3:]; from jaxshard._loader.workers import serve; serve(*sys.argv[1:3])"
+_SLOTS_AHEAD = 2  # Steps that workers may write before the parent takes them.
 
 # The options that can change what a transform computes, or whether it raises.
 _JAX_OPTIONS = (
@@ -77,8 +82,10 @@ class Workers:
     """Has the interface of `Reader`."""
 
     def __init__(self, assignment: Assignment, processes: int) -> None:
+        shares = divide(assignment, processes)
+        first_rows = itertools.accumulate((len(share.rows) for share in shares), initial=0)
         try:
-            self._payloads = [cloudpickle.dumps(share) for share in divide(assignment, processes)]
+            self._payloads = [cloudpickle.dumps((share, next(first_rows), len(assignment.rows))) for share in shares]
         except Exception as error:
             raise Error(
                 f"processes={processes} needs the source and the transforms to be picklable: {error}. "
@@ -89,6 +96,8 @@ class Workers:
         self._usages = [Usage()] * len(self._payloads)
         self._children: list[tuple[subprocess.Popen[bytes], Connection]] = []
         self._receiving = threading.Lock()
+        self._slots = shared_memory.Slots()
+        self._coming_slots: collections.deque[int] = collections.deque()
         with ThreadPoolExecutor(1) as other_thread:  # Like the loader's threads, it is in no `with jax...` block.
             environment = other_thread.submit(_environment).result()
         for _ in self._payloads:
@@ -98,7 +107,7 @@ class Workers:
             with theirs:
                 child = subprocess.Popen(
                     [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[theirs.fileno(), *self._slots.descriptors],
                     stdin=subprocess.DEVNULL,
                     env=environment,
                     process_group=0,  # Ctrl-C is the parent's too.
@@ -150,13 +159,32 @@ class Workers:
         self.forms = self.forms or self._receive(0)
         for worker in range(len(self._children)):
             self._send(worker, cloudpickle.dumps(self.forms))
+        for _ in range(_SLOTS_AHEAD):
+            self._name_a_slot()
+
+    def _name_a_slot(self) -> None:
+        self._coming_slots.append(slot := self._slots.take())
+        for worker in range(len(self._children)):
+            self._send(worker, b"%d" % slot)
+
+    def _joined(self, batches: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
+        """The workers' rows of the next step as one batch."""
+        places = _in_slot(batches[0])
+        assert all(_in_slot(batch) == places for batch in batches), "The forms give every worker the same shapes."
+        columns = self._slots.columns(self._coming_slots.popleft(), list(places.values()))
+        large = dict(zip(places, columns, strict=True))
+        return {
+            field: large[field] if field in large else np.concatenate([batch[field] for batch in batches])
+            for field in batches[0]
+        }
 
     def next(self) -> Step:
         with self._receiving:
             if self._payloads:
                 self._begin()
             steps, self._usages = zip(*map(self._receive, range(len(self._children))), strict=True)  # type: ignore[assignment]
-        batch = {field: np.concatenate([step.batch[field] for step in steps]) for field in steps[0].batch}
+            batch = self._joined([step.batch for step in steps])
+            self._name_a_slot()
         masked = [message for step in steps for message in step.masked]
         return Step(batch, masked, max(step.read_at for step in steps), time.monotonic())
 
@@ -170,8 +198,13 @@ class Workers:
         held = self._receiving.acquire(timeout=1)
         for _, connection in self._children:
             connection.close()
+        self._slots.close()
         if held:
             self._receiving.release()
+
+
+def _in_slot(batch: dict[Any, Any]) -> dict[Any, shared_memory.InSlot]:
+    return {field: place for field, place in batch.items() if isinstance(place, shared_memory.InSlot)}
 
 
 def _watch(parent: int) -> None:
@@ -185,7 +218,7 @@ def _pickled(assignment: Assignment, number: int, step: Step, usage: Usage) -> b
         return bytes(cloudpickle.dumps(((step, usage), None)))
     except Exception:
         for field, column in step.batch.items():
-            for row, value in enumerate(column):
+            for row, value in enumerate(() if isinstance(column, shared_memory.InSlot) else column):
                 try:
                     cloudpickle.dumps(value)
                 except Exception as error:
@@ -204,12 +237,13 @@ def serve(descriptor: str, parent: str) -> None:
     connection = Connection(int(descriptor))
     try:
         probing = connection.recv_bytes()
-        assignment = connection.recv()
+        assignment, first_row, all_rows = connection.recv()
         if probing:
             connection.send_bytes(cloudpickle.dumps((probe(assignment.collator), None)))
         reader = Reader(dataclasses.replace(assignment, forms=connection.recv()))
         for number in itertools.islice(itertools.count(), assignment.steps):
             step = reader.next()
+            step.batch = shared_memory.write(int(connection.recv_bytes()), step.batch, first_row, all_rows)
             connection.send_bytes(_pickled(assignment, number, step, reader.usage()))
     except BaseException as error:
         message = str(error) if isinstance(error, Error) else f"A worker process failed: {error!r}"

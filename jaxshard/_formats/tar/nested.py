@@ -1,4 +1,4 @@
-"""A tar of tars, as ImageNet ships. An inner tar's members start on the outer one's units, so they are read in place."""
+"""A tar of tars, as ImageNet ships. Inner members start on the outer tar's units, so they are read in place."""
 
 import collections
 import posixpath
