@@ -13,10 +13,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
-from sklearn.datasets import load_sample_images
 
 import jaxshard as js
+from make_data import jpegs
 from measuring import drain, medians, print_table, seconds
 
 CLASSES = 20
@@ -24,17 +23,14 @@ IMAGES = 200  # In a class.
 
 
 def make_images(folder: Path) -> None:
-    """Crops of scikit-learn's two photographs, at ImageNet's usual size."""
-    rng = np.random.default_rng(0)
-    photos = [Image.fromarray(pixels) for pixels in load_sample_images().images]
+    pictures = jpegs(np.random.default_rng(0), IMAGES)
     (folder / "tars").mkdir(parents=True)
     for label in range(CLASSES):
         (folder / f"classes/{label:02d}").mkdir(parents=True)
         with tarfile.open(folder / f"tars/{label:02d}.tar", "w") as tar:
-            for number in range(IMAGES):
-                left, top = rng.integers([140, 52]).tolist()
+            for number, picture in enumerate(pictures):
                 name = f"{label:02d}/{number:03d}.jpg"
-                photos[number % 2].crop((left, top, left + 500, top + 375)).save(folder / "classes" / name, quality=92)
+                (folder / "classes" / name).write_bytes(picture)
                 tar.add(folder / "classes" / name, name)
                 member = tarfile.TarInfo(name.replace(".jpg", ".cls"))
                 member.size = 2

@@ -1,0 +1,27 @@
+"""jaxshard. The variant is a count of lanes, or "antialias"; without one, it is `shuffle=True` and nothing else."""
+
+import itertools
+
+from jaxshard import Decode, Loader, image, open, shuffle
+from peers.common import Job
+from workloads import SIDE
+
+
+def prepare(job: Job) -> None:
+    open(job.files, index_dir=job.prepared)
+
+
+def batches(job: Job):
+    transforms = []
+    if job.workload.has_images:
+        crop = image.RandomResizedCrop("jpg", SIDE, antialias=job.variant == "antialias")
+        transforms += [crop, image.RandomFlip("jpg")]
+    if job.workload.payload:
+        transforms += [Decode(["cls"])]
+    schedule = shuffle.Stratified(int(job.variant)) if job.variant.isdigit() else True
+    for epoch in itertools.count():
+        source = open(job.files, index_dir=job.prepared)  # Anew, so that no block is carried over.
+        size = job.workload.batch
+        yield from Loader(
+            source, batch_size=size, shuffle=schedule, seed=epoch, remainder="drop", transforms=transforms
+        )
