@@ -59,10 +59,12 @@ class Inline(concurrent.futures.Executor):
             raise Stop
         self.tasks += 1
         for _ in range(self.times):
-            assert pickle.loads(pickle.dumps(function))(*arguments) is None  # Results go to the folder.
+            call, *copies = pickle.loads(pickle.dumps([function, *arguments]))
+            results = call(*copies)
+            assert results == [None]  # What a task makes goes to the folder.
         self.after()
         future = concurrent.futures.Future()
-        future.set_result(None)
+        future.set_result(results)
         return future
 
 

@@ -141,6 +141,7 @@ class Custom(FullFormat):
                 f"custom-{digest(signature, file.place)}",
                 functools.partial(self.index, file),
                 functools.partial(_fits, file),
+                file.name,
             )
             for file in files
         ]

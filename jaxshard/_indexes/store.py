@@ -5,6 +5,7 @@ import dataclasses
 import os
 import zlib
 from pathlib import Path
+from typing import Any
 
 from jaxshard._errors import StorageError, log
 from jaxshard._indexes.file import VERSION, Index, SavedBody, decode, encode
@@ -25,7 +26,11 @@ class IndexStore:
         self.name = redact(self._folder)
         self._store = stores.store(self._folder)
         self.remote = self._store.remote
+        self.executor = stores.executor  # It builds what is missing here.
         self._complained = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "executor": None}
 
     def _path(self, task: IndexTask) -> str:
         return f"{self._folder}/{task.name}.v{VERSION}.jsidx"

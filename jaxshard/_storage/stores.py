@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
-from jaxshard import _arguments
+from jaxshard import _arguments, _executors
 from jaxshard._errors import Error, unknown
 from jaxshard._storage.disk_cache import DiskCache
 from jaxshard._storage.file import Store, redact
@@ -27,13 +27,19 @@ _CLIENTS: dict[str, type[Remote]] = {"http": Http, "https": Http, "s3": S3, "s3a
 _stores_lock = threading.Lock()
 
 
-class Network(TypedDict, total=False):
+class RemoteOptions(TypedDict, total=False):
     """The options for files in an object store; docs/object-storage.md describes them."""
 
     cache_dir: PathLike | None
     cache_bytes: int | str
     timeout: float
     retries: int
+
+
+class Network(RemoteOptions, total=False):
+    """Those, and the executor or Dask client that builds a source's indexes. Every file source takes them."""
+
+    executor: Any
 
 
 def is_url(path: str) -> bool:
@@ -62,6 +68,8 @@ class Stores:
         timeout = network.get("timeout", 30)
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise Error(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        self.executor = network.get("executor")
+        _executors.check(self.executor)
         self._options = dict(storage_options or {})
         retries = _arguments.whole("retries", network.get("retries", 8), 0, 1000)
         self._retry = RetryPolicy(timeout, retries)
@@ -73,6 +81,9 @@ class Stores:
                 raise Error(f"cache_dir must be a local folder, not {redact(folder)}.")
             self._cache = DiskCache(Path(folder), self._limit)
         self._stores: dict[tuple[str, str], Remote] = {}  # By protocol and, where a client serves only one, host.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "executor": None}
 
     def copies(self) -> DiskCache:
         """The cache for a format that must be copied to be read."""

@@ -117,7 +117,7 @@ class Write:
         files = self._folder.files()
         missing = [run for run in plan.runs if spill_name(run) not in files]
         task = functools.partial(spill_run, self._view, plan, self._folder)
-        running.run(task, missing, f"Reading {plan.records:,} records", workers)
+        running.run(task, missing, f"Reading {plan.records:,} records", workers, spill_name)
         files = self._folder.files()
         return [self._written(files, spill_name(run)) for run in plan.runs]
 
@@ -135,8 +135,9 @@ class Write:
     def _write_parts(self, plan: Plan, schema: pa.Schema | None, workers: Executor | int) -> None:
         writer = self._part_writer(plan, schema, workers)
         files = self._folder.files()
-        missing = [part for part in plan.parts[1:] if part_name(plan, part) not in files]
-        running.run(writer.write, missing, f"Writing {len(plan.parts):,} files to {self._folder.name}", workers)
+        name = functools.partial(part_name, plan)
+        missing = [part for part in plan.parts[1:] if name(part) not in files]
+        running.run(writer.write, missing, f"Writing {len(plan.parts):,} files to {self._folder.name}", workers, name)
         self._check_parts(plan, self._folder.files(), plan.parts[1:])
         self._folder.put(receipt_name(plan.job), [])
-        running.run(writer.write, [0], f"Finishing {self._folder.name}", workers)
+        running.run(writer.write, [0], f"Finishing {self._folder.name}", workers, name)

@@ -1,15 +1,14 @@
 """`js.write`."""
 
 from collections.abc import Mapping
-from concurrent.futures import Executor
 from typing import Any, Unpack
 
-from jaxshard import _arguments
+from jaxshard import _arguments, _executors
 from jaxshard._errors import Error
 from jaxshard._sources.files.parquet import ParquetSource
 from jaxshard._sources.mixture import mix_of
 from jaxshard._sources.source import view_of
-from jaxshard._storage.stores import Network, PathLike, Stores
+from jaxshard._storage.stores import PathLike, RemoteOptions, Stores
 from jaxshard._threads import default_memory
 from jaxshard._write.folder import Folder
 from jaxshard._write.passes import Write
@@ -21,10 +20,10 @@ def write(
     *,
     shuffle: bool = False,
     seed: int = 0,
-    executor: Executor | None = None,
+    executor: Any = None,
     memory: int | str | None = None,
     storage_options: Mapping[str, Any] | None = None,
-    **network: Unpack[Network],
+    **network: Unpack[RemoteOptions],
 ) -> ParquetSource:
     """Writes a source as Parquet with small row groups and a page index, and opens the result.
 
@@ -36,7 +35,8 @@ def write(
       folder: A new or empty folder, or the URL of one.
       shuffle: Writes the records in a random order. That takes two passes, and room for one more copy meanwhile.
       seed: With the count of records, it alone decides that order.
-      executor: A `concurrent.futures.Executor` whose workers can reach the source and the folder; by default threads.
+      executor: A `concurrent.futures.Executor` or a Dask client whose workers can reach the source and the folder;
+        by default, threads.
       memory: Bounds the records that those default threads hold; by default a quarter of the RAM.
       storage_options, network: For a folder in object storage, as in `js.open`.
 
@@ -55,11 +55,10 @@ def write(
         raise Error(f"The source is empty, so there is nothing to write: {source!r}. Check its paths and filters.")
     if not isinstance(shuffle, bool):
         raise Error(f"shuffle must be True or False, not {shuffle!r}. Schedules are for js.Loader.")
-    if not isinstance(executor, Executor | None):
-        raise Error(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}.")
+    _executors.check(executor)
     seed = _arguments.seed(seed)
     memory = default_memory() if memory is None else _arguments.size("memory", memory)
-    target = Folder(folder, Stores(storage_options, network))
+    target = Folder(folder, Stores(storage_options, {**network}))
 
     Write(view, target, seed if shuffle else None, executor, memory).run()
     written = ParquetSource(target.path, storage_options=storage_options, **network)

@@ -26,7 +26,7 @@ def task(folder: File, suffixes: Sequence[str] | None, portable: bool) -> IndexT
     """Hosts that share an `index_dir` may each have a copy of the folder in the same place, with times of its own."""
     copy = os.stat(folder.path).st_mtime_ns if portable and not folder.store.remote else ""
     name = f"folder-{digest(folder.place, suffixes, copy)}"
-    return IndexTask(name, functools.partial(build, folder, suffixes), functools.partial(_fits, folder))
+    return IndexTask(name, functools.partial(build, folder, suffixes), functools.partial(_fits, folder), folder.name)
 
 
 def _fits(folder: File, index: Index) -> bool:

@@ -53,7 +53,9 @@ class Tar(FullFormat):
     def _index_all(self, files: Sequence[File], store: IndexStore) -> list[KeptIndex]:
         def task(file: File) -> IndexTask:
             name = ("nested-" if self._nested else "") + indexing.index_name(file, store.portable)
-            return IndexTask(name, functools.partial(self.index, file), functools.partial(indexing.fits, file))
+            return IndexTask(
+                name, functools.partial(self.index, file), functools.partial(indexing.fits, file), file.name
+            )
 
         remote = any(file.store.remote for file in files)
         tasks = parallel(task, files, REMOTE_THREADS if remote and store.portable else 1)
