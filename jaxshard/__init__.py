@@ -10,17 +10,24 @@ if TYPE_CHECKING:
     from jaxshard import analysis, checkpoint, image, shuffle
     from jaxshard._errors import Error
     from jaxshard._formats.format import Format
+    from jaxshard._loader.buckets import Buckets
     from jaxshard._loader.loader import Loader
     from jaxshard._sampler import IndexSampler
     from jaxshard._sources.arrays import ArraySource
     from jaxshard._sources.files.array_record import ArrayRecordSource
+    from jaxshard._sources.files.arrow import ArrowSource
+    from jaxshard._sources.files.folder import FolderSource
+    from jaxshard._sources.files.jsonl import JsonlSource
     from jaxshard._sources.files.parquet import ParquetSource
     from jaxshard._sources.files.tar import TarSource
     from jaxshard._sources.files.tfds import TfdsSource
+    from jaxshard._sources.files.tfrecord import TfRecordSource
+    from jaxshard._sources.files.tokens import TokenSource
     from jaxshard._sources.mixture import Mixture
     from jaxshard._sources.opening import open
     from jaxshard._sources.packed import Packed
     from jaxshard._transforms.decode import Decode
+    from jaxshard._transforms.pad import Pad
     from jaxshard._write.write import write
 
 __version__ = "0.1.0"
@@ -28,16 +35,23 @@ __version__ = "0.1.0"
 __all__ = [
     "ArrayRecordSource",
     "ArraySource",
+    "ArrowSource",
+    "Buckets",
     "Decode",
     "Error",
+    "FolderSource",
     "Format",
     "IndexSampler",
+    "JsonlSource",
     "Loader",
     "Mixture",
     "Packed",
+    "Pad",
     "ParquetSource",
     "TarSource",
+    "TfRecordSource",
     "TfdsSource",
+    "TokenSource",
     "analysis",
     "checkpoint",
     "image",
@@ -50,16 +64,23 @@ __all__ = [
 _HOMES = {
     "ArrayRecordSource": "_sources.files.array_record",
     "ArraySource": "_sources.arrays",
+    "ArrowSource": "_sources.files.arrow",
+    "Buckets": "_loader.buckets",
     "Decode": "_transforms.decode",
     "Error": "_errors",
+    "FolderSource": "_sources.files.folder",
     "Format": "_formats.format",
     "IndexSampler": "_sampler",
+    "JsonlSource": "_sources.files.jsonl",
     "Loader": "_loader.loader",
     "Mixture": "_sources.mixture",
     "Packed": "_sources.packed",
+    "Pad": "_transforms.pad",
     "ParquetSource": "_sources.files.parquet",
     "TarSource": "_sources.files.tar",
+    "TfRecordSource": "_sources.files.tfrecord",
     "TfdsSource": "_sources.files.tfds",
+    "TokenSource": "_sources.files.tokens",
     "open": "_sources.opening",
     "write": "_write.write",
 }

@@ -129,6 +129,39 @@ class Source:
         parts = subset.split(view_of(self), shares, _arguments.seed(seed))
         return {name: Source(part, self._block_cache) for name, part in parts.items()}
 
+    def windows(self, offsets: Mapping[str, Sequence[int]], *, within: str | None = None) -> "Source":
+        """The source in which these fields hold the values of neighbouring records, each with a `FIELD_mask`.
+
+        Args:
+          offsets: By field, the neighbours' distances from the record. They become the field's first axis.
+          within: A field whose runs of equal values are episodes. An offset that would leave its episode, or the
+            source, repeats the edge, and the mask is false there.
+
+        Example:
+          >>> steps = js.ArraySource({"x": [5, 6, 7], "episode": [0, 0, 1]})
+          >>> record = steps.windows({"x": [0, 1]}, within="episode")[1]
+          >>> record["x"].tolist(), record["x_mask"].tolist()
+          ([6, 6], [True, False])
+        """
+        from jaxshard._views.windows import windows
+
+        return Source(windows(view_of(self), offsets, within), self._block_cache)
+
+    def weighted(self, weights: Sequence[float] | np.ndarray, *, length: int | None = None) -> "Source":
+        """The source whose every epoch is a new draw of these records, in proportion to their weights.
+
+        Args:
+          weights: One for each record. A record of weight 0 is never drawn.
+          length: The records in an epoch; by default as many as this source has.
+
+        Example:
+          >>> [int(record["x"]) for record in js.ArraySource({"x": [5, 6, 7]}).weighted([2, 0, 1])]
+          [5, 5, 7]
+        """
+        from jaxshard._views.weighted import weighted
+
+        return Source(weighted(view_of(self), weights, length), self._block_cache)
+
 
 def _checked_ids(view: View, ids: Any) -> np.ndarray:
     ids = _arguments.integers("Record ids", ids)
