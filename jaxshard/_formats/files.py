@@ -73,10 +73,10 @@ class Files(Stored):
         self.forms = {field: contents.forms[field] for field in fields}
         self.data_bytes = int(contents.block_bytes[used].sum())
         self.origin = origin
-        self.decode = format.decode
+        self.decode = format.decoder(fields)
 
     def with_fields(self, fields: Sequence[str]) -> "Files":
-        if self.decode or set(fields) == set(self._fields):
+        if self.format.decode or set(fields) == set(self._fields):
             return self
         return Files(self.format, self.contents, self.origin, fields)
 
@@ -106,14 +106,19 @@ class Files(Stored):
         with blame(place, StorageError):
             return with_second_try(lambda: read(file, index, number))
 
-    def read_records(self, ids: np.ndarray) -> Columns:
+    def _places(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each record's file, its block there, and its rank."""
         blocks = self.blocks_of(ids)
-        ranks = ids - self.block_starts[blocks]
-        files = self._file_of[blocks]
-        numbers = self._number_in_file[blocks]
-        return with_second_try(lambda: self.format.read_scattered(self.contents, files, numbers, ranks, self._fields))
+        return self._file_of[blocks], self._number_in_file[blocks], ids - self.block_starts[blocks]
+
+    def read_records(self, ids: np.ndarray) -> Columns:
+        places = self._places(ids)
+        return with_second_try(lambda: self.format.read_scattered(self.contents, *places, self._fields))
+
+    def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
+        return self.format.lengths(field, *self._places(ids))
 
     def locate(self, record: int) -> Location:
         block = self.blocks_of(record)
         file, index, number = self._find(block)
-        return Location(file.name, *self.format.locate(index, number, int(record - self.block_starts[block])))
+        return self.format.location(file, index, number, int(record - self.block_starts[block]))

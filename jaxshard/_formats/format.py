@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard._columns import Columns, Form
-from jaxshard._fetch.view import Costs
+from jaxshard._fetch.view import Costs, Location
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File
 
@@ -110,6 +110,18 @@ class FullFormat(Format):
     @abc.abstractmethod
     def locate(self, index: Any, block: int, rank: int) -> tuple[int, str | None]:
         """A record's place in its file, and its key."""
+
+    def location(self, file: File, index: Any, block: int, rank: int) -> Location:
+        """`locate`, as users get it."""
+        return Location(file.name, *self.locate(index, block, rank))
+
+    def decoder(self, fields: Sequence[str]) -> Callable[[dict[str, Any]], Any] | None:
+        """A format that can decode only some fields gives the function here, and has no `decode`."""
+        return self.decode
+
+    def lengths(self, field: str, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray) -> np.ndarray | None:
+        """As in `View`, for records that are given as to `read_scattered`."""
+        return None
 
     def read_scattered(
         self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]

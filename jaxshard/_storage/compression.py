@@ -73,17 +73,25 @@ def _open(file: File, advance: Callable[[float], None]) -> Any:
     raise OSError(f"no compressed frame starts at byte {offset:,}")
 
 
-def decompress(file: File, allow_truncated: bool, advance: Callable[[float], None]) -> Iterator[bytes]:
-    """The content, a piece at a time. `advance` is told of the compressed bytes as they are read."""
+def decompress(file: File, allow_truncated: bool | None, advance: Callable[[float], None]) -> Iterator[bytes]:
+    """The content, a piece at a time. `advance` is told of the compressed bytes as they are read.
+
+    `allow_truncated` is None for a source that has no such argument.
+    """
+    size = 0
     try:
         stream = _open(file, advance)
         read = getattr(stream, "read1", stream.read)  # read1 gives all that comes before a cut.
         while data := read(1 << 16):
             yield data
+            size += len(data)
             pause()
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        place = f"after {size:,} bytes of content"
         if not isinstance(error, EOFError) and "Truncated" not in str(error):
-            raise Error(f"{file.name} is damaged and cannot be unpacked ({error}). Fetch it again.") from error
+            raise Error(f"{file.name} is damaged and cannot be unpacked ({error}, {place}). Fetch it again.") from error
+        if allow_truncated is None:
+            raise Error(f"{file.name} is cut short, {place}. Fetch it again.") from error
         if not allow_truncated:
             raise Error(
                 f"{file.name} is cut short. Fetch it again, or pass allow_truncated=True to use its whole records."

@@ -14,7 +14,7 @@ from jaxshard._storage.failures import Status, status_of
 from jaxshard._storage.file import File, Unreadable
 from jaxshard._storage.remote import Remote
 
-_UNPACKED_BY_US = re.compile(r"\.(tar|tgz|gz)$", re.IGNORECASE)
+_UNPACKED_BY_US = re.compile(r"\.(tar|tgz|gz|jsonl?|jsonlines|ndjson)$", re.IGNORECASE)
 
 
 class _NoResponse(Exception):

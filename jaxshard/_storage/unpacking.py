@@ -24,7 +24,7 @@ T = TypeVar("T")
 _COPY_NAME = re.compile(r"[0-9a-f]{32}(\.pages|\.part)?")  # Without `.pages`, a copy or a draft with no checksums.
 
 
-def unpacked(file: File, limit: int | None, size: int | None = None, *, allow_truncated: bool = False) -> File:
+def unpacked(file: File, limit: int | None, size: int | None = None, *, allow_truncated: bool | None = False) -> File:
     """The unpacked copy, which has `size` bytes if that is known. A cut file gives what can be unpacked of it.
 
     Only its store can read it. The disk holds checksums among the content, so its path is one that cannot be opened.
@@ -39,12 +39,12 @@ class _Copy(Store):
     remote = False
     gap = 0
 
-    def __init__(self, packed: File, limit: int, allow_truncated: bool) -> None:
+    def __init__(self, packed: File, limit: int, allow_truncated: bool | None) -> None:
         self._packed = packed
         self._limit = limit
         self._allow_truncated = allow_truncated
         self._folder = cache_folder() / "unpacked" / packed.place
-        self._path = str(self._folder / self._name(allow_truncated))
+        self._path = str(self._folder / self._name(bool(allow_truncated)))
 
     def _name(self, allow_truncated: bool) -> str:
         return f"{digest(self._packed.stamp, allow_truncated)}.pages"

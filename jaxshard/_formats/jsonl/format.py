@@ -1,0 +1,139 @@
+"""JSON Lines. A file's `index`, as `read` gets it back, is its number among the files."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from jaxshard._columns import Columns, objects
+from jaxshard._digest import digest
+from jaxshard._errors import StorageError, advise
+from jaxshard._fetch.view import Costs, Location
+from jaxshard._formats.format import Contents, FullFormat
+from jaxshard._formats.jsonl import fields as sampling
+from jaxshard._formats.jsonl import index as indexing
+from jaxshard._formats.jsonl import parsing
+from jaxshard._formats.spans import Spans, index_files, read_ranges
+from jaxshard._indexes.file import Index
+from jaxshard._indexes.store import IndexStore
+from jaxshard._storage.file import File
+from jaxshard._storage.listing import Listing
+from jaxshard._storage.unpacking import unpacked
+from jaxshard._threads import cores, parallel
+
+_PACKED = r"(\.(gz|bz2|xz|zst|zstd|lz4))?$"
+_SIDECAR = r"(.*[_.-])?(infos?|dict|features|state|stats|sizes|index|meta|metadata|manifest|config)\.json$"
+SURE_SUFFIX = re.compile(rf"\.(jsonl|jsonlines|ndjson){_PACKED}", re.IGNORECASE)  # `.json` may be anything.
+_BYTES_OVERHEAD = 41  # What Python takes for a line besides its bytes.
+
+
+@dataclasses.dataclass(frozen=True)
+class LineLocation(Location):
+    line: int = 0  # From 1, and with blank lines, as editors count.
+
+    def __str__(self) -> str:
+        return super().__str__().replace(f"record {self.index}", f"line {self.line}", 1)
+
+
+class Jsonl(FullFormat):
+    label = "JsonlSource"
+    plural = "JSON Lines"
+    suffix = re.compile(rf"{SURE_SUFFIX.pattern}|^(?!{_SIDECAR}).*\.json{_PACKED}", re.IGNORECASE)
+
+    def __init__(self, found: Listing, fields: Sequence[str] | None, max_unpacked: int | None) -> None:
+        if any(in_folder and SURE_SUFFIX.search(file.base_name) for file, in_folder in found.named):
+            self.suffix = SURE_SUFFIX
+        self._given = found.given
+        self._chosen = fields
+        self._max_unpacked = max_unpacked
+
+    def index(self, file: File) -> Index:
+        return indexing.build(self._max_unpacked, file)
+
+    def _plain_file(self, file: File, summary: dict[str, Any]) -> File:
+        """The file, or its unpacked copy."""
+        size = summary["unpacked"]
+        return file if size is None else unpacked(file, self._max_unpacked, size, allow_truncated=None)
+
+    def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
+        assert store
+        self._indexes = index_files("jsonl", functools.partial(indexing.build, self._max_unpacked), files, store)
+        summaries = [index.summary for index in self._indexes]
+        self._plain = parallel(lambda n: self._plain_file(files[n], summaries[n]), range(len(files)), cores())
+        self._spans = spans = Spans(files, self._indexes, indexing.BLOCK)
+
+        known = sampling.merged(summary["kinds"] for summary in summaries)
+        saw_all = sum(summary["sampled"] for summary in summaries) == spans.blocks["records"].sum()
+        kinds = sampling.choose(self._chosen, known, saw_all=saw_all, place=self._given)
+        self._fields = set(kinds)
+        for doubt in itertools.islice(filter(None, map(_doubt, files, summaries)), 10):
+            advise(doubt)
+        remote = any(file.store.remote for file in self._plain)
+        return Contents(
+            files,
+            range(len(files)),
+            spans.sizes_by_file,
+            spans.blocks["size"],
+            identity=digest("jsonl", spans.blocks["checksum"].tobytes()),
+            forms={field: sampling.form_of(each) for field, each in kinds.items()},
+            cached=remote,
+            remote=remote,
+            type_names={field: sampling.type_name(each) for field, each in kinds.items()},
+        )
+
+    def decoder(self, fields: Sequence[str]) -> Callable[[dict[str, Any]], Any]:
+        """Unless some fields were chosen, a record also keeps the keys that the sample lacks."""
+        whole = self._chosen is None and set(fields) == self._fields
+        return functools.partial(parsing.decode, dict.fromkeys(fields), None if whole else tuple(fields))
+
+    def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
+        return Costs(
+            contents.block_bytes + _BYTES_OVERHEAD * self._spans.blocks["records"],
+            contents.block_bytes,
+            np.ones_like(contents.block_bytes),
+        )
+
+    def read(self, file: File, index: int, block: int, fields: Sequence[str]) -> Columns:
+        block += int(self._spans.first_blocks[index])
+        row = self._spans.blocks[block]
+        data = self._plain[index].read(int(row["start"]), int(row["size"]), keep=True)
+        if xxhash.xxh3_64_intdigest(data) != int(row["checksum"]):
+            self._indexes[index].discard()
+            raise StorageError(
+                f"From line {row['line']:,} on, {file.name} no longer matches its index, so it was changed or damaged. "
+                "Open the data again to index it afresh."
+            )
+        bounds = self._spans.bounds(block)
+        return {parsing.LINE: objects(data[start:stop] for start, stop in itertools.pairwise(bounds))}
+
+    def read_scattered(
+        self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
+    ) -> Columns:
+        offsets, sizes = self._spans.find(files, blocks, ranks)
+        data, starts = read_ranges(self._plain, files, offsets, sizes)
+        pieces = map(data.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
+        return {parsing.LINE: objects(map(bytes, pieces), len(sizes))}
+
+    def locate(self, index: int, block: int, rank: int) -> tuple[int, None]:
+        return int(self._spans.first_records[self._spans.first_blocks[index] + block]) + rank, None
+
+    def location(self, file: File, index: int, block: int, rank: int) -> Location:
+        number = int(self._spans.first_blocks[index]) + block
+        line = indexing.line_of(self._spans.blocks[number], self._spans.page(number), rank)
+        return LineLocation(file.name, *self.locate(index, block, rank), line=line)
+
+
+def _doubt(file: File, summary: dict[str, Any]) -> str | None:
+    if summary["cut"]:
+        return f"{file.name} seems to be cut short: it ends in the middle of line {summary['cut']:,}. Fetch it again."
+    if summary["sampled"] == 1 and not SURE_SUFFIX.search(file.base_name):
+        return (
+            f"{file.name} is one JSON object, so it is read as one record. If it holds many, write them one a line, "
+            "as pandas does with orient='records', lines=True."
+        )
+    return None

@@ -1,0 +1,76 @@
+"""From a line to a record, with the values that Python's `json` gives."""
+
+import functools
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+from jaxshard._errors import Error
+
+LINE = "line"  # The one column of stored rows. Each is parsed on its own, so that it can fail on its own.
+MAX_DEPTH = 100
+_CONTAINERS = frozenset([list, dict])
+_NAMES = {list: "an array", str: "a string", bool: "a Boolean", type(None): "null"}
+
+
+@functools.lru_cache(256)
+def _parser(keys: tuple[str, ...] | None) -> Callable[[bytes], dict[str, Any]]:
+    """It makes no Python values for the other keys. orjson would be as fast, but rounds integers past 64 bits."""
+    import msgspec
+
+    if keys is None:
+        return msgspec.json.Decoder(dict).decode
+    wanted = TypedDict("wanted", dict.fromkeys(keys, Any), total=False)  # type: ignore[misc]
+    return msgspec.json.Decoder(wanted).decode  # type: ignore[return-value]
+
+
+def _too_deep() -> Error:
+    return Error(f"it nests lists and objects past the limit of {MAX_DEPTH} levels")
+
+
+def _parse_as_python(line: bytes) -> dict[str, Any]:
+    """`json.dumps` writes NaN, Infinity and halves of surrogate pairs, which JSON lacks. This also words the errors."""
+    try:
+        value = json.loads(line.decode("utf-8-sig").rstrip(" \t\r\n"))  # Files that were joined have a BOM inside.
+    except UnicodeDecodeError as error:
+        raise Error(f"it is not UTF-8 (at byte {error.start + 1:,})") from None
+    except json.JSONDecodeError as error:
+        raise Error(f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1:,})") from None
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError:
+        raise Error("it has an integer of more digits than Python reads") from None
+    if not isinstance(value, dict):
+        raise Error(f"it is {_NAMES.get(type(value), 'a number')}, not an object")
+    return value
+
+
+def _check_depth(record: dict[str, Any]) -> None:
+    level: list[Any] = [record]
+    for _ in range(MAX_DEPTH):
+        inside = itertools.chain.from_iterable(each.values() if type(each) is dict else each for each in level)
+        level = [value for value in inside if type(value) in _CONTAINERS]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def parse(line: bytes, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
+    """The line's object, or only some of its keys. An error is a clause that starts with "it"."""
+    try:
+        record = _parser(keys)(line)
+    except (ValueError, RecursionError):
+        record = {key: value for key, value in _parse_as_python(line).items() if keys is None or key in keys}
+    is_nested = not _CONTAINERS.isdisjoint(map(type, record.values()))
+    if is_nested and line.count(b"[") + line.count(b"{") > MAX_DEPTH:
+        _check_depth(record)
+    return record
+
+
+def decode(blank: dict[str, None], keys: tuple[str, ...] | None, row: dict[str, Any]) -> dict[str, Any]:
+    """A stored row's record. `blank` has the fields that every record must have."""
+    try:
+        return blank | parse(row[LINE], keys)
+    except Error as error:
+        raise Error(f"{error}. Mend the line or remove it.") from None
