@@ -1,0 +1,1 @@
+"""Files of tokens: raw, llm.c, NumPy and Megatron."""

@@ -1,0 +1,81 @@
+"""What a file of tokens says of itself. Its first bytes tell its kind, since OLMo's raw files also end in .npy."""
+
+import io
+import math
+import re
+import struct
+import tokenize
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxshard._errors import Error
+from jaxshard._storage.file import File
+
+_LLMC_HEADER = 1024  # Bytes. Its first three int32s are a magic number, a version and the count of tokens.
+_LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLMC_MAGICS = {20240520, 20240801, 20240522}  # The last is of its questions for evaluation.
+_NPY_MAGIC = b"\x93NUMPY"
+_HEAD = 4096
+_ARCHIVE = re.compile(r"\.(gz|bz2|xz|zst|zstd|lz4|zip|npz|pt|pth|pkl|safetensors)$", re.IGNORECASE)
+_ZIP_MAGIC = b"PK\x03\x04"
+
+
+class Header(NamedTuple):
+    dtype: str | None = None  # None where the file does not state it.
+    offset: int = 0  # Of the first token.
+    width: int | None = None  # The tokens in a row, if the file has rows.
+
+
+def check_size(file: File, size: int, source: str) -> None:
+    if file.size < size:
+        raise Error(
+            f"{file.name} is cut short: it ends at byte {file.size:,}, but {source} needs {size:,}. Fetch it again."
+        )
+    if file.size > size:
+        raise Error(f"{file.name} has {file.size:,} bytes, but {source} accounts for only {size:,}. Write it again.")
+
+
+def _llmc(file: File, head: bytes) -> Header:
+    magic, version, count = struct.unpack_from("<iiI", head.ljust(12, b"\0"))
+    if (magic, version) not in _LLMC_TYPES:
+        raise Error(
+            f"{file.name} has an llm.c header with the magic number {magic} and version {version}, which is not one "
+            "of training tokens. Leave the file out."
+        )
+    dtype = np.dtype(_LLMC_TYPES[magic, version])
+    check_size(file, _LLMC_HEADER + count * dtype.itemsize, "its llm.c header")
+    return Header(dtype.str, _LLMC_HEADER)
+
+
+def _npy(file: File, head: bytes) -> Header:
+    stream = io.BytesIO(head)
+    try:
+        is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, by_column, dtype = read(stream)
+    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
+        raise Error(f"{file.name} has a .npy header that is cut short or damaged. Fetch it again.") from error
+    if dtype.kind not in "iu" or len(shape) not in (1, 2) or 0 in shape[1:]:
+        raise Error(
+            f"{file.name} holds {dtype}{list(shape)}, but tokens are integers in one or two dimensions. "
+            "For other arrays, use js.ArraySource({'x': np.load(path, mmap_mode='r')})."
+        )
+    if by_column and len(shape) == 2:
+        raise Error(f"{file.name} is stored column by column. Save np.ascontiguousarray(tokens) instead.")
+    check_size(file, stream.tell() + math.prod(shape) * dtype.itemsize, "its .npy header")
+    return Header(dtype.str, stream.tell(), shape[1] if len(shape) == 2 else None)
+
+
+def read(file: File) -> Header:
+    head = file.read(0, _HEAD)
+    if head.startswith(_NPY_MAGIC):
+        return _npy(file, head)
+    if int.from_bytes(head[:4], "little") in _LLMC_MAGICS:
+        return _llmc(file, head)
+    if _ARCHIVE.search(file.base_name) or (head.startswith(_ZIP_MAGIC) and b"/data.pkl" in head):
+        raise Error(
+            f"{file.name} is compressed, or an archive such as torch.save writes, and tokens are read in place. "
+            "Unpack it, or save the array with np.save."
+        )
+    return Header()
