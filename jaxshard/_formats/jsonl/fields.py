@@ -78,7 +78,7 @@ def choose(wanted: Sequence[str] | None, known: Kinds, *, saw_all: bool, place: 
             raise Error(f"The lines of {place} have more than {MAX_FIELDS:,} different keys. Choose some with fields=.")
         return known
     unseen = [field for field in wanted if field not in known]
-    for field in unseen if known else ():
+    for field in unseen if 0 < len(known) <= MAX_FIELDS else ():
         if saw_all or len(unseen) == len(wanted):
             raise Error(f"In {place}: {unknown('field', field, known)}")
         advise(f"In a sample of the lines of {place}: {unknown('field', field, known)} It is None where it is absent.")

@@ -14,13 +14,20 @@ _CONTAINERS = frozenset([list, dict])
 _NAMES = {list: "an array", str: "a string", bool: "a Boolean", type(None): "null"}
 
 
+def _only(keys: tuple[str, ...] | None, record: dict[str, Any]) -> dict[str, Any]:
+    return record if keys is None else {key: record[key] for key in keys if key in record}
+
+
 @functools.lru_cache(256)
 def _parser(keys: tuple[str, ...] | None) -> Callable[[bytes], dict[str, Any]]:
     """It makes no Python values for the other keys. orjson would be as fast, but rounds integers past 64 bits."""
     import msgspec
 
+    whole = msgspec.json.Decoder(dict).decode
     if keys is None:
-        return msgspec.json.Decoder(dict).decode
+        return whole
+    if not all(map(str.isascii, keys)):  # msgspec 0.23 does not find other keys of a TypedDict.
+        return lambda line: _only(keys, whole(line))
     wanted = TypedDict("wanted", dict.fromkeys(keys, Any), total=False)  # type: ignore[misc]
     return msgspec.json.Decoder(wanted).decode  # type: ignore[return-value]
 
@@ -61,7 +68,7 @@ def parse(line: bytes, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
     try:
         record = _parser(keys)(line)
     except (ValueError, RecursionError):
-        record = {key: value for key, value in _parse_as_python(line).items() if keys is None or key in keys}
+        record = _only(keys, _parse_as_python(line))
     is_nested = not _CONTAINERS.isdisjoint(map(type, record.values()))
     if is_nested and line.count(b"[") + line.count(b"{") > MAX_DEPTH:
         _check_depth(record)

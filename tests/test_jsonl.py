@@ -1,0 +1,342 @@
+"""JSON Lines as people and their tools write it. Python's own `json` is the oracle."""
+
+import bz2
+import gzip
+import json
+import math
+import os
+import pickle
+import re
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxshard as js
+import servers
+from jaxshard._errors import Advice
+from jaxshard._formats.jsonl import scan
+from support import assert_same, column, job, take
+
+RECORDS = [
+    {"id": n, "text": f'é "{n}"\n\u2028\x85😀', "score": n / 4, "tokens": [n, 7], "messages": [{"role": "user"}] * n}
+    for n in range(1, 9)
+]
+
+
+def dumped(records, end="\n", **options):
+    return "".join(json.dumps(record, **options) + end for record in records).encode()
+
+
+def write(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else dumped(content))
+    return path
+
+
+@pytest.fixture
+def opened(tmp_path):
+    return lambda content, **options: js.JsonlSource(write(tmp_path / "a.jsonl", content), **options)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(scan, "BLOCK_BYTES", 64)
+
+
+@pytest.fixture
+def server(tmp_path):
+    with servers.Faulty(tmp_path) as running:
+        yield running
+
+
+SAVED = {
+    "clean": dumped(RECORDS),
+    "unescaped": dumped(RECORDS, ensure_ascii=False, separators=(",", ":")),
+    "CRLF": dumped(RECORDS, "\r\n"),
+    "CRLF twice over": dumped(RECORDS, "\r\r\n"),
+    "BOM": b"\xef\xbb\xbf" + dumped(RECORDS),
+    "BOM on a blank line": b"\xef\xbb\xbf\r\n" + dumped(RECORDS),
+    "joined files with BOMs": b"".join(b"\xef\xbb\xbf" + dumped([record]) for record in RECORDS),
+    "blank lines": b"\n\n" + dumped(RECORDS, "\n \t\r\n\n"),
+    "indented": b"  " + dumped(RECORDS, " \n\t"),
+    "no last newline": dumped(RECORDS)[:-1],
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_however_it_was_saved_the_records_are_the_same(opened, name):
+    assert list(opened(SAVED[name])) == RECORDS
+
+
+@given(
+    lines=st.lists(st.tuples(st.text(" \t\r", max_size=12), st.none() | st.integers(0, 30)), max_size=25),
+    end=st.sampled_from(["", "\n"]),
+    block_bytes=st.sampled_from([8, 9, 16, 50]),
+)
+def test_lines_are_found_wherever_blocks_end(tmp_path_factory, lines, end, block_bytes):
+    texts = [space + ("" if size is None else json.dumps({"x": "x" * size})) + space for space, size in lines]
+    path = write(tmp_path_factory.mktemp("lines") / "a.jsonl", ("\n".join(texts) + end).encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scan, "BLOCK_BYTES", block_bytes)
+        source = js.JsonlSource(path)
+    expected = [(number, json.loads(text)) for number, text in enumerate(texts, 1) if text.strip()]
+    assert [(source.locate(n).line, record) for n, record in enumerate(source)] == expected
+    assert [source.locate(n).index for n in range(len(source))] == list(range(len(expected)))
+
+
+def test_the_real_writers(tmp_path):
+    import datasets
+    import duckdb
+    import polars
+
+    table = pa.Table.from_pylist(RECORDS)
+    table.to_pandas().to_json(tmp_path / "pandas.json.gz", orient="records", lines=True)
+    polars.from_arrow(table).write_ndjson(tmp_path / "polars.ndjson")
+    duckdb.sql(f"COPY (SELECT * FROM \"table\") TO '{tmp_path}/duckdb.json.zst'")
+    datasets.Dataset(table).to_json(tmp_path / "datasets.jsonl")
+    for name in ("pandas.json.gz", "polars.ndjson", "duckdb.json.zst", "datasets.jsonl"):
+        assert list(js.JsonlSource(tmp_path / name)) == RECORDS, name
+
+
+@pytest.mark.parametrize("fields", [None, ["x"]])
+@pytest.mark.parametrize(
+    "value",
+    ["NaN", "-Infinity", "1e999", "-0.0", "1.0", "0.1", "5e-324", str(2**64 + 1), str(-(10**40)), r'"\ud83d"', r'"\u0000"'],
+)
+def test_values_are_those_of_pythons_json(opened, value, fields):
+    line = f'{{"x": 0, "x": [{value}]}}'
+    assert repr(opened(line.encode(), fields=fields)[0]) == repr(json.loads(line))
+
+
+def test_odd_keys_can_be_chosen(opened):
+    record = {key: number for number, key in enumerate(['a"\\\n', "", "\ud83d", "é", "line", "__class__"])}
+    for key, number in record.items():
+        assert opened([record, {key: number}], fields=[key]).__getitems__([0, 1]) == [{key: number}] * 2
+
+
+FORMS = [
+    ([1, 2], "int64"),
+    ([1, 2.5], "float64"),
+    ([2**62 + 1, 2], "int64"),
+    ([True, False], "bool"),
+    ([[1, 2], [3, 4]], "int64"),
+    ([[[1], [2]], [[3], [math.inf]]], "float64"),
+    ([2**53 + 1, 0.5], "object"),
+    ([1, 2**63], "object"),
+    ([1, True], "object"),
+    ([1, "1"], "object"),
+    ([1, [1]], "object"),
+    ([None, None], "object"),
+    ([[], [{"role": "user"}]], "object"),
+    ([["a"], ["b"]], "object"),
+    ([{"a": 1}, {"b": [2]}], "object"),
+]
+
+
+@pytest.mark.parametrize(("values", "dtype"), FORMS)
+def test_a_fields_type_holds_its_values_in_all_files_on_every_host(tmp_path, values, dtype):
+    for number, value in enumerate(values):
+        write(tmp_path / f"{number}.jsonl", [{"x": value}])
+    source = js.JsonlSource(tmp_path)
+    (whole,) = take(js.Loader(source, batch_size=2))
+    assert (whole["x"].dtype, whole["x"].tolist()) == (dtype, values)
+    assert_same(job(source, 2, batch_size=2), [whole])
+
+
+def test_keys_that_some_lines_lack_are_none(opened):
+    source = opened([{"a": "x"}, {"n": 2, "a": "y"}, {}])
+    assert [list(record.items()) for record in source] == [
+        [("a", "x"), ("n", None)],
+        [("a", "y"), ("n", 2)],
+        [("a", None), ("n", None)],
+    ]
+    with pytest.raises(js.Error, match=r"line 1 of .*'n' has a null.*ragged=\['n'\]"):
+        take(js.Loader(source, batch_size=3))
+    assert take(js.Loader(source, batch_size=3, ragged=["n"]))[0]["n"].tolist() == [None, 2, None]
+
+
+def late(**values):
+    """Its line 1,101 is not in the sample."""
+    return [{"n": n} | (values if n == 1100 else {}) for n in range(1200)]
+
+
+def test_a_key_that_the_sample_lacks_is_never_dropped_silently(opened):
+    source = opened(late(extra="x"))
+    assert source[1100] == {"n": 1100, "extra": "x"}
+    with pytest.raises(js.Error, match=r"line 1101 of .*'extra'"):
+        take(js.Loader(source, batch_size=600))
+    assert column(take(js.Loader(opened(late(extra="x"), fields=["n"]), batch_size=600)), "n") == list(range(1200))
+    with pytest.warns(Advice, match="sample of the lines.*'extra'"):
+        source = opened(late(extra="x"), fields=["n", "extra"])
+    assert column(take(js.Loader(source, batch_size=600)), "extra") == [None] * 1100 + ["x"] + [None] * 99
+
+
+@pytest.mark.parametrize("value", [0.5, 2**63])
+def test_a_number_that_the_sample_did_not_foresee_is_neither_rounded_nor_masked(opened, value):
+    with pytest.raises(js.Error, match=r"line 1101 of .*'n'"):
+        take(js.Loader(opened(late(n=value)), batch_size=600, on_error="mask"))
+
+
+def test_the_sample_reaches_every_block_and_the_last_line(opened):
+    records = [{"text": "x" * 1000} | ({"late": "x"} if 2000 < n < 3000 else {}) for n in range(4500)]
+    assert list(opened([*records, {"last": "x"}])[0]) == ["text", "late", "last"]
+
+
+def test_a_misspelt_field_is_refused(opened):
+    for records, fields in [(RECORDS, ["id", "txet"]), ([{"text": ""}] * 1200, ["txet"])]:
+        with pytest.raises(js.Error, match="Unknown field 'txet'. Did you mean 'text'"):
+            opened(records, fields=fields)
+
+
+BROKEN = {
+    b'{"id": 3, "text": "cut': r"not JSON \(Unterminated string starting at column 19",
+    b'{"id": 3}{"id": 4}': r"not JSON \(Extra data at column 10",
+    b'{"id": 3, "text": "caf\xe9"}': r"not UTF-8 \(at byte 23",
+    b"[3]": "an array, not an object",
+    b"null": "null, not an object",
+    b"\0\0\0": "not JSON",
+    b'{"id": %s}' % (b"1" * 5000): "more digits",
+    b'{"id": %s}' % (b"[" * 100 + b"]" * 100): "limit of 100 levels",
+    b'{"id": %s}' % (b"[" * 10**5): "limit of 100 levels",
+}
+
+
+@pytest.mark.parametrize("line", BROKEN, ids=range(len(BROKEN)))
+def test_a_broken_line_is_one_bad_record(opened, line):
+    source = opened(b'{"id": 0}\n\n{"id": 1}\n' + line + b'\n{"id": 2}\n')
+    for read in (lambda: source[2], lambda: take(js.Loader(source, batch_size=2))):
+        with pytest.raises(js.Error, match=rf"line 4 of \S*a\.jsonl: .*{BROKEN[line]}"):
+            read()
+    assert column(take(js.Loader(source, batch_size=4, on_error="mask"))) == [0, 1, 2]
+
+
+def test_a_broken_first_line_is_masked_too(opened):
+    source = opened(b'd": 0}\n{"id": 1}\n{"id": 2}\n{"id": 3}\n')
+    assert column(take(js.Loader(source, batch_size=4, on_error="mask"))) == [1, 2, 3]
+
+
+def test_nesting_up_to_the_limit_is_batched(opened):
+    record = json.loads('{"x": %s, "y": "[[["}' % ("[" * 98 + "{}" + "]" * 98))
+    assert column(take(js.Loader(opened([record]), batch_size=1)), "x") == [record["x"]]
+
+
+NOT_LINES = {
+    "array": (json.dumps(RECORDS).encode(), r"JSON array.*jq -c '\.\[\]'"),
+    "indented array": (b"\xef\xbb\xbf\n" + json.dumps(RECORDS, indent=1).encode(), "JSON array"),
+    "gzipped array": (gzip.compress(json.dumps(RECORDS).encode()), "JSON array"),
+    "indented objects": (dumped(RECORDS, indent=2), r"indented.*jq -c \. "),
+    "no newlines": (dumped(RECORDS, "\r"), r"share lines.*jq -c \. "),
+    "PowerShell": (dumped(RECORDS, "\r\n").decode().encode("utf-16"), "UTF-16.*iconv"),
+    "Latin-1": ('{"a": "é"}\n'.encode("latin-1") * 3, "not UTF-8.*iconv"),
+    "CSV": (b"a,b\n1,2\n", "Each line must be one object"),
+    "cut gzip": (gzip.compress(dumped(RECORDS))[:-30], r"cut short, after [\d,]+ bytes of content\. Fetch it again\.$"),
+    "damaged gzip": (gzip.compress(dumped(RECORDS))[:-8] + bytes(8), "is damaged"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_LINES)
+def test_other_files_are_refused_with_the_remedy(opened, name):
+    content, words = NOT_LINES[name]
+    with pytest.raises(js.Error, match=rf"a\.jsonl .*{words}"):
+        opened(content)
+
+
+def test_doubtful_files_get_a_warning(opened, tmp_path):
+    with pytest.warns(Advice, match=r"a\.jsonl seems to be cut short.*line 8"):
+        opened(dumped(RECORDS)[:-5])
+    pa.Table.from_pylist(RECORDS).to_pandas().to_json(tmp_path / "frame.json")
+    with pytest.warns(Advice, match=r"frame\.json is one JSON object.*lines=True"):
+        js.JsonlSource(tmp_path / "frame.json")
+
+
+def test_the_limits(opened, small_blocks, monkeypatch):
+    with pytest.raises(js.Error, match="unpacks to more than 100 bytes. Raise max_unpacked"):
+        opened(gzip.compress(dumped(RECORDS)), max_unpacked=100)
+    wide = [{str(key): key for key in range(5000)}]
+    with pytest.raises(js.Error, match="more than 4,096 different keys. Choose some with fields="):
+        opened(wide)
+    assert opened(wide, fields=["4999"])[0] == {"4999": 4999}
+    monkeypatch.setattr(scan, "MAX_RECORD", 500)
+    with pytest.raises(js.Error, match=r"Line 3 of \S*a\.jsonl is past the limit"):
+        opened([{}, {}, {"x": "x" * 600}, {}])
+
+
+def test_a_folders_descriptions_are_not_data(tmp_path):
+    write(tmp_path / "c4-train.00000-of-00002.json.gz", gzip.compress(dumped(RECORDS[:5])))
+    write(tmp_path / "c4-train.00001-of-00002.json", b"")
+    write(tmp_path / "c4-validation.00000-of-00001.json", RECORDS[5:])
+    for name in ("dataset_info.json", "meta.json", "state.json"):
+        write(tmp_path / name, [{"id": -1}])
+    source = js.JsonlSource(tmp_path, split="train")
+    assert (list(source), source.skipped) == (RECORDS[:5], {"files that are not JSON Lines": 3})
+    write(tmp_path / "sure.jsonl", RECORDS[:2])
+    with pytest.warns(Advice, match="Left out 2 files that are not named as JSON Lines"):
+        assert list(js.JsonlSource(tmp_path)) == RECORDS[:2]
+
+
+def test_identity_is_the_content_alone(tmp_path):
+    content = dumped({"id": n, "text": "x" * (n % 1000)} for n in range(9000))
+    plain = js.JsonlSource(write(tmp_path / "a.jsonl", content))
+    assert plain.block_sizes.tolist() == [4010, 3990, 1000]
+    assert repr(plain) == "JsonlSource(records=9000, blocks=3, digest='')"
+    for name, packed in [("b.json.gz", gzip.compress(content, 1)), ("c.zst", pa.compress(content, "zstd", asbytes=True))]:
+        assert repr(js.JsonlSource(write(tmp_path / name, packed), fields=["id"])) == repr(plain)
+    edited = content.replace(b'"id": 5432', b'"id": 5433')
+    assert repr(js.JsonlSource(write(tmp_path / "d.jsonl", edited))) != repr(plain)
+
+
+def test_an_index_serves_copies_and_notices_edits(tmp_path, caplog):
+    path = write(tmp_path / "one/a.jsonl", RECORDS)
+    js.JsonlSource(path, index_dir=tmp_path / "indexes")
+    caplog.set_level("INFO", "jaxshard")
+    copy = shutil.copytree(tmp_path / "one", tmp_path / "two")
+    assert list(js.JsonlSource(copy, index_dir=tmp_path / "indexes")) == RECORDS
+    assert "Indexing" not in caplog.text
+    source = js.JsonlSource(path)
+    os.utime(write(path, RECORDS[::-1]), (1, 1))
+    with pytest.raises(js.Error, match="was changed"):
+        source[0]
+    assert list(js.JsonlSource(path)) == RECORDS[::-1]
+
+
+def test_records_come_from_many_files_in_any_order(tmp_path, small_blocks):
+    for number in range(20):
+        content = dumped({"id": n} for n in range(10 * number, 10 * number + 10))
+        write(tmp_path / f"{number:02d}.jsonl{'.bz2' * (number == 18)}", bz2.compress(content) if number == 18 else content)
+    source = pickle.loads(pickle.dumps(js.JsonlSource(tmp_path)))
+    ids = np.random.default_rng(0).integers(0, 200, 300).tolist()
+    assert source.__getitems__(ids) == [{"id": n} for n in ids]
+
+
+def test_a_byte_that_arrives_wrong_is_fetched_again_and_never_masked(tmp_path, server):
+    write(tmp_path / "a.jsonl", RECORDS)
+    source = js.JsonlSource(f"{server.url}/a.jsonl", fields=["id"])
+    loader = js.Loader(source, batch_size=8, on_error="mask")
+    first = server.requests
+    server.fault = lambda number: servers.Flip(20) if number <= first + 1 else None
+    assert source[0] == {"id": 1}
+    server.fault = lambda number: servers.Flip(20)
+    with pytest.raises(js.Error, match=r"From line 1 on, \S*a\.jsonl no longer matches its index"):
+        take(loader)
+
+
+def test_gcs_objects_that_are_stored_with_gzip_encoding(tmp_path, server):
+    write(tmp_path / "bucket/a.jsonl", gzip.compress(dumped(RECORDS)))
+    server.metadata["a.jsonl"] = {"contentEncoding": "gzip"}
+    url, options = server.place("gs")
+    assert list(js.JsonlSource(url, storage_options=options)) == RECORDS
+
+
+def test_packing_parses_only_its_field(opened):
+    source = opened(b'{"text": "ab"}\n{"text": "c", "other": "\xff"}\n{"text": "d", "other": 1}\n')
+    rows = js.Packed(source, "text", length=4, tokenize=lambda text: list(text.encode()))
+    assert rows[0]["text"].tolist() == list(b"abcd")
+
+
+def test_writing_it_as_parquet(opened, tmp_path):
+    written = js.write(opened(RECORDS), tmp_path / "out")
+    assert [record | {"tokens": record["tokens"].tolist()} for record in written] == RECORDS

@@ -1,0 +1,252 @@
+"""Files of tokens, written here from their owners' descriptions."""
+
+import gzip
+import itertools
+import pickle
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxshard as js
+import servers
+from jaxshard._formats import spans
+from jaxshard._formats.tokens import megatron
+from jaxshard._sources.source import view_of
+from jaxshard._storage.file import Meter
+from support import column, take
+
+TOKENS = np.random.default_rng(0).integers(0, 50_257, 103).astype(np.uint16)
+DOCUMENTS = [[[1, 2], [3]], [], [[4, 5, 6, 7]], [[], [8]]]  # Each is a list of sequences.
+CODES = {"uint8": 1, "int32": 4, "int64": 5, "float32": 7, "uint16": 8}
+
+
+def write_llmc(path, tokens, magic=20240520, version=1):
+    path.write_bytes(struct.pack("<iii", magic, version, len(tokens)).ljust(1024, b"\0") + tokens.tobytes())
+    return path
+
+
+def write_megatron(prefix, documents, dtype="uint16", **wrong):
+    sequences = list(itertools.chain.from_iterable(documents))
+    np.array(list(itertools.chain.from_iterable(sequences)), dtype).tofile(f"{prefix}.bin")
+    lengths = np.array(list(map(len, sequences)), np.int64)
+    parts = {
+        "lengths": lengths,
+        "offsets": (np.cumsum(lengths) - lengths) * np.dtype(dtype).itemsize,
+        "firsts": np.cumsum([0, *map(len, documents)]),
+    } | wrong
+    head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, CODES[dtype], len(sequences), len(parts["firsts"]))
+    arrays = [np.array(parts[name], "<i4" if name == "lengths" else "<i8") for name in parts]
+    prefix.with_name(f"{prefix.name}.idx").write_bytes(head + b"".join(array.tobytes() for array in arrays))
+    return prefix
+
+
+def saved(path, array):
+    np.save(path, array)
+    return path
+
+
+def raw(path, content):
+    path.write_bytes(bytes(content))
+    return path
+
+
+def lists(source):
+    return [record["tokens"].tolist() for record in source]
+
+
+def joined(documents):
+    return [list(itertools.chain.from_iterable(sequences)) for sequences in documents]
+
+
+WRITERS = {
+    "nanoGPT": (lambda folder: raw(folder / "a.bin", TOKENS), "uint16", True),
+    "OLMo": (lambda folder: raw(folder / "a.npy", TOKENS.astype("u4")), "uint32", True),
+    "llm.c GPT-2": (lambda folder: write_llmc(folder / "a.bin", TOKENS), "uint16", False),
+    "llm.c Llama": (lambda folder: write_llmc(folder / "a.bin", TOKENS.astype("u4"), 20240801, 7), "uint32", False),
+    "NumPy": (lambda folder: saved(folder / "a.npy", TOKENS.astype("i8")), "int64", False),
+    "NumPy, big-endian": (lambda folder: saved(folder / "a.npy", TOKENS.astype(">u2")), "uint16", False),
+    "Megatron": (lambda folder: write_megatron(folder / "a", [[TOKENS[:7]], [TOKENS[7:]]], "int32"), "int32", False),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_rows_are_the_tokens_in_order_and_the_tail_is_counted(tmp_path, writer):
+    write, dtype, is_raw = WRITERS[writer]
+    path = write(tmp_path)
+    expected = TOKENS[:100].reshape(10, 10).tolist()
+    source = js.TokenSource(path, length=10, dtype=dtype if is_raw else None)
+    (batch,) = take(js.Loader(source, batch_size=10))
+    assert (batch["tokens"].dtype, batch["tokens"].tolist()) == (dtype, expected)
+    assert source.skipped == {"tokens at the ends of files, too few for a row": 3}
+    assert lists(js.TokenSource(tmp_path, length=10, dtype=dtype)) == expected
+    with pytest.raises(js.Error, match="does not state the type.*dtype=" if is_raw else "holds .* but dtype is int16"):
+        js.TokenSource(path, length=10, dtype=None if is_raw else "int16")
+
+
+def test_rows_come_from_many_files_and_blocks_in_any_order(tmp_path):
+    counts = [0, 999, 1_200_500, *range(1000, 1020)]
+    runs = np.split(np.arange(sum(counts), dtype=np.int32), np.cumsum(counts)[:-1])
+    for number, run in enumerate(runs):
+        np.save(tmp_path / f"{number:02d}.npy", run)
+    source = pickle.loads(pickle.dumps(js.TokenSource(tmp_path, length=1000)))
+    rows = np.concatenate([run[: len(run) // 1000 * 1000] for run in runs]).reshape(-1, 1000)
+    ids = [*np.random.default_rng(0).integers(0, len(rows), 200).tolist(), *range(1190, 1220)]
+    assert np.array_equal([record["tokens"] for record in source.__getitems__(ids)], rows[ids])
+    assert sum(source.skipped.values()) == sum(counts) - rows.size
+    assert (source.locate(1100).file, source.locate(1100).index) == (str(tmp_path / "02.npy"), 1100)
+    assert source.block_sizes[:4].tolist() == [524, 524, 152, 1]
+    assert repr(source) == "TokenSource(records=1220, blocks=23, digest='987b5fbb644bb190')"
+
+
+def test_the_rows_of_a_matrix_are_its_records(tmp_path):
+    rows = TOKENS[:100].reshape(20, 5)
+    path = saved(tmp_path / "a.npy", rows)
+    assert lists(js.TokenSource(path)) == lists(js.TokenSource(path, length=5)) == rows.tolist()
+    with pytest.raises(js.Error, match="has rows of 5 tokens, but length is 10"):
+        js.TokenSource(path, length=10)
+
+
+@given(
+    shapes=st.lists(st.lists(st.integers(0, 9), max_size=5), max_size=12),
+    at_once=st.integers(1, 6),
+    dtype=st.sampled_from(["uint8", "uint16", "int64"]),
+)
+def test_documents_are_their_sequences_joined(tmp_path_factory, shapes, at_once, dtype):
+    numbers = itertools.cycle(range(251))
+    documents = [[list(itertools.islice(numbers, size)) for size in sizes] for sizes in shapes]
+    prefix = write_megatron(tmp_path_factory.mktemp("pair") / "a", documents, dtype)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(megatron, "_AT_ONCE", at_once)
+        patch.setattr(megatron, "BLOCK_BYTES", 32)
+        source = js.TokenSource(prefix)
+    expected = joined(documents)
+    assert lists(source) == expected
+    starts = np.cumsum([0, *map(len, expected)])[:-1] * np.dtype(dtype).itemsize
+    assert source.block_sizes.tolist() == np.unique(starts // 32, return_counts=True)[1].tolist()
+    assert [source.locate(n).index for n in range(len(source))] == list(range(len(expected)))
+
+
+@pytest.mark.parametrize("name", ["", "web.v1_text", "web.v1_text.bin", "web.v1_text.idx", "web*", "*.idx"])
+def test_a_pair_is_found_by_any_of_its_names(tmp_path, name):
+    write_megatron(tmp_path / "web.v1_text", DOCUMENTS)
+    source = js.TokenSource(tmp_path / name)
+    assert (lists(source), source.skipped) == (joined(DOCUMENTS), {})
+    assert repr(source) == "TokenSource(records=4, blocks=1, digest='c79c1aa0caaaa7b7')"
+
+
+def test_pairs_on_a_server_and_their_splits(tmp_path):
+    for name, documents in [("train_0", DOCUMENTS), ("train_1", DOCUMENTS[::-1]), ("val", [[[9]]])]:
+        write_megatron(tmp_path / name, documents)
+    expected = joined(DOCUMENTS + DOCUMENTS[::-1])
+    assert lists(js.TokenSource(tmp_path, split="train")) == expected
+    with servers.Faulty(tmp_path) as server:
+        source = js.TokenSource(f"{server.url}/train_{{0..1}}")
+        batches = take(js.Loader(source, batch_size=4, ragged=["tokens"]))
+        assert [tokens.tolist() for tokens in column(batches, "tokens")] == expected
+        assert lists(js.TokenSource(f"{server.url}/train_0.idx", length=4)) == [[1, 2, 3, 4], [5, 6, 7, 8]]
+
+
+def test_lengths_are_known_without_reading_tokens(tmp_path):
+    source = js.TokenSource(write_megatron(tmp_path / "a", DOCUMENTS))
+    meter = Meter()
+    with meter:
+        lengths = view_of(source.select([3, 1, 0, 2])).lengths("tokens", np.arange(4))
+    assert (lengths.tolist(), meter.bytes) == ([1, 0, 3, 4], 0)
+    assert lists(js.Packed(source, "tokens", length=6, end_token=9)) == [[1, 2, 3, 9, 9, 4], [5, 6, 7, 9, 8, 9]]
+
+
+def test_a_record_may_be_changed_in_place(tmp_path):
+    prefix = write_megatron(tmp_path / "a", DOCUMENTS)
+    for source in (js.TokenSource(prefix), js.TokenSource(prefix, length=3)):
+        first, again = source.__getitems__([0, 0])
+        first["tokens"] += 1
+        assert again["tokens"].tolist() == source[0]["tokens"].tolist() == [1, 2, 3]
+
+
+def test_identity_tells_other_cuts_of_the_same_tokens(tmp_path):
+    one = write_megatron(tmp_path / "a", [[[1, 2]], [[3, 4, 5, 6, 7]]])
+    other = write_megatron(tmp_path / "b", [[[1, 2, 3]], [[4, 5, 6, 7]]])
+    sources = [js.TokenSource(one), js.TokenSource(other), *(js.TokenSource(one, length=n) for n in (4, 5))]
+    assert len(set(map(repr, sources))) == 4
+
+
+def changed(path, change):
+    raw(path, change(path.read_bytes()))
+    return path
+
+
+def pair(folder, suffix=".idx", change=bytes, **wrong):
+    write_megatron(folder / "a", DOCUMENTS, **wrong)
+    return changed(folder / f"a{suffix}", change)
+
+
+def cut(content):
+    return content[:-2]
+
+
+REFUSED = {
+    "cut llm.c": (lambda f: changed(write_llmc(f / "a.bin", TOKENS), cut), "cut short.*byte 1,228.*needs 1,230"),
+    "llm.c questions": (lambda f: write_llmc(f / "a.bin", TOKENS, 20240522), "not one of training tokens"),
+    "cut npy": (lambda f: changed(saved(f / "a.npy", TOKENS), cut), "cut short.*byte 332"),
+    "cut npy header": (lambda f: changed(saved(f / "a.npy", TOKENS), lambda b: b[:40]), "header that is cut"),
+    "bad npy header": (lambda f: changed(saved(f / "a.npy", TOKENS), lambda b: b.replace(b"}", b"(", 1)), "damaged"),
+    "two arrays": (lambda f: changed(saved(f / "a.npy", TOKENS), lambda b: b * 2), "accounts for only 334"),
+    "pickled": (lambda f: saved(f / "a.npy", np.array([[1], [2, 3]], object)), "holds object"),
+    "floats": (lambda f: saved(f / "a.npy", np.zeros(4)), "holds float64.*ArraySource"),
+    "pictures": (lambda f: saved(f / "a.npy", np.zeros((2, 2, 2), "u1")), r"holds uint8\[2, 2, 2\]"),
+    "by column": (lambda f: saved(f / "a.npy", np.zeros((2, 3), "u2").T), "column by column"),
+    "gzip": (lambda f: raw(f / "a.bin.gz", gzip.compress(bytes(TOKENS))), "is compressed"),
+    "no length": (lambda f: saved(f / "a.npy", TOKENS), "Pass length="),
+    "cut bin": (lambda f: pair(f, ".bin", cut), r"a\.bin is cut short.*byte 14.*a\.idx needs 16"),
+    "longer bin": (lambda f: pair(f, ".bin", lambda b: b * 2), "accounts for only 16"),
+    "cut idx": (lambda f: pair(f, change=cut), r"a\.idx is cut short"),
+    "cut idx head": (lambda f: pair(f, change=lambda b: b[:5]), "inside its head"),
+    "foreign idx": (lambda f: pair(f, change=lambda b: b"0 16\n"), r"a\.idx is not Megatron's"),
+    "modes": (lambda f: pair(f, change=lambda b: b + bytes(5)), "multimodal"),
+    "float idx": (lambda f: pair(f, dtype="float32"), "type code 7"),
+    "gap": (lambda f: pair(f, offsets=[0, 4, 8, 14, 14]), "damaged: sequence 2"),
+    "disorder": (lambda f: pair(f, firsts=[0, 3, 2, 5]), "damaged: document 2"),
+    "no documents": (lambda f: pair(f, firsts=[0]), "end_document.*length="),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_damaged_and_other_files_are_refused(tmp_path, name):
+    write, words = REFUSED[name]
+    with pytest.raises(js.Error, match=words) as caught:
+        js.TokenSource(write(tmp_path))
+    assert str(tmp_path / "a.") in str(caught.value)
+
+
+def test_files_that_do_not_go_together(tmp_path):
+    write_megatron(tmp_path / "a", DOCUMENTS)
+    write_megatron(tmp_path / "b", DOCUMENTS, "int32")
+    with pytest.raises(js.Error, match=r"b\.bin holds int32 tokens, but \S*a\.bin holds uint16"):
+        js.TokenSource(tmp_path)
+    (tmp_path / "b.bin").unlink()
+    with pytest.raises(js.Error, match=r"b\.idx has no \.bin"):
+        js.TokenSource(tmp_path)
+    (tmp_path / "b.idx").unlink()
+    write_llmc(tmp_path / "b.bin", TOKENS)
+    with pytest.raises(js.Error, match=r"b\.bin has no Megatron \.idx"):
+        js.TokenSource(tmp_path)
+
+
+def test_wrong_arguments_and_limits(tmp_path, monkeypatch):
+    path = raw(tmp_path / "raw.bin", TOKENS)
+    for options, words in [
+        ({"length": 4, "dtype": "uint32"}, "ends inside a token"),
+        ({"length": 4, "dtype": "float32"}, "dtype must be a type of integers"),
+        ({"length": 4, "dtype": "unit16"}, "dtype must be a type of integers"),
+        ({"length": 2**24 + 1, "dtype": "uint16"}, "length must be"),
+    ]:
+        with pytest.raises(js.Error, match=words):
+            js.TokenSource(path, **options)
+    with pytest.raises(js.Error, match=r"absent does not exist"):
+        js.TokenSource(tmp_path / "absent")
+    monkeypatch.setattr(spans, "MAX_RECORD", 7)
+    with pytest.raises(js.Error, match="has a document past the limit"):
+        js.TokenSource(write_megatron(tmp_path / "a", DOCUMENTS))
