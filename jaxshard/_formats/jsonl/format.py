@@ -71,7 +71,8 @@ class Jsonl(FullFormat):
         saw_all = sum(summary["sampled"] for summary in summaries) == spans.blocks["records"].sum()
         kinds = sampling.choose(self._chosen, known, saw_all=saw_all, place=self._given)
         self._fields = set(kinds)
-        for doubt in itertools.islice(filter(None, map(_doubt, files, summaries)), 10):
+        doubts = list(filter(None, map(_doubt, files, summaries)))
+        for doubt in doubts[:10]:
             advise(doubt)
         remote = any(file.store.remote for file in self._plain)
         return Contents(
@@ -84,6 +85,7 @@ class Jsonl(FullFormat):
             cached=remote,
             remote=remote,
             type_names={field: sampling.type_name(each) for field, each in kinds.items()},
+            notes=doubts,
         )
 
     def decoder(self, fields: Sequence[str]) -> Callable[[dict[str, Any]], Any]:

@@ -50,9 +50,9 @@ def _not_lines(name: str, number: int, line: bytes, error: Error) -> Error:
     return Error(f'{start} Each line must be one object, such as {{"text": "..."}}.')
 
 
-def _lines(block: scan.Block, ranks: slice) -> Iterator[_Line]:
-    stops = np.append(block.starts[1:], block.stop)
-    return map(_Line, block.lines[ranks].tolist(), block.starts[ranks].tolist(), stops[ranks].tolist())
+def _lines(block: scan.Block, first: int, count: int = 1) -> Iterator[_Line]:
+    bounds = [*block.starts[first : first + count + 1].tolist(), block.stop]
+    return map(_Line, block.lines[first : first + count].tolist(), bounds, bounds[1:])
 
 
 def _survey(file: File, name: str, head: list[_Line], others: list[_Line]) -> dict[str, Any]:
@@ -77,6 +77,8 @@ def _survey(file: File, name: str, head: list[_Line], others: list[_Line]) -> di
 
 def _blank_lines(block: scan.Block) -> bytes:
     """For each record after a blank line: its rank, and the blank lines in the block before it."""
+    if block.lines[-1] - block.lines[0] < len(block.lines):
+        return b""
     blanks = block.lines - block.lines[0] - np.arange(len(block.lines))
     ranks = np.flatnonzero(np.diff(blanks, prepend=0))
     return np.stack([ranks, blanks[ranks]], 1).astype("<u4").tobytes()
@@ -103,14 +105,14 @@ def build(max_unpacked: int | None, file: File) -> Index:
         rows.append((*row, block.lines[0], block.hash.intdigest()))
         pages.append(page)
         if head:
-            others += _lines(block, slice(1))
+            others += _lines(block, 0)
         else:
-            head += _lines(block, slice(min(_HEAD_LINES, np.searchsorted(block.starts, row[0] + _HEAD_BYTES))))
+            head += _lines(block, 0, min(_HEAD_LINES, int(np.searchsorted(block.starts, row[0] + _HEAD_BYTES))))
 
     summary: dict[str, Any] = {"kinds": {}, "sampled": 0, "cut": None}
     if head:
         others = others[:: len(others) // _MOST_SAMPLED_BLOCKS + 1]
-        (last,) = _lines(block, slice(-1, None))
+        (last,) = _lines(block, len(block.starts) - 1)
         if last != (others or head)[-1]:
             others.append(last)
         summary = _survey(plain, file.name, head, others)

@@ -17,6 +17,7 @@ from jaxshard._threads import pause
 _NEWLINE = ord("\n")
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\r"))
 _REMOTE_BLOCKS = 16  # Read at once.
+_SLAB = 1 << 18  # Bytes that are compared at a time, so that the result stays in the processor's cache.
 
 
 @dataclasses.dataclass
@@ -24,7 +25,7 @@ class Block:
     starts: np.ndarray  # Of its records, in the file.
     lines: np.ndarray  # Their numbers, from 1.
     hash: xxhash.xxh3_64
-    stop: int = 0
+    stop: int
 
 
 def _pieces(file: File) -> Iterator[tuple[int, np.ndarray]]:
@@ -39,19 +40,27 @@ def _pieces(file: File) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _newlines(piece: np.ndarray) -> np.ndarray:
-    """Their places. Searching bits for the few that are set takes a third of the time of searching bytes."""
-    bits = np.packbits(piece == _NEWLINE)
-    eights = np.flatnonzero(bits != 0)
-    places = np.flatnonzero(np.unpackbits(bits[eights]).view(bool))
-    return np.asarray(eights[places >> 3] * 8 + (places & 7))
+    """Their places. Searching bits for the few that are set takes half the time of searching bytes."""
+    slabs = (piece[start : start + _SLAB] for start in range(0, len(piece) or 1, _SLAB))
+    bits = np.concatenate([np.packbits(slab == _NEWLINE, bitorder="little") for slab in slabs])
+    eights = (bits != 0).nonzero()[0]
+    bits = bits.take(eights)
+    if not (bits & (bits - 1)).any():  # No two are within the same eight bytes.
+        return np.asarray((eights << 3) + np.bitwise_count(bits - 1))
+    places = np.unpackbits(bits, bitorder="little").nonzero()[0]
+    return np.asarray((eights[places >> 3] << 3) + (places & 7))
 
 
-def _first_signs(piece: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """From each start, the place of the first byte that is not a space; or the piece's end."""
-    if not _IS_SPACE[piece[starts[starts < len(piece)]]].any():
-        return starts
-    signs = np.append(np.flatnonzero(~_IS_SPACE[piece]), len(piece))
-    return signs[np.searchsorted(signs, starts)]
+def _records(piece: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Given where lines start: where records do, which lines those are, and whether the last line is blank so far."""
+    if not len(starts) or (starts[-1] < len(piece) and piece.take(starts).min() > ord(" ")):
+        return starts, np.arange(len(starts)), False
+    if _IS_SPACE[piece[starts[starts < len(piece)]]].any():
+        signs = np.append(np.flatnonzero(~_IS_SPACE[piece]), len(piece))
+        starts = signs[np.searchsorted(signs, starts)]
+    inside = np.flatnonzero(starts < len(piece))
+    lines = inside[piece[starts[inside]] != _NEWLINE]
+    return starts[lines], lines, bool(starts[-1] == len(piece))
 
 
 def blocks(file: File, name: str) -> Iterator[Block]:
@@ -61,24 +70,19 @@ def blocks(file: File, name: str) -> Iterator[Block]:
     is_blank = True  # Whether that line has had only spaces so far.
     for offset, piece in _pieces(file):
         newlines = _newlines(piece)
-        starts = np.append(0, newlines + 1)[0 if is_blank else 1 :]
+        first_line = line if is_blank else line + 1
         line += len(newlines)
-        lines = np.arange(line - len(starts), line) + 1
-        starts = _first_signs(piece, starts)
-        is_blank = len(starts) > 0 and starts[-1] == len(piece)
-        inside = np.flatnonzero(starts < len(piece))
-        records = inside[piece[starts[inside]] != _NEWLINE]
+        starts, lines, is_blank = _records(piece, np.append(0, newlines + 1) if is_blank else newlines + 1)
 
-        first = int(starts[records[0]]) if len(records) else len(piece)
+        first = int(starts[0]) if len(starts) else len(piece)
         if block:
             block.hash.update(piece[:first].data)
             block.stop = offset + first
             if block.stop - block.starts[-1] > MAX_RECORD:
                 raise Error(f"Line {block.lines[-1]:,} of {name} is past the limit of {show_size(MAX_RECORD)}.")
-        if len(records):
+        if len(starts):
             if block:
                 yield block
-            block = Block(offset + starts[records], lines[records], xxhash.xxh3_64(piece[first:].data))
-            block.stop = offset + len(piece)
+            block = Block(offset + starts, first_line + lines, xxhash.xxh3_64(piece[first:].data), offset + len(piece))
     if block:
         yield block
