@@ -55,6 +55,16 @@ class Need(NamedTuple):
     epochs: np.ndarray
 
 
+class ColumnDecode:
+    """A `decode` that can also take whole columns. That is a short cut: where it raises, each row is decoded alone."""
+
+    def __call__(self, row: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def columns(self, rows: Columns) -> Columns:
+        raise NotImplementedError
+
+
 class View:
     """Records in blocks. A view answers two questions: `needs` and `make`."""
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxshard._columns import Columns, Form, is_numeric, objects, owned, take
 from jaxshard._errors import Error, MissingExtra, StorageError, unknown
+from jaxshard._fetch.view import ColumnDecode
 from jaxshard._loader import forms as fitting
 from jaxshard._loader.forms import MASK, FormMismatch, TooNarrow
 from jaxshard._loader.job import Job
@@ -117,7 +118,7 @@ class Collator:
     def column_steps(self) -> list[Callable[[Columns], Columns]] | None:
         """The transforms, if all can work on whole columns, so that no record need become a dict."""
         views = [part.view for part in self.job.parts]
-        if any(view.decode for view in views):
+        if not all(isinstance(view.decode, ColumnDecode | None) for view in views):
             return None
         steps = [[columnwise(call.transform, view.forms) for call in self.transforms] for view in views]
         return [step for step in steps[0] if step] if all(map(all, steps)) else None
@@ -188,6 +189,8 @@ class Collator:
 
     def columns(self, part: int, stored: Columns, count: int, forms: Forms) -> Columns:
         """What `fill` would make of these rows. Where this raises, `fill` finds the record and the reason."""
+        if isinstance(decode := self.job.parts[part].view.decode, ColumnDecode):
+            stored = decode.columns(stored)
         if field := self.source_field:
             stored = {**stored, field: np.full(count, self.job.parts[part].name, object)}
         for step in self.column_steps or ():
