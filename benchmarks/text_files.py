@@ -22,8 +22,9 @@ from measuring import drain, medians, print_table, seconds
 FILES = 4
 FILE_BYTES = 96 << 20
 WORDS = {"documents": 350, "sentences": 15}  # In a line, on average. C4's have about 350.
-RECORDS = 60_000  # That each contender delivers, from its start.
+READ_FILES = {"documents": 4, "sentences": 1}  # Each contender delivers one epoch of these.
 BATCH = 256
+ROUNDS = 3
 TOKENS = 1 << 28
 STEPS = 1500
 
@@ -86,21 +87,21 @@ def streaming(paths: list[str]) -> list[str]:
 
     stream = datasets.IterableDataset.from_json(paths, cache_dir=f"{os.path.dirname(paths[0])}/datasets")
     stream = stream.shuffle(seed=0, buffer_size=10_000)
-    loader = js.Loader(js.JsonlSource(paths), batch_size=BATCH, shuffle=True)
-    steps = RECORDS // BATCH
+    source = js.JsonlSource(paths)
+    loader = js.Loader(source, batch_size=BATCH, shuffle=True)
     contenders = {
-        "records": lambda: seconds(lambda: drain(itertools.islice(stream, steps * BATCH))),
-        "batches": lambda: seconds(lambda: drain(itertools.islice(stream.iter(BATCH), steps))),
-        "ours": lambda: seconds(lambda: drain(itertools.islice(loader, steps))),
+        "records": lambda: seconds(lambda: drain(stream)),
+        "batches": lambda: seconds(lambda: drain(stream.iter(BATCH))),
+        "ours": lambda: seconds(lambda: drain(loader)),
     }
-    took = medians(contenders, 3)
-    rates = [f"{steps * BATCH / each:,.0f}" for each in took.values()]
+    took = medians(contenders, ROUNDS)
+    rates = [f"{len(source) / each:,.0f}" for each in took.values()]
     return [*rates, f"{took['records'] / took['ours']:.1f}", f"{took['batches'] / took['ours']:.1f}"]
 
 
 def records(data: Path) -> None:
     heading = ["Records a second", "datasets", "datasets, in batches", "jaxshard", "Ratio", "Ratio in batches"]
-    print_table(heading, *([name, *streaming(jsonl_files(data, name))] for name in WORDS))
+    print_table(heading, *([name, *streaming(jsonl_files(data, name)[: READ_FILES[name]])] for name in WORDS))
 
 
 def token_rows(path: Path, length: int, batch: int) -> list[str]:

@@ -12,7 +12,7 @@ import shutil
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
@@ -105,7 +105,19 @@ def test_the_real_writers(tmp_path):
 @pytest.mark.parametrize("fields", [None, ["x"]])
 @pytest.mark.parametrize(
     "value",
-    ["NaN", "-Infinity", "1e999", "-0.0", "1.0", "0.1", "5e-324", str(2**64 + 1), str(-(10**40)), r'"\ud83d"', r'"\u0000"'],
+    [
+        "NaN",
+        "-Infinity",
+        "1e999",
+        "-0.0",
+        "1.0",
+        "0.1",
+        "5e-324",
+        str(2**64 + 1),
+        str(-(10**40)),
+        r'"\ud83d"',
+        r'"\u0000"',
+    ],
 )
 def test_values_are_those_of_pythons_json(opened, value, fields):
     line = f'{{"x": 0, "x": [{value}]}}'
@@ -157,6 +169,31 @@ def test_keys_that_some_lines_lack_are_none(opened):
     with pytest.raises(js.Error, match=r"line 1 of .*'n' has a null.*ragged=\['n'\]"):
         take(js.Loader(source, batch_size=3))
     assert take(js.Loader(source, batch_size=3, ragged=["n"]))[0]["n"].tolist() == [None, 2, None]
+
+
+@given(
+    st.lists(
+        st.sampled_from([0, -(2**63), 2**63, 0.5, math.nan, True, None, "a", [1], [0.5], {}]), min_size=1, max_size=4
+    )
+)
+@settings(max_examples=40)
+def test_decoding_whole_columns_gives_what_decoding_records_does(tmp_path_factory, values):
+    source = js.JsonlSource(write(tmp_path_factory.mktemp("columns") / "a.jsonl", [{"x": value} for value in values]))
+
+    def outcome(**options):
+        try:
+            return repr(take(js.Loader(source, batch_size=len(values), **options)))
+        except js.Error as error:
+            return str(error)
+
+    for ragged in ([], ["x"]):
+        assert outcome(ragged=ragged) == outcome(ragged=ragged, transforms=[dict])
+
+
+def test_sound_lines_are_decoded_as_columns(opened, monkeypatch):
+    loader = js.Loader(opened(RECORDS).select([3, 1]), batch_size=2)
+    monkeypatch.delattr("jaxshard._loader.collate.Collator.fill")
+    assert column(take(loader)) == [4, 2]
 
 
 def late(**values):
@@ -283,7 +320,10 @@ def test_identity_is_the_content_alone(tmp_path):
     plain = js.JsonlSource(write(tmp_path / "a.jsonl", content))
     assert plain.block_sizes.tolist() == [4010, 3990, 1000]
     assert repr(plain) == "JsonlSource(records=9000, blocks=3, digest='')"
-    for name, packed in [("b.json.gz", gzip.compress(content, 1)), ("c.zst", pa.compress(content, "zstd", asbytes=True))]:
+    for name, packed in [
+        ("b.json.gz", gzip.compress(content, 1)),
+        ("c.zst", pa.compress(content, "zstd", asbytes=True)),
+    ]:
         assert repr(js.JsonlSource(write(tmp_path / name, packed), fields=["id"])) == repr(plain)
     edited = content.replace(b'"id": 5432', b'"id": 5433')
     assert repr(js.JsonlSource(write(tmp_path / "d.jsonl", edited))) != repr(plain)
@@ -306,7 +346,10 @@ def test_an_index_serves_copies_and_notices_edits(tmp_path, caplog):
 def test_records_come_from_many_files_in_any_order(tmp_path, small_blocks):
     for number in range(20):
         content = dumped({"id": n} for n in range(10 * number, 10 * number + 10))
-        write(tmp_path / f"{number:02d}.jsonl{'.bz2' * (number == 18)}", bz2.compress(content) if number == 18 else content)
+        write(
+            tmp_path / f"{number:02d}.jsonl{'.bz2' * (number == 18)}",
+            bz2.compress(content) if number == 18 else content,
+        )
     source = pickle.loads(pickle.dumps(js.JsonlSource(tmp_path)))
     ids = np.random.default_rng(0).integers(0, 200, 300).tolist()
     assert source.__getitems__(ids) == [{"id": n} for n in ids]

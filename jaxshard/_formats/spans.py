@@ -119,8 +119,8 @@ class Spans:
     def find(self, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The offset and the size of each record, given its file, its block there and its rank."""
         blocks = self.first_blocks[files] + blocks
-        bound_of = {block: self.page(block).item for block in np.unique(blocks).tolist()}
-        wanted = list(zip(map(bound_of.__getitem__, blocks.tolist()), ranks.tolist(), strict=True))
-        starts = np.array([bound(rank) for bound, rank in wanted], np.int64)
-        stops = np.array([bound(rank + 1) for bound, rank in wanted], np.int64)
+        held = {block: self.page(block) for block in np.unique(blocks).tolist()}
+        pages = list(map(held.__getitem__, blocks.tolist()))
+        starts = np.fromiter(map(np.ndarray.item, pages, ranks.tolist()), np.int64, len(pages))
+        stops = np.fromiter(map(np.ndarray.item, pages, (ranks + 1).tolist()), np.int64, len(pages))
         return self.blocks["start"][blocks] + starts, stops - starts

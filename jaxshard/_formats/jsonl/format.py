@@ -25,10 +25,12 @@ from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
 from jaxshard._storage.unpacking import unpacked
 from jaxshard._threads import cores, parallel
+from jaxshard.shuffle._order import groups
 
 _PACKED = r"(\.(gz|bz2|xz|zst|zstd|lz4))?$"
 _SIDECAR = r"(.*[_.-])?(infos?|dict|features|state|stats|sizes|index|meta|metadata|manifest|config)\.json$"
 SURE_SUFFIX = re.compile(rf"\.(jsonl|jsonlines|ndjson){_PACKED}", re.IGNORECASE)  # `.json` may be anything.
+_SLAB = 1 << 19  # Bytes of lines that are read and cut up in one go, while they are in the processor's cache.
 _BYTES_OVERHEAD = 41  # What Python takes for a line besides its bytes.
 
 
@@ -88,10 +90,9 @@ class Jsonl(FullFormat):
             notes=doubts,
         )
 
-    def decoder(self, fields: Sequence[str]) -> Callable[[dict[str, Any]], Any]:
+    def decoder(self, fields: Sequence[str]) -> parsing.Decode:
         """Unless some fields were chosen, a record also keeps the keys that the sample lacks."""
-        whole = self._chosen is None and set(fields) == self._fields
-        return functools.partial(parsing.decode, dict.fromkeys(fields), None if whole else tuple(fields))
+        return parsing.Decode(fields, only=self._chosen is not None or set(fields) != self._fields)
 
     def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
         return Costs(
@@ -117,9 +118,14 @@ class Jsonl(FullFormat):
         self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
     ) -> Columns:
         offsets, sizes = self._spans.find(files, blocks, ranks)
-        data, starts = read_ranges(self._plain, files, offsets, sizes)
-        pieces = map(data.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
-        return {parsing.LINE: objects(map(bytes, pieces), len(sizes))}
+        order = np.lexsort((offsets, files))
+        lines = np.empty(len(order), object)
+        for _, slab in groups(np.cumsum(sizes[order]) // _SLAB):
+            rows = order[slab]
+            data, starts = read_ranges(self._plain, files[rows], offsets[rows], sizes[rows])
+            spans = map(slice, starts.tolist(), (starts + sizes[rows]).tolist())
+            lines[rows] = objects(map(bytes(data).__getitem__, spans), len(rows))
+        return {parsing.LINE: lines}
 
     def locate(self, index: int, block: int, rank: int) -> tuple[int, None]:
         return int(self._spans.first_records[self._spans.first_blocks[index] + block]) + rank, None

@@ -3,10 +3,14 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
+import numpy as np
+
+from jaxshard._columns import Columns, check_fields, objects
 from jaxshard._errors import Error
+from jaxshard._fetch.view import ColumnDecode
 
 LINE = "line"  # The one column of stored rows. Each is parsed on its own, so that it can fail on its own.
 MAX_DEPTH = 100
@@ -75,9 +79,25 @@ def parse(line: bytes, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
     return record
 
 
-def decode(blank: dict[str, None], keys: tuple[str, ...] | None, row: dict[str, Any]) -> dict[str, Any]:
-    """A stored row's record. `blank` has the fields that every record must have."""
-    try:
-        return blank | parse(row[LINE], keys)
-    except Error as error:
-        raise Error(f"{error}. Mend the line or remove it.") from None
+def _column(values: list[Any]) -> np.ndarray:
+    types = set(map(type, values))
+    return np.array(values, *types) if types in ({int}, {float}, {bool}) else objects(values, len(values))
+
+
+class Decode(ColumnDecode):
+    """Stored rows as records that have all these fields and, unless `only`, whatever other keys their lines have."""
+
+    def __init__(self, fields: Sequence[str], *, only: bool) -> None:
+        self._blank = dict.fromkeys(fields)
+        self._keys = tuple(fields) if only else None
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return self._blank | parse(row[LINE], self._keys)
+        except Error as error:
+            raise Error(f"{error}. Mend the line or remove it.") from None
+
+    def columns(self, rows: Columns) -> Columns:
+        records = [parse(line, self._keys) for line in rows[LINE].tolist()]
+        check_fields(set().union(*records), self._blank)
+        return {field: _column([record.get(field) for record in records]) for field in self._blank}

@@ -17,7 +17,6 @@ from jaxshard._threads import pause
 _NEWLINE = ord("\n")
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\r"))
 _REMOTE_BLOCKS = 16  # Read at once.
-_SLAB = 1 << 18  # Bytes that are compared at a time, so that the result stays in the processor's cache.
 
 
 @dataclasses.dataclass
@@ -32,17 +31,17 @@ def _pieces(file: File) -> Iterator[tuple[int, np.ndarray]]:
     """The file in pieces of `BLOCK_BYTES`, each with its offset. A BOM is left out."""
     step = BLOCK_BYTES * (_REMOTE_BLOCKS if file.store.remote else 1)
     for offset in range(0, file.size, step):
-        pause()
+        if offset % (BLOCK_BYTES * _REMOTE_BLOCKS) == 0:
+            pause()
         data = file.read(offset, step)
         for start in range(0, len(data), BLOCK_BYTES):
             skip = len(codecs.BOM_UTF8) if offset + start == 0 and data.startswith(codecs.BOM_UTF8) else 0
             yield offset + start + skip, np.frombuffer(data, np.uint8)[start + skip : start + BLOCK_BYTES]
 
 
-def _newlines(piece: np.ndarray) -> np.ndarray:
+def _newlines(piece: np.ndarray, scratch: np.ndarray) -> np.ndarray:
     """Their places. Searching bits for the few that are set takes half the time of searching bytes."""
-    slabs = (piece[start : start + _SLAB] for start in range(0, len(piece) or 1, _SLAB))
-    bits = np.concatenate([np.packbits(slab == _NEWLINE, bitorder="little") for slab in slabs])
+    bits = np.packbits(np.equal(piece, _NEWLINE, out=scratch[: len(piece)]), bitorder="little")
     eights = (bits != 0).nonzero()[0]
     bits = bits.take(eights)
     if not (bits & (bits - 1)).any():  # No two are within the same eight bytes.
@@ -68,8 +67,9 @@ def blocks(file: File, name: str) -> Iterator[Block]:
     block = None
     line = 1  # The one that the piece starts in.
     is_blank = True  # Whether that line has had only spaces so far.
+    scratch = np.empty(BLOCK_BYTES, bool)  # Fresh memory for each piece can cost more than all the rest.
     for offset, piece in _pieces(file):
-        newlines = _newlines(piece)
+        newlines = _newlines(piece, scratch)
         first_line = line if is_blank else line + 1
         line += len(newlines)
         starts, lines, is_blank = _records(piece, np.append(0, newlines + 1) if is_blank else newlines + 1)
