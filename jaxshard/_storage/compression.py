@@ -39,6 +39,11 @@ def is_compressed(head: bytes) -> bool:
     return head.startswith(tuple(_OPENERS)) or bool(_SKIPPABLE_FRAME.match(head))
 
 
+def is_zlib(head: bytes) -> bool:
+    """Its first bytes are too common for `is_compressed`, so it is for the formats that expect it to ask."""
+    return head.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"))
+
+
 class _Stream(io.RawIOBase):
     """A file from an offset to its end, reporting its progress."""
 
@@ -68,6 +73,8 @@ def _open(file: File, advance: Callable[[float], None]) -> Any:
     for magic, opener in _OPENERS.items():
         if head.startswith(magic):
             return opener(io.BufferedReader(_Stream(file, offset, advance), PIECE))
+    if is_zlib(head):  # Arrow's gzip reads it too.
+        return _arrow("gzip")(io.BufferedReader(_Stream(file, offset, advance), PIECE))
     if len(head) < 8:
         raise EOFError
     raise OSError(f"no compressed frame starts at byte {offset:,}")
