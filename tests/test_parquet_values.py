@@ -228,7 +228,7 @@ def test_an_index_that_pandas_stored_in_some_files_only(tmp_path):
 
 
 def test_where_looks_only_at_the_columns_that_it_names(tmp_path, monkeypatch):
-    from jaxshard._formats.parquet.fields import Fields
+    from jaxshard._formats.columnar.fields import Fields
 
     write(tmp_path / "a.parquet", **{f"c{n}": [n, -n] for n in range(300)})
     asked = set()

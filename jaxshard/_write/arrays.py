@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxshard._columns import is_numeric, values_of
-from jaxshard._formats.parquet import schema
+from jaxshard._formats.columnar import schema
 
 
 def array_of_column(column: np.ndarray) -> pa.Array:

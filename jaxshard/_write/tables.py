@@ -9,9 +9,9 @@ import pyarrow as pa
 from jaxshard._errors import Error
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import Stored, View
+from jaxshard._formats.columnar.schema import exactly_as
 from jaxshard._formats.files import Files
 from jaxshard._formats.parquet.format import Parquet
-from jaxshard._formats.parquet.schema import exactly_as
 from jaxshard._formats.tar.catalog import KEY
 from jaxshard._formats.tar.format import Tar
 from jaxshard._views.subset import Subset

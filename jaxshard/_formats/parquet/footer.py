@@ -7,10 +7,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from jaxshard._formats.columnar import nested, schema
+from jaxshard._formats.columnar.table import Table
 from jaxshard._formats.files import blame
-from jaxshard._formats.parquet import int96, nested, schema, thrift
+from jaxshard._formats.parquet import int96, thrift
 from jaxshard._formats.parquet.fetched import Fetched
-from jaxshard._formats.parquet.tables.table import Table
 from jaxshard._storage.file import File
 
 _BATCH_VALUES = 1 << 18

@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxshard._digest import digest
 from jaxshard._errors import Error
+from jaxshard._formats.columnar.table import LiveFile, Table
 from jaxshard._formats.files import blame
 from jaxshard._formats.parquet import thrift
 from jaxshard._formats.parquet.footer import Footer
-from jaxshard._formats.parquet.tables.table import LiveFile, Table
 from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex

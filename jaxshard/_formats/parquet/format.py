@@ -2,25 +2,26 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from jaxshard._columns import Columns, check_fields
+from jaxshard._columns import Columns
 from jaxshard._digest import digest
-from jaxshard._errors import StorageError
 from jaxshard._fetch.view import Costs
+from jaxshard._formats.columnar import schema, values
+from jaxshard._formats.columnar.fields import Field, FileSchema
+from jaxshard._formats.columnar.format import Columnar, Convert
+from jaxshard._formats.columnar.partitions import Partitions
+from jaxshard._formats.columnar.table import LiveFile
 from jaxshard._formats.files import blame
-from jaxshard._formats.format import Contents, FullFormat
-from jaxshard._formats.parquet import schema, values, where
+from jaxshard._formats.format import Contents
+from jaxshard._formats.parquet import where
 from jaxshard._formats.parquet.blocks import BLOCK, COSTS, WHOLE, Blocks
-from jaxshard._formats.parquet.fields import Field, Fields, FileSchema
 from jaxshard._formats.parquet.footers import FooterHandle, Footers, build_index, read_footers
-from jaxshard._formats.parquet.partitions import Partitions
 from jaxshard._formats.parquet.slices import index as slices
-from jaxshard._formats.parquet.tables.table import LiveFile
 from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
@@ -55,7 +56,7 @@ def _joined(tables: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
     return np.frombuffer(b"".join([each.tobytes() for each in tables]), dtype)
 
 
-class Parquet(FullFormat):
+class Parquet(Columnar):
     label = "ParquetSource"
     plural = "Parquet"
     suffix = re.compile(r"\.(parquet|parq|pq)(-\d+-of-\d+|\.(gz|gzip|snappy|zst|zstd))?$", re.IGNORECASE)
@@ -63,18 +64,16 @@ class Parquet(FullFormat):
     def __init__(
         self,
         fields: Sequence[str] | None,
-        fill_null: Mapping[str, Any],
+        fill_null: Mapping[str, Any] | None,
         where: Any,
-        types: Mapping[str, Any],
+        types: Mapping[str, Any] | None,
         block_bytes: int | None,
         in_tables: Mapping[str, LiveFile],
     ) -> None:
-        self._chosen = fields
-        self._fill_null = fill_null
+        super().__init__(fields, fill_null, types)
         self._where = where
         self._block_bytes = block_bytes
         self._in_tables = in_tables
-        self._given_types = {name: schema.named_type(name, given) for name, given in types.items()}
         self._footers = Footers()
 
     def index(self, file: File) -> Index:
@@ -104,7 +103,7 @@ class Parquet(FullFormat):
         indexes = self._index_all(files, store)
         with_rows = [index for index in indexes if index.rows.any()]
         voters = with_rows or indexes[:1]  # A file without rows has no say in the schema, unless all are without.
-        self._settle_fields(files, root, voters)
+        self._settle_fields([index.schema for index in voters], Partitions(files, root, self._in_tables))
 
         if self._block_bytes and with_rows:
             notes += self._slice(with_rows, self._block_bytes, store, remote)
@@ -131,23 +130,6 @@ class Parquet(FullFormat):
 
     def _all_null(self, number: int, column: str) -> bool:
         return self._footers.whole(number).all_null(column)
-
-    def _settle_fields(self, files: Sequence[File], root: str, voters: Sequence[_FileIndex]) -> None:
-        """Sets each chosen field's type and filler."""
-        schemas = [index.schema for index in voters]
-        self._fields = Fields(
-            schemas, Partitions(files, root, self._in_tables), self._all_null, self._given_types, self._fill_null
-        )
-        names = self._chosen or self._fields.default
-        if files:
-            check_fields([*names, *self._fill_null, *self._given_types], dict.fromkeys(self._fields.known))
-        self._types = {name: self._fields.type(name) for name in names if files}
-        self.fillers = {
-            name: values.filler(name, self._types[name], value)
-            for name, value in self._fill_null.items()
-            if name in self._types and value is not None
-        }
-        self._types |= {name: fill.type for name, fill in self.fillers.items() if pa.types.is_null(self._types[name])}
 
     def _fields_of(self, index: _FileIndex, names: Sequence[str]) -> list[Field]:
         return [self._fields.of_file(name, index.schema) for name in names]
@@ -195,7 +177,7 @@ class Parquet(FullFormat):
 
     def _read_as(
         self,
-        convert: Callable[[pa.Array, pa.DataType, pa.Scalar | None], T],
+        convert: Convert[T],
         index: _FileIndex,
         block: int,
         rows: np.ndarray | None,
@@ -210,22 +192,8 @@ class Parquet(FullFormat):
         if rows is not None:
             stored = {name: array.take(rows) for name, array in stored.items()}
             count = len(rows)
-        columns = {}
-        for field in wanted:
-            place = f"The column {field.name!r} in {index.blocks.describe(block)} of {index.schema.name}"
-            with blame(place, StorageError):
-                try:
-                    array = field.array(stored, count)
-                    columns[field.name] = convert(array, self._types[field.name], self.fillers.get(field.name))
-                except pa.ArrowInvalid as error:
-                    raise StorageError(
-                        f"{place} does not fit {field.type}: {error}. Give it another in types=."
-                    ) from error
-        return columns
-
-    def declared_field(self, name: str) -> pa.Field:
-        """A field as the files declare it, if they agree and it is read as such; otherwise with its plain type."""
-        return self._fields.declared(name, self._types[name])
+        place = f"{index.blocks.describe(block)} of {index.schema.name}"
+        return self._converted(convert, wanted, stored, count, place)
 
     def locate(self, index: _FileIndex, block: int, rank: int) -> tuple[int, None]:
         rows = index.passing_rows(block)

@@ -7,7 +7,7 @@ wraps, and nanoseconds keep their last digits even if they do.
 import numpy as np
 import pyarrow as pa
 
-from jaxshard._formats.parquet import nested
+from jaxshard._formats.columnar import nested
 
 _PER_MILLISECOND = {"ns": 10**6, "us": 10**3, "ms": 1}
 

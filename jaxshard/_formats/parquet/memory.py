@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from jaxshard._formats.parquet import nested, schema
+from jaxshard._formats.columnar import nested, schema
 
 _POINTER = 8
 _LIST = sys.getsizeof([])

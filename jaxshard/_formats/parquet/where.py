@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from jaxshard._arguments import show_size
 from jaxshard._digest import digest
 from jaxshard._errors import Error
+from jaxshard._formats.columnar import nested, schema
+from jaxshard._formats.columnar.fields import Field
 from jaxshard._formats.files import blame
-from jaxshard._formats.parquet import nested, schema
 from jaxshard._formats.parquet.blocks import Blocks
-from jaxshard._formats.parquet.fields import Field
 from jaxshard._formats.parquet.footer import Footer
 from jaxshard._formats.parquet.footers import FooterHandle
 from jaxshard._indexes.file import Index

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from jaxshard import _arguments
-from jaxshard._errors import Error
 from jaxshard._formats.files import open_listing
 from jaxshard._formats.parquet.format import Parquet
 from jaxshard._formats.parquet.tables.finding import live_listing
@@ -49,14 +48,8 @@ class ParquetSource(Source):
         storage_options: Mapping[str, Any] | None = None,
         **network: Unpack[Network],
     ) -> None:
-        if not isinstance(fill_null, Mapping | None):
-            raise Error(f"fill_null must be a dict from column to value, not {fill_null!r}.")
-        if not isinstance(types, Mapping | None):
-            raise Error(f"types must be a dict from column to type, not {types!r}.")
         slice_bytes = None if block_bytes is None else _arguments.size("block_bytes", block_bytes)
         stores = Stores(storage_options, network)
         live = live_listing(listing(paths, stores))
-        format = Parquet(
-            _arguments.fields(fields), dict(fill_null or {}), where, types or {}, slice_bytes, live.in_tables
-        )
+        format = Parquet(_arguments.fields(fields), fill_null, where, types, slice_bytes, live.in_tables)
         super().__init__(open_listing(format, live.listing, split, IndexStore(index_dir, stores)))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from jaxshard._formats.parquet import nested, thrift
+from jaxshard._formats.columnar import nested
+from jaxshard._formats.parquet import thrift
 from jaxshard._formats.parquet.footer import Footer
 from jaxshard._formats.parquet.slices import headers
 from jaxshard._formats.parquet.slices.runs import Run, RunFile

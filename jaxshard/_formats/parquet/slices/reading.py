@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow as pa
 
-from jaxshard._formats.parquet import nested, schema, thrift
+from jaxshard._formats.columnar import nested, schema
+from jaxshard._formats.parquet import thrift
 from jaxshard._formats.parquet.fetched import Fetched
 from jaxshard._formats.parquet.footer import Footer
 from jaxshard._formats.parquet.slices import headers

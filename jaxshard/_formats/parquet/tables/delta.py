@@ -12,7 +12,7 @@ import deltalake
 import pyarrow as pa
 
 from jaxshard._errors import Error
-from jaxshard._formats.parquet.tables.table import LiveFile, Table, row_deletes
+from jaxshard._formats.columnar.table import LiveFile, Table, row_deletes
 from jaxshard._storage.file import File, Store
 from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._threads import parallel

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxshard._errors import Error, StorageError, advise, missing_extra
+from jaxshard._formats.columnar.table import LiveFile
 from jaxshard._formats.files import blame
-from jaxshard._formats.parquet.tables.table import LiveFile
 from jaxshard._storage.file import File, Missing, Store, redact
 from jaxshard._storage.http import Http
 from jaxshard._storage.listing import REMOTE_THREADS, Listing

@@ -12,7 +12,7 @@ from pyiceberg.serializers import FromInputFile
 from pyiceberg.types import StringType
 
 from jaxshard._errors import Error
-from jaxshard._formats.parquet.tables.table import LiveFile, Table, row_deletes
+from jaxshard._formats.columnar.table import LiveFile, Table, row_deletes
 from jaxshard._storage.file import File, Store, redact
 from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._threads import parallel

@@ -1,4 +1,4 @@
-"""Taking nested Arrow types and arrays apart, and putting them together. A *leaf* is one column of the Parquet file."""
+"""Taking nested Arrow types and arrays apart, and putting them together. A *leaf* is a type with none inside it."""
 
 from collections.abc import Iterator, Sequence
 

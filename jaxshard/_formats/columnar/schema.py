@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxshard._errors import Error
-from jaxshard._formats.parquet.nested import has_list_views, is_list, leaves, storage, with_leaves
+from jaxshard._formats.columnar.nested import has_list_views, is_list, leaves, storage, with_leaves
 
 _RAY_TENSORS = (b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2")
 _TIME_UNITS = ("s", "ms", "us", "ns")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from jaxshard._errors import Error
-from jaxshard._formats.parquet.nested import child_fields
+from jaxshard._formats.columnar.nested import child_fields
 
 
 @dataclasses.dataclass(frozen=True)

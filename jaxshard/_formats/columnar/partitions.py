@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
-from jaxshard._formats.parquet.tables.table import LiveFile
+from jaxshard._formats.columnar.table import LiveFile
 from jaxshard._storage.file import File
 
 _INTEGER = re.compile(r"-?\d{1,18}")

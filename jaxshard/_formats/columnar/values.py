@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from jaxshard._columns import HOST, Form, objects
 from jaxshard._errors import Error
-from jaxshard._formats.parquet import schema
-from jaxshard._formats.parquet.nested import is_list, leaves, list_parts, storage, with_leaves
-from jaxshard._formats.parquet.schema import is_array, is_number, is_text, nesting
+from jaxshard._formats.columnar import schema
+from jaxshard._formats.columnar.nested import is_list, leaves, list_parts, storage, with_leaves
+from jaxshard._formats.columnar.schema import is_array, is_number, is_text, nesting
 
 
 def form_of(kind: pa.DataType) -> Form:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from jaxshard._errors import Error
-from jaxshard._formats.parquet import nested, schema
-from jaxshard._formats.parquet.partitions import Partitions
-from jaxshard._formats.parquet.tables.table import Table
+from jaxshard._formats.columnar import nested, schema
+from jaxshard._formats.columnar.partitions import Partitions
+from jaxshard._formats.columnar.table import Table
 
 # pandas and Dask store a frame's index as a column in some files and not in others, by what was done to the frame.
 _BOOKKEEPING = re.compile(r"__index_level_\d+__|__null_dask_index__")

@@ -1,0 +1,71 @@
+"""What a format does with columns once it has them as Arrow arrays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from jaxshard._columns import check_fields
+from jaxshard._errors import Error, StorageError
+from jaxshard._formats.columnar import schema, values
+from jaxshard._formats.columnar.fields import Field, Fields, FileSchema
+from jaxshard._formats.columnar.partitions import Partitions
+from jaxshard._formats.files import blame
+from jaxshard._formats.format import FullFormat
+
+T = TypeVar("T")
+Convert = Callable[[pa.Array, pa.DataType, pa.Scalar | None], T]  # `values.column_of` or `values.arrow_of`.
+
+
+class Columnar(FullFormat):
+    """It takes the user's `fields`, `fill_null` and `types`. A subclass has `read_arrow`."""
+
+    def __init__(
+        self, fields: Sequence[str] | None, fill_null: Mapping[str, Any] | None, types: Mapping[str, Any] | None
+    ) -> None:
+        if not isinstance(fill_null, Mapping | None):
+            raise Error(f"fill_null must be a dict from column to value, not {fill_null!r}.")
+        if not isinstance(types, Mapping | None):
+            raise Error(f"types must be a dict from column to type, not {types!r}.")
+        self._chosen = fields
+        self._fill_null = dict(fill_null or {})
+        self._given_types = {name: schema.named_type(name, given) for name, given in (types or {}).items()}
+
+    def _all_null(self, number: int, column: str) -> bool:
+        """Whether a column holds only nulls in the file of that number."""
+        raise NotImplementedError
+
+    def _settle_fields(self, voters: Sequence[FileSchema], partitions: Partitions) -> None:
+        """Sets each chosen field's type and filler. `voters` are the files that have a say."""
+        self._fields = Fields(voters, partitions, self._all_null, self._given_types, self._fill_null)
+        names = self._chosen or self._fields.default
+        if voters:
+            check_fields([*names, *self._fill_null, *self._given_types], dict.fromkeys(self._fields.known))
+        self._types = {name: self._fields.type(name) for name in names if voters}
+        self.fillers = {
+            name: values.filler(name, self._types[name], value)
+            for name, value in self._fill_null.items()
+            if name in self._types and value is not None
+        }
+        self._types |= {name: fill.type for name, fill in self.fillers.items() if pa.types.is_null(self._types[name])}
+
+    def _converted(
+        self, convert: Convert[T], fields: Sequence[Field], stored: Mapping[str, pa.Array], count: int, where: str
+    ) -> dict[str, T]:
+        """The fields of `count` rows, from their stored columns. `where` names those rows, for errors."""
+        columns = {}
+        for field in fields:
+            place = f"The column {field.name!r} in {where}"
+            with blame(place, StorageError):
+                try:
+                    array = field.array(stored, count)
+                    columns[field.name] = convert(array, self._types[field.name], self.fillers.get(field.name))
+                except pa.ArrowInvalid as error:
+                    raise StorageError(
+                        f"{place} does not fit {field.type}: {error}. Give it another in types=."
+                    ) from error
+        return columns
+
+    def declared_field(self, name: str) -> pa.Field:
+        """A field as the files declare it, if they agree and it is read as such; otherwise with its plain type."""
+        return self._fields.declared(name, self._types[name])
