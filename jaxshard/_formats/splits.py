@@ -18,6 +18,11 @@ _SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\..*")
 _BOTH = " or "  # Joins the splits of a name that has several.
 
 
+def usual_name(word: str) -> str | None:
+    """`"train"`, `"validation"` or `"test"`, for any of that split's words."""
+    return _KEYWORDS.get(word.lower())
+
+
 def _mentioned(name: str) -> str:
     words = re.split(r"[-._ 0-9]", name.lower())
     return _BOTH.join(sorted({_KEYWORDS[word] for word in words if word in _KEYWORDS}))
