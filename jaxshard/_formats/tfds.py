@@ -1,17 +1,19 @@
-"""Prepared TensorFlow Datasets in the ArrayRecord format, read without TensorFlow."""
+"""Prepared TensorFlow Datasets in the TFRecord or ArrayRecord format, read without TensorFlow."""
 
 import dataclasses
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import Form, check_fields, is_numeric
+from jaxshard._columns import Columns, Form, check_fields, is_numeric
 from jaxshard._errors import Error, require
+from jaxshard._fetch.view import Costs
 from jaxshard._formats.array_record import ArrayRecord
-from jaxshard._formats.format import Contents
+from jaxshard._formats.format import Contents, FullFormat
+from jaxshard._formats.tfrecord.shards import Shards
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File, Missing, redact
 from jaxshard._storage.folders import scratch_folder
@@ -45,7 +47,7 @@ def _version_folder(name_or_dir: PathLike, data_dir: PathLike | None, stores: St
     if not folders:
         raise Error(
             f"No prepared TFDS data set is in {redact(given)}. Nothing is downloaded: prepare it with "
-            "`tfds build NAME --file_format=array_record`, or pass its folder or data_dir=."
+            "`tfds build NAME`, or pass its folder or data_dir=."
         )
     if len(configs := sorted({folder.rpartition("/")[0] for folder in folders})) > 1:
         raise Error(f"{redact(given)} holds several data sets or configs. Name one: {redact(', '.join(configs[:20]))}.")
@@ -53,10 +55,21 @@ def _version_folder(name_or_dir: PathLike, data_dir: PathLike | None, stores: St
     return latest, {file.base_name: file for file in files if file.path.rpartition("/")[0] == latest}
 
 
-class Tfds(ArrayRecord):
-    """One split of a data set. `files` are those that hold it."""
+def _file_format(folder: str, names: Collection[str]) -> str:
+    """A data set that was converted has both, and is read as ArrayRecord."""
+    for format in ("array_record", "tfrecord"):
+        if any(f".{format}" in name for name in names):
+            return format
+    if any(".parquet" in name for name in names):
+        raise Error(f"{folder} is in the Parquet format. Open its files with js.ParquetSource.")
+    return "array_record"
+
+
+class Tfds(FullFormat):
+    """One split of a data set. `files` are those that hold it. Their own format gives the bytes of each record."""
 
     label = "TfdsSource"
+    plural = "TFDS shards"
 
     def __init__(
         self, name_or_dir: PathLike, split: str, data_dir: PathLike | None, encoded: Sequence[str], stores: Stores
@@ -64,11 +77,7 @@ class Tfds(ArrayRecord):
         folder, files = _version_folder(name_or_dir, data_dir, stores)
         self._name = redact(folder)
         self._encoded = encoded
-        if not any(".array_record" in name for name in files):
-            if any(".parquet" in name for name in files):
-                raise Error(f"{self._name} is in the Parquet format. Open its files with js.ParquetSource.")
-            if any(".tfrecord" in name for name in files):
-                raise tfrecord_error(self._name)
+        format = _file_format(self._name, files)
         self._description = {
             name: file.read(0, file.size)
             for name, file in files.items()
@@ -80,11 +89,16 @@ class Tfds(ArrayRecord):
         except (KeyError, ValueError, AssertionError, TypeError) as error:
             raise Error(f"{self._name} has no split {split!r}; it has {sorted(info.splits)}. ({error})") from error
         # A converted data set still names its first format.
-        names = [re.sub(r"\.\w+(?=-\d+-of-\d+$)", ".array_record", os.path.basename(run.filename)) for run in runs]
+        names = [re.sub(r"\.\w+(?=-\d+-of-\d+$)", f".{format}", os.path.basename(run.filename)) for run in runs]
         for name in set(names) - files.keys():
             raise Error(f"{self._name} lacks its file {name}. Fetch the data set again.")
         self.files = [files[name] for name in names]
-        super().__init__(stores.copies(), [(run.skip, run.take) for run in runs])
+        taken = [(run.skip, run.take) for run in runs]
+        self._shards = Shards(runs=taken) if format == "tfrecord" else ArrayRecord(stores.copies(), taken)
+        self.suffix = self._shards.suffix
+
+    def index(self, file: File) -> Any:
+        return self._shards.index(file)
 
     def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
         features = self._features
@@ -95,7 +109,22 @@ class Tfds(ArrayRecord):
                 dtype = np.dtype(features[name].np_dtype)
                 forms[name] = Form(dtype) if is_numeric(dtype) else None
         names = {name: "decoded feature" for name, form in forms.items() if form is None}
-        return dataclasses.replace(super().open(files, root, store), forms=forms, type_names=names)
+        contents = self._shards.open(files, root, store if isinstance(self._shards, Shards) else None)
+        return dataclasses.replace(contents, forms=forms, type_names=names)
+
+    def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
+        return self._shards.costs(contents, fields)
+
+    def read(self, file: File, index: Any, block: int, fields: Sequence[str]) -> Columns:
+        return self._shards.read(file, index, block, fields)
+
+    def read_scattered(
+        self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
+    ) -> Columns:
+        return self._shards.read_scattered(contents, files, blocks, ranks, fields)
+
+    def locate(self, index: Any, block: int, rank: int) -> tuple[int, str | None]:
+        return self._shards.locate(index, block, rank)
 
     def _read_description(self) -> Any:
         """TFDS reads it from a local copy, so that only our own clients touch the network."""

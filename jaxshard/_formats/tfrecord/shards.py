@@ -1,0 +1,201 @@
+"""TFRecord shards as records of bytes. A file's `index`, as `read` gets it back, is the number of its first block."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxshard._columns import HOST, Columns, objects
+from jaxshard._digest import digest
+from jaxshard._errors import Error, StorageError
+from jaxshard._fetch.view import Costs
+from jaxshard._formats.format import Contents, FullFormat
+from jaxshard._formats.tar.members import Page, PageTable
+from jaxshard._formats.tfrecord import frames
+from jaxshard._formats.tfrecord import index as indexing
+from jaxshard._indexes import runner
+from jaxshard._indexes.by_file import file_tasks
+from jaxshard._indexes.file import Index
+from jaxshard._indexes.store import IndexStore, KeptIndex
+from jaxshard._storage.file import File
+from jaxshard._storage.kept import with_second_try
+from jaxshard._storage.scattered import read_ranges
+from jaxshard._storage.unpacking import unpacked
+from jaxshard._threads import cores, parallel
+from jaxshard.shuffle._order import groups
+
+_SLAB = 1 << 20
+_SHARD = r"-\d+-of-\d+"
+_PACKED = r"\.(gz|gzip|zlib|zz|z|deflate|bz2|xz|zst|zstd|lz4)"
+
+
+def slabs(sizes: np.ndarray) -> Iterator[slice]:
+    """Runs of records that are small enough to be worked on while they are in the processor's cache."""
+    cuts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _SLAB, prepend=-1)).tolist()
+    return itertools.starmap(slice, itertools.pairwise([*cuts, len(sizes)]))
+
+
+class Shards(FullFormat):
+    """`runs` gives the first record and the count to take from each file; by default, all."""
+
+    label = "TfRecordSource"
+    plural = "TFRecords"
+    suffix = re.compile(
+        rf"\.(tfr|tfrecs?|tf_?records?|records?)({_SHARD}|-\d+|{_PACKED})*$|^[^.]*{_SHARD}({_PACKED})?$", re.IGNORECASE
+    )
+    _surveyed = False  # Whether indexing also finds what features the records have.
+
+    def __init__(
+        self,
+        max_unpacked: int | None = None,
+        allow_truncated: bool = False,
+        runs: Sequence[tuple[int, int]] | None = None,
+    ) -> None:
+        self._max_unpacked = max_unpacked
+        self._allow_truncated = allow_truncated
+        self._runs = runs
+
+    def index(self, file: File) -> Index:
+        return indexing.build(file, self._max_unpacked, self._allow_truncated, self._surveyed)
+
+    def _unpack(self, file: File, index: KeptIndex) -> File:
+        size = index.summary["unpacked"]
+        return file if size is None else unpacked(file, self._max_unpacked, size, allow_truncated=self._allow_truncated)
+
+    def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
+        assert store
+        tasks = file_tasks("examples" if self._surveyed else "tfrecord", files, self.index, store)
+        title = f"Indexing {len(files):,} TFRecord files"
+        self._files = files
+        self._indexes = runner.run(tasks, store, title, remote=any(file.store.remote for file in files))
+        pairs = list(zip(files, self._indexes, strict=True))
+        cuts = [f"{file.name} is cut short: {cut}." for file, index in pairs if (cut := index.summary["cut"])]
+        if cuts and not self._allow_truncated:
+            offer = "" if self._runs else ", or pass allow_truncated=True to use its whole records"
+            raise Error(f"{cuts[0]} Fetch it again{offer}.")
+        has_packed = any(index.summary["unpacked"] is not None for index in self._indexes)
+        self._plain = parallel(lambda pair: self._unpack(*pair), pairs, cores() if has_packed else 1)
+
+        tables = [np.frombuffer(index.table, indexing.BLOCK) for index in self._indexes]
+        self._number_blocks(tables)
+        self._choose_records([int(table["records"].sum()) for table in tables])
+        self._pages = PageTable(self._sizes, 1, 0)
+        remote = any(file.store.remote for file in self._plain)
+        return Contents(
+            files,
+            self._first_blocks.tolist(),
+            np.split(self._sizes, self._first_blocks[1:]),
+            self._blocks["bytes"] * self._sizes // self._blocks["records"],
+            digest(*(index.summary["digest"] for index in self._indexes), *itertools.chain(*self._runs or ())),
+            forms={"record": HOST},
+            cached=remote,
+            remote=remote,
+            notes=cuts,
+            alarming=bool(cuts),
+        )
+
+    def _number_blocks(self, tables: Sequence[np.ndarray]) -> None:
+        """Counts the blocks through all shards, and finds where each starts in its own."""
+        self._blocks = np.frombuffer(b"".join([table.tobytes() for table in tables]), indexing.BLOCK)
+        counts = np.array([len(table) for table in tables])
+        self._first_blocks = np.cumsum(counts) - counts
+        self._shard_of = np.repeat(np.arange(len(tables)), counts)
+
+        def starts_in_shard(column: str) -> np.ndarray:
+            starts = np.cumsum(self._blocks[column], dtype=np.int64) - self._blocks[column]
+            return np.asarray(starts - starts[self._first_blocks[self._shard_of]])
+
+        self._offsets = starts_in_shard("bytes")
+        self._first_records = starts_in_shard("records")
+
+    def _choose_records(self, counts: Sequence[int]) -> None:
+        """Sets how many records of each block are passed over, and how many are then taken."""
+        runs = self._runs or [(0, count) for count in counts]
+        for file, count, (first, taken) in zip(self._files, counts, runs, strict=True):
+            if first + taken > count:
+                raise Error(
+                    f"{file.name} has {count:,} records, but its data set's description needs {first + taken:,}."
+                )
+        first, taken = np.array(runs, np.int64).reshape(-1, 2)[self._shard_of].T
+        self._skips = np.clip(first - self._first_records, 0, self._blocks["records"])
+        self._sizes = np.clip(first + taken - self._first_records, 0, self._blocks["records"]) - self._skips
+
+    def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
+        return Costs(contents.block_bytes + 32 * self._sizes, contents.block_bytes, np.ones_like(self._sizes))
+
+    def _page(self, block: int) -> Page:
+        """For each record that is taken: its offset in the block, its size and its checksum. There are no keys."""
+        shard = self._shard_of[block]
+        count, _, checksum = self._blocks[block].tolist()
+        width = indexing.RECORD.itemsize
+        data = self._indexes[shard].page(int(self._first_records[block]) * width, count * width, checksum)
+        if data is None:
+            raise self._files[shard].changed()
+        records = np.frombuffer(data, indexing.RECORD)
+        extents = records["size"] + frames.OVERHEAD
+        offsets = np.cumsum(extents, dtype=np.uint32) - extents + frames.HEAD
+        entries = np.stack([offsets, records["size"], records["checksum"]], 1)
+        return entries[self._skips[block] :][: self._sizes[block], None], np.empty(0)
+
+    def _checked(self, blocks: np.ndarray, ranks: np.ndarray, entries: np.ndarray) -> list[bytes]:
+        """The records at these entries."""
+        offsets = self._offsets[blocks] + entries[:, 0]
+        sizes = entries[:, 1].astype(np.int64)
+
+        def read() -> list[bytes]:
+            data, starts = read_ranges(self._plain, self._shard_of[blocks], offsets, sizes, frames.OVERHEAD)
+            data = bytes(data)
+            records = [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
+            for row in np.flatnonzero(frames.checksums(records) != entries[:, 2]):
+                raise _Mismatch(row)
+            return records
+
+        try:
+            return with_second_try(read)  # Before the index is blamed.
+        except _Mismatch as mismatch:
+            row = mismatch.args[0]
+            shard = self._shard_of[blocks[row]]
+            self._indexes[shard].discard()
+            raise StorageError(
+                f"Record {self.locate(0, blocks[row], ranks[row])[0]:,} of {self._files[shard].name}, at byte "
+                f"{offsets[row] - frames.HEAD:,}, fails its checksum, so the file was damaged or changed after it was "
+                "indexed. Fetch it again, or open the data again to index it afresh."
+            ) from None
+
+    def _block_records(self, block: int) -> list[bytes]:
+        entries = self._page(block)[0][:, 0]
+        return self._checked(np.full(len(entries), block), np.arange(len(entries)), entries)
+
+    def _scattered_records(
+        self, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, list[bytes]]]:
+        """The records a slab at a time, in storage order, each slab with the rows that it fills."""
+        blocks = self._first_blocks[files] + blocks
+        order = np.argsort(blocks << 32 | ranks)
+        blocks = blocks[order]
+        ranks = ranks[order]
+        if page := self._pages.look_up(blocks, ranks, self._page):
+            entries = page[0][:, 0]
+        else:
+            entries = np.concatenate([self._page(block)[0][ranks[rows], 0] for block, rows in groups(blocks)])
+        for slab in slabs(entries[:, 1].astype(np.int64)):
+            yield order[slab], self._checked(blocks[slab], ranks[slab], entries[slab])
+
+    def read(self, file: File, index: int, block: int, fields: Sequence[str]) -> Columns:
+        return {"record": objects(self._block_records(index + block))}
+
+    def read_scattered(
+        self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
+    ) -> Columns:
+        column = np.empty(len(ranks), object)
+        for rows, records in self._scattered_records(files, blocks, ranks):
+            column[rows] = objects(records, len(records))
+        return {"record": column}
+
+    def locate(self, index: int, block: int, rank: int) -> tuple[int, None]:
+        return int(self._first_records[index + block] + self._skips[index + block] + rank), None
+
+
+class _Mismatch(Exception):
+    """The record in this row is not the one that was indexed."""
