@@ -1,0 +1,244 @@
+"""Arrow IPC files and streams. A file's `index`, as `read` gets it back, is its number."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from jaxshard._columns import Columns, merge, take
+from jaxshard._digest import digest
+from jaxshard._errors import Error, StorageError
+from jaxshard._fetch.view import Costs
+from jaxshard._formats.arrow import gather, layout
+from jaxshard._formats.arrow import index as indexing
+from jaxshard._formats.arrow.buffers import Buffers, InPlace, Whole, fetched
+from jaxshard._formats.arrow.catalog import Catalog, Spans, bounds
+from jaxshard._formats.arrow.costs import BatchCosts
+from jaxshard._formats.arrow.layout import Node
+from jaxshard._formats.columnar import schema, values
+from jaxshard._formats.columnar.fields import FileSchema
+from jaxshard._formats.columnar.format import Columnar, Convert
+from jaxshard._formats.columnar.partitions import Partitions
+from jaxshard._formats.files import blame
+from jaxshard._formats.format import Contents
+from jaxshard._indexes import runner
+from jaxshard._indexes.by_file import file_tasks
+from jaxshard._indexes.file import Index
+from jaxshard._indexes.store import IndexStore
+from jaxshard._lru import LruCache
+from jaxshard._storage.file import File, Unreadable
+from jaxshard._storage.kept import suspect
+from jaxshard.shuffle._order import groups
+
+T = TypeVar("T")
+
+_DICTIONARY_BYTES = 256 << 20  # Kept of the dictionaries that must be read whole.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Schema:
+    """Files that have the same share one."""
+
+    written: pa.Schema
+    plain: pa.Schema
+    columns: dict[str, Node]
+
+    @classmethod
+    def of(cls, message: bytes, dictionary_ids: Sequence[int]) -> "_Schema":
+        written = pa.ipc.read_schema(pa.py_buffer(message))
+        plain = pa.schema([(field.name, schema.stored_type(field)) for field in written])
+        return cls(written, plain, dict(zip(written.names, layout.columns_of(written, dictionary_ids), strict=True)))
+
+
+class Arrow(Columnar):
+    label = "ArrowSource"
+    plural = "Arrow"
+    suffix = re.compile(r"\.(arrows?|feather|ipc)(-\d+-of-\d+)?$", re.IGNORECASE)
+
+    def __init__(
+        self, fields: Sequence[str] | None, fill_null: Mapping[str, Any] | None, types: Mapping[str, Any] | None
+    ) -> None:
+        super().__init__(fields, fill_null, types)
+        self._dictionaries: LruCache[int, bytes] = LruCache(_DICTIONARY_BYTES, len)
+
+    def index(self, file: File) -> Index:
+        return indexing.build(file)
+
+    def _index_all(self, files: Sequence[File], store: IndexStore, remote: bool) -> list[dict[str, Any]]:
+        """Sets the catalog and each file's schema, and gives the summaries."""
+        tasks = file_tasks("arrow", files, indexing.build, store)
+        indexes = runner.run(tasks, store, f"Indexing {len(files):,} Arrow files", remote=remote)
+        tables = []
+        schemas: dict[tuple[bytes, tuple[int, ...]], _Schema] = {}
+        self._schemas = []
+        for file, index in zip(files, indexes, strict=True):
+            found, message = indexing.parts(index)
+            key = message, tuple(index.summary["dictionary_ids"])
+            if key not in schemas:
+                with blame(f"The schema of {file.name}"):
+                    schemas[key] = _Schema.of(*key)
+            tables.append(found)
+            self._schemas.append(schemas[key])
+        self._catalog = Catalog(files, tables)
+        return [index.summary for index in indexes]
+
+    def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
+        assert store
+        remote = any(file.store.remote for file in files)
+        summaries = self._index_all(files, store, remote)
+        sizes = [self._catalog.block_sizes(number) for number in range(len(files))]
+        self._first_blocks = bounds(list(map(len, sizes)))
+        self._block_bounds = bounds(np.concatenate(sizes))
+        self._described = [
+            FileSchema(number, file.name, each.plain, None, each.written)
+            for number, (file, each) in enumerate(zip(files, self._schemas, strict=True))
+        ]
+        partitions = Partitions(files, root, {})
+        with_rows = [described for described, blocks in zip(self._described, sizes, strict=True) if len(blocks)]
+        self._settle_fields(with_rows or self._described[:1], partitions)
+        self._find_alike(partitions)
+        self._check_types()
+        notes = [
+            f"{file.name} has no end mark, so its writer may not have finished it."
+            for file, summary in zip(files, summaries, strict=True)
+            if not summary["ended"]
+        ]
+        return Contents(
+            files,
+            range(len(files)),
+            sizes,
+            self._by_block(self._batch_bytes()),
+            digest(*(summary["digest"] for summary in summaries)),
+            forms={name: values.form_of(kind) for name, kind in self._types.items()},
+            cached=remote or any(self._catalog.compressed),
+            remote=remote,
+            type_names={name: str(kind) for name, kind in self._types.items()},
+            notes=notes,
+            alarming=bool(notes),
+            settings=repr(sorted((name, str(fill)) for name, fill in self.fillers.items())) if self.fillers else "",
+        )
+
+    def _find_alike(self, partitions: Partitions) -> None:
+        """For each file, the first with its schema and its partitions. The rows of all those are read together."""
+        keys = zip(map(id, self._schemas), *partitions.texts.values(), strict=True)
+        firsts: dict[object, int] = {}
+        self._alike = np.array([firsts.setdefault(key, number) for number, key in enumerate(keys)])
+
+    def _check_types(self) -> None:
+        for file in np.unique(self._alike).tolist():
+            for name, column in self._schemas[file].columns.items():
+                if name in self._types and not gather.is_readable(column):
+                    raise Error(
+                        f"The column {name!r} of {self._described[file].name} holds {column.type}, and unions and "
+                        "run-end encoding are not read. Leave it out with fields=, or write it in a plain type."
+                    )
+
+    def _all_null(self, number: int, column: str) -> bool:
+        catalog = self._catalog
+        batches = np.arange(*catalog.batch_bounds[number : number + 2])
+        arrays = catalog.array_bounds[batches[catalog.rows[batches] > 0]] + self._schemas[number].columns[column].number
+        return bool((catalog.arrays["nulls"][arrays] == catalog.arrays["length"][arrays]).all())
+
+    def _batch_bytes(self) -> np.ndarray:
+        catalog = self._catalog
+        return np.diff(catalog.sizes_before[catalog.buffer_bounds[catalog.array_bounds]])
+
+    def _by_block(self, by_batch: np.ndarray) -> np.ndarray:
+        """Each batch's figure, shared evenly among its rows."""
+        used = self._catalog.rows > 0
+        before = np.append(0, np.cumsum(by_batch[used]))
+        return np.diff(np.interp(self._block_bounds, bounds(self._catalog.rows[used]), before)).astype(np.int64)
+
+    def _columns(self, file: int, fields: Sequence[str]) -> list[Node]:
+        columns = self._schemas[file].columns
+        return [columns[name] for name in fields if name in columns]
+
+    def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
+        catalog = self._catalog
+        batch_costs = BatchCosts(catalog)
+        costs = np.zeros((3, len(catalog.rows)))
+        used = np.flatnonzero(catalog.rows)
+        for file, places in groups(self._alike[catalog.file_of_batch[used]]):
+            costs[:, used[places]] = batch_costs.of(used[places], self._columns(file, fields))
+        first = np.searchsorted(catalog.row_bounds, self._block_bounds[:-1], "right") - 1
+        is_slice = np.diff(self._block_bounds) < catalog.rows[first]
+        return Costs(self._by_block(costs[0]), self._by_block(costs[1]), np.where(is_slice, costs[2, first], 1))
+
+    def _dictionary_buffer(self, buffer: int) -> bytes:
+        suspect(lambda: self._dictionaries.discard(buffer))
+        return self._dictionaries.get(buffer, lambda _: fetched(self._catalog, np.array([buffer]))(buffer))
+
+    def _gatherer(self, spans: Spans, columns: Sequence[Node]) -> gather.Gatherer:
+        """For the spans of one block, or of any local files that are not compressed."""
+        catalog = self._catalog
+        file = catalog.file_of_batch[spans.batches[0]]
+        in_place = InPlace(catalog)
+        if not catalog.compressed[file] and not catalog.files[file].store.remote:
+            return gather.Gatherer(catalog, in_place, in_place)
+        buffers: Buffers = in_place
+        batches = np.unique(spans.batches)
+        if catalog.compressed[file] or catalog.rows[batches].sum() == spans.counts.sum():  # One round of requests.
+            numbers = [node.number for column in columns for node in column.walk()]
+            arrays = np.add.outer(catalog.array_bounds[batches], np.array(numbers, np.int64)).ravel()
+            ranges = map(np.arange, catalog.buffer_bounds[arrays], catalog.buffer_bounds[arrays + 1])
+            buffers = Whole(fetched(catalog, np.concatenate([np.empty(0, np.int64), *ranges])))
+        return gather.Gatherer(catalog, buffers, Whole(self._dictionary_buffer))
+
+    def _read_spans(self, convert: Convert[T], spans: Spans, fields: Sequence[str]) -> dict[str, T]:
+        """Of files that are alike. An error names the first."""
+        file = self._catalog.file_of_batch[spans.batches[0]]
+        place = self._catalog.describe(spans)
+        gatherer = self._gatherer(spans, self._columns(file, fields))
+        wanted = [self._fields.of_file(name, self._described[file]) for name in fields]
+        stored = {}
+        for name in (field.name for field in wanted if field.constant is None):
+            with blame(f"The column {name!r} in {place}", StorageError):
+                stored[name] = gatherer.array(self._schemas[file].columns[name], spans)
+        return self._converted(convert, wanted, stored, int(spans.counts.sum()), place)
+
+    def _first_row(self, index: int, block: int) -> int:
+        return int(self._block_bounds[self._first_blocks[index] + block])
+
+    def read(self, file: File, index: int, block: int, fields: Sequence[str]) -> Columns:
+        rows = np.arange(self._first_row(index, block), self._first_row(index, block + 1))
+        return self._read_spans(values.column_of, self._catalog.spans_of(rows), fields)
+
+    def read_arrow(self, index: int, block: int, ranks: np.ndarray, fields: Sequence[str]) -> pa.Table:
+        rows = self._first_row(index, block) + ranks
+        remote = self._catalog.files[index].store.remote
+        wanted = np.arange(rows.min(), rows.max() + 1) if remote else np.unique(rows)
+        table = pa.table(self._read_spans(values.arrow_of, self._catalog.spans_of(wanted), fields))
+        return table if np.array_equal(rows, wanted) else table.take(np.searchsorted(wanted, rows))
+
+    def read_scattered(
+        self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
+    ) -> Columns:
+        rows = self._block_bounds[self._first_blocks[files] + blocks] + ranks
+        pieces = []
+        for _, ours in groups(self._alike[files]):
+            distinct, places = np.unique(rows[ours], return_inverse=True)
+            spans = self._catalog.spans_of(distinct)
+            try:
+                pieces.append((ours, take(self._read_spans(values.column_of, spans, fields), places)))
+            except Unreadable:
+                raise
+            except StorageError:
+                self._find_damage(spans, fields)
+                raise
+        return merge(pieces, len(rows))
+
+    def _find_damage(self, spans: Spans, fields: Sequence[str]) -> None:
+        """Raises the error of the first span that has one, by halving."""
+        half = len(spans.counts) // 2
+        for part in (spans.where(slice(half)), spans.where(slice(half, None))) if half else ():
+            try:
+                self._read_spans(values.column_of, part, fields)
+            except StorageError:
+                self._find_damage(part, fields)
+                raise
+
+    def locate(self, index: int, block: int, rank: int) -> tuple[int, None]:
+        return self._first_row(index, block) + rank - self._catalog.first_row(index), None
