@@ -9,9 +9,9 @@ import pyarrow as pa
 from jaxshard._errors import Error
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import Stored, View
+from jaxshard._formats.columnar.format import Columnar
 from jaxshard._formats.columnar.schema import exactly_as
 from jaxshard._formats.files import Files
-from jaxshard._formats.parquet.format import Parquet
 from jaxshard._formats.tar.catalog import KEY
 from jaxshard._formats.tar.format import Tar
 from jaxshard._views.subset import Subset
@@ -24,9 +24,10 @@ def _files_of(view: View) -> Files | None:
     return whole if isinstance(whole, Files) else None
 
 
-def parquet_of(view: View) -> Parquet | None:
+def parquet_of(view: View) -> Columnar | None:
+    """The format, if these are the stored records of Parquet or Arrow files."""
     files = _files_of(view)
-    return files.format if files and isinstance(files.format, Parquet) else None
+    return files.format if files and isinstance(files.format, Columnar) else None
 
 
 def known_schema(view: View, sample: pa.Table) -> pa.Schema | None:
