@@ -1,4 +1,4 @@
-# A TFDS data set, prepared with `tfds build NAME --file_format=array_record --data_dir=data/tfds`.
+# A TFDS data set, prepared with `tfds build NAME --data_dir=data/tfds`.
 version: 1
 source:
   path: cifar10

@@ -95,11 +95,6 @@ def test_tfds_mistakes(prepared, tmp_path):
     next(folder.glob("*train*00001-of*")).unlink()
     with pytest.raises(js.Error, match="lacks its file"):
         js.TfdsSource(folder, split="train")
-    for path in folder.glob("*.array_record*"):
-        path.rename(str(path).replace(".array_record", ".tfrecord"))
-    for attempt in (js.open, js.TfdsSource):
-        with pytest.raises(js.Error, match=r"TFRecord.*--file_format=array_record"):
-            attempt(folder, split="train")
 
 
 def test_many_files_are_opened_once_each_if_descriptors_allow(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from jaxshard._formats.arrow.catalog import Catalog, Spans, bounds
 from jaxshard._formats.arrow.layout import Node
 from jaxshard._formats.columnar.nested import storage
 
+_FEW_UNITS = 16  # In a range. Up to this, NumPy picks single units faster than Arrow copies whole ranges.
 _INLINE = 12  # A view holds a string of up to this many bytes itself.
 _VIEW = np.dtype([("size", "<i4"), ("prefix", "V4"), ("buffer", "<i4"), ("offset", "<i4")])
 _LARGE = {
@@ -30,8 +31,10 @@ def _joined(data: bytes | memoryview | np.ndarray, starts: np.ndarray, sizes: np
     flat = np.frombuffer(data, np.uint8)
     if (starts[1:] == (starts + sizes)[:-1]).all():
         return flat[starts[0] : starts[0] + sizes.sum()]
-    if (sizes == (size := sizes[0])).all():
-        return np.ndarray(len(flat) - size + 1, f"V{size}", flat, strides=[1])[starts].view(np.uint8)
+    unit = int(np.gcd.reduce(sizes))
+    if sizes.sum() <= _FEW_UNITS * unit * len(sizes):
+        picks = np.repeat(starts - bounds(sizes)[:-1], sizes // unit) + np.arange(0, sizes.sum(), unit)
+        return np.ndarray(len(flat) - unit + 1, f"V{unit}", flat, strides=[1])[picks].view(np.uint8)
     return np.asarray(pa.LargeListViewArray.from_arrays(starts, sizes, flat).flatten().to_numpy())
 
 
