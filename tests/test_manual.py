@@ -21,6 +21,7 @@ import pytest
 
 import jaxshard as js
 from support import ROOT, bpe, encoded, write_array_records, write_parquet, write_tar, write_tfds
+from tfrecords import write_tfrecords
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -57,6 +58,7 @@ def samples(tmp_path_factory):
         (folder / "data" / name).mkdir()
         pq.write_table(pa.table(columns), folder / f"data/{name}/0.parquet", row_group_size=50)
     write_array_records(folder / "data/records", [5])
+    write_tfrecords(folder / "data/examples", [20, 20])
     write_tfds(folder / "data/tfds").parent.rename(folder / "data/tfds/cifar10")
     return folder
 
