@@ -10,6 +10,8 @@ import pytest
 import jaxshard as js
 from jaxshard.shuffle import Block, Buffer, Global, Sequential, Sliding, Stratified
 from support import ROOT, assert_same, bpe, column, encoded, host, take, write_parquet, write_tar, write_tfds
+from tfrecords import write_tfrecord
+from writers import import_datasets
 
 
 @pytest.fixture
@@ -129,6 +131,12 @@ def recipes(tmp_path_factory):
         columns |= dict.fromkeys(["C1", "C2", "C3"], ("68fd1e64", None, "05db9164", "f0000000"))
         pq.write_table(pa.table({k: list(v) for k, v in columns.items()}), folder / f"data/criteo/day_{day}.parquet")
     write_tfds(folder / "data/tfds").parent.rename(folder / "data/tfds/cifar10")
+    picture = encoded(np.full((9, 12, 3), 7, np.uint8))
+    example = {"image/encoded": picture, "image/class/label": 1}
+    write_tfrecord(folder / "data/imagenet-tfrecord/train-00000-of-00001", [example] * 16)
+    saved = pa.table({"image": [{"bytes": picture, "path": "a.png"}] * 16, "label": [1] * 16})
+    datasets = import_datasets()
+    datasets.DatasetDict(train=datasets.Dataset(saved, fingerprint="given")).save_to_disk(folder / "data/saved")
     return folder
 
 
@@ -138,6 +146,8 @@ RECIPES = {
     "criteo": (Stratified(512), "C1", (8,), 11),
     "criteo-validation": (Sequential(), "C1", (8,), 1),
     "tfds": (Global(), "image", (8, 32, 32, 3), 68),
+    "imagenet-tfrecord": (Global(), "image/encoded", (8, 224, 224, 3), 180),
+    "saved-dataset": (Global(), "image", (8, 224, 224, 3), 20),
     "like-dali": (Buffer(10_000, 8, False), "jpg", (8,), None),
     "like-mosaic": (Sliding(250_000, 8), "jpg", (8,), None),
     "like-ray": (Buffer(100_000, 8), "label", (8,), None),

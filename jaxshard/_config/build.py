@@ -96,7 +96,7 @@ class _Builder:
             paths = entry.path[0] if named else paths[0]
         if kind is None:
             kind, paths = opening.identify(paths, options)
-        if kind in ("tfds", "array_record"):  # They have no index, though their packed rows do.
+        if kind == "array_record":  # It has no index, though its packed rows do.
             options.pop("index_dir", None)
         return opening.open_as(kind, paths, options)
 

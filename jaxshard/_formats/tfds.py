@@ -23,14 +23,6 @@ from jaxshard._storage.stores import PathLike, Stores, absolute, is_url
 INFO = "dataset_info.json"
 
 
-def tfrecord_error(what: str) -> Error:
-    return Error(
-        f"{what} is in the TFRecord format, which cannot be read out of order. Prepare it as ArrayRecord with "
-        "`tfds build NAME --file_format=array_record --data_dir=NEW_DIR`, or convert it with "
-        "`tfds convert_format --dataset_version_dir=DIR --out_file_format=array_record --out_dir=NEW_DIR`."
-    )
-
-
 def _version_folder(name_or_dir: PathLike, data_dir: PathLike | None, stores: Stores) -> tuple[str, dict[str, File]]:
     """The folder of the data set's latest version, and its files by name."""
     given = os.fspath(name_or_dir)

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import os
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,14 +10,18 @@ from jaxshard import _arguments
 from jaxshard._errors import Error, unknown
 from jaxshard._formats import splits, tfds
 from jaxshard._formats.array_record import ArrayRecord
+from jaxshard._formats.arrow.format import Arrow
 from jaxshard._formats.format import Format
 from jaxshard._formats.parquet.format import Parquet
 from jaxshard._formats.tar.format import Tar
+from jaxshard._formats.tfrecord.format import TfRecord
 from jaxshard._sources.files.array_record import ArrayRecordSource
+from jaxshard._sources.files.arrow import ArrowSource
 from jaxshard._sources.files.custom import CustomSource
 from jaxshard._sources.files.parquet import ParquetSource
 from jaxshard._sources.files.tar import TarSource
 from jaxshard._sources.files.tfds import TfdsSource
+from jaxshard._sources.files.tfrecord import TfRecordSource
 from jaxshard._sources.source import Source, as_source
 from jaxshard._storage.listing import Listing, Paths, listing
 from jaxshard._storage.stores import Network, Stores
@@ -28,19 +31,20 @@ FORMATS: dict[str, Any] = {
     "parquet": ParquetSource,
     "array_record": ArrayRecordSource,
     "tfds": TfdsSource,
+    "tfrecord": TfRecordSource,
+    "arrow": ArrowSource,
 }
 _SUFFIXES = {"tar": Tar.suffix, "parquet": Parquet.suffix, "array_record": ArrayRecord.suffix}
-_TFRECORD = re.compile(r"\.tfrec(ords?)?\b", re.IGNORECASE)
+_LATER_SUFFIXES = {"tfrecord": TfRecord.suffix, "arrow": Arrow.suffix}  # What opened before still opens as it did.
 
 
 def _format(found: Listing, options: dict[str, Any]) -> str:
     names = [file.base_name for file, _ in found.named]
     formats = [kind for kind, suffix in _SUFFIXES.items() if any(map(suffix.search, names))]
-    if not formats and any(map(_TFRECORD.search, names)):
-        raise tfds.tfrecord_error(found.given)
+    formats = formats or [kind for kind, suffix in _LATER_SUFFIXES.items() if any(map(suffix.search, names))]
     # Hugging Face's folders have a dataset_info.json too, but no features.json.
     has_split = options.get("split") is not None
-    if formats == ["array_record"] and tfds.INFO in names and (has_split or "features.json" in names):
+    if formats in (["array_record"], ["tfrecord"]) and tfds.INFO in names and (has_split or "features.json" in names):
         if not has_split:
             known = filter(None, splits.Splits([file for file, _ in found.named], found).groups)
             raise Error(f"{found.given} is a TFDS data set, so say which split= to open: {', '.join(sorted(known))}.")
