@@ -14,6 +14,7 @@ import pytest
 import jaxshard as js
 from jaxshard._formats.tar import members
 from jaxshard._formats.tfrecord.format import TfRecord
+from jaxshard._formats.tfrecord.slab import Slab
 from jaxshard.shuffle import Global, Stratified
 from servers import Faulty, Flip
 from support import ROOT, assert_same, column, job, take, write_tfds
@@ -202,6 +203,17 @@ def test_damage_after_indexing_is_found_as_the_record_is_read(tmp_path):
         take(js.Loader(source, batch_size=10, shuffle=Global(), on_error="mask"))
     with pytest.raises(js.Error, match=r"Record 70 of .*is damaged"):
         js.TfRecordSource(path)
+
+
+def test_one_crc_checks_a_whole_slab(monkeypatch):
+    records = [b"", b"one", bytes(70), b"", b"last"]
+    data = b"".join(map(frame, records))
+    sizes = np.array(list(map(len, records)))
+    checksums = np.frombuffer(b"".join(frame(record)[-4:] for record in records), "<u4")
+    for wrong in (1, 4):
+        assert Slab(Flip(data.index(records[wrong])).apply(data), sizes).first_wrong(checksums) == wrong
+    monkeypatch.setattr(Slab, "records", lambda _: pytest.fail("They were checked one by one."))
+    assert Slab(data, sizes).first_wrong(checksums) is None
 
 
 def test_limits(tmp_path):

@@ -5,7 +5,7 @@ may leave out an empty value, and Examples that were joined may repeat a name.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from jaxshard._columns import objects
 from jaxshard._formats.tfrecord.messages import BytesList, MergedExamples, SequenceExample
 
 PARTS = ("context", "feature_lists")
-_BOUNDARY_NAME = b"\xff"  # No feature has this name, since it is not UTF-8.
-_BOUNDARY_PART = {"entries": {"key": [_BOUNDARY_NAME], "value": [b""]}}
+_BOUNDARY_NAME = b"\xff\xff"  # No feature has this name, since it is not UTF-8.
+# It goes between two records, and adds that name, with no value, to each part. It has 16 bytes, as `Slab` needs.
+BOUNDARY = MergedExamples(**{part: {"entries": {"key": [_BOUNDARY_NAME]}} for part in PARTS}).SerializeToString()
 
 
 def regular(record: bytes) -> bytes | None:
@@ -43,10 +44,11 @@ class Part:
     def __init__(self, entries: Any, keep_empty: bool) -> None:
         names = entries.key[:]
         self._values = objects(entries.value[:], len(entries.value))
-        assert len(names) == len(self._values)
         self._numbers = dict(zip(dict.fromkeys([_BOUNDARY_NAME, *names]), itertools.count()))
         numbers = np.fromiter(map(self._numbers.__getitem__, names), np.int64, len(names))
-        self._rows = np.cumsum(numbers == 0)
+        self._rows = np.cumsum(numbers == 0)[numbers != 0]
+        numbers = numbers[numbers != 0]
+        assert len(numbers) == len(self._values)
         if not keep_empty:
             numbers[~self._values.astype(bool)] = 0
         numbers = numbers.astype(np.min_scalar_type(len(self._numbers)))  # NumPy radix-sorts short integers.
@@ -63,8 +65,7 @@ class Part:
         return self._rows[places], self._values[places].tolist()
 
 
-def parts_of(records: Sequence[bytes], parts: Sequence[str] = PARTS) -> dict[str, Part]:
-    """Of regular records. As in TensorFlow, a Feature of no kind is as good as none."""
-    boundary = MergedExamples(**dict.fromkeys(parts, _BOUNDARY_PART)).SerializeToString()
-    merged = MergedExamples.FromString(boundary.join(records))
+def parts_of(joined: bytes | memoryview, parts: Iterable[str] = PARTS) -> dict[str, Part]:
+    """Of regular records, joined by `BOUNDARY`. As in TensorFlow, a Feature of no kind is as good as none."""
+    merged = MergedExamples.FromString(joined)
     return {part: Part(getattr(merged, part).entries, keep_empty=part != "context") for part in parts}

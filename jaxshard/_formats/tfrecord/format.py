@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import Columns, check_fields, merge
+from jaxshard._columns import Columns, check_fields
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.columnar import values
 from jaxshard._formats.format import Contents
 from jaxshard._formats.tfrecord import examples
 from jaxshard._formats.tfrecord.features import field_of
 from jaxshard._formats.tfrecord.shards import Shards
+from jaxshard._formats.tfrecord.slab import Slab
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File
 
@@ -66,18 +67,11 @@ class TfRecord(Shards):
         memory = contents.block_bytes * share + per_row * self._sizes
         return Costs(memory, contents.block_bytes, np.ones_like(self._sizes))
 
-    def _columns(self, records: Sequence[Any], fields: Sequence[str]) -> Columns:
-        if not self._regular:
-            records = list(map(examples.regular, records))
+    def _columns(self, slab: Slab, fields: Sequence[str]) -> Columns:
+        if self._regular:
+            joined: bytes | memoryview = slab.joined(examples.BOUNDARY)
+        else:
+            joined = examples.BOUNDARY.join([examples.regular(record) or b"" for record in slab.records()])
         chosen = [self._fields[name] for name in fields]
-        parts = examples.parts_of(records, list({field.part for field in chosen}))
-        return {field.name: field.column(parts[field.part], len(records)) for field in chosen}
-
-    def read(self, file: File, index: int, block: int, fields: Sequence[str]) -> Columns:
-        return self._columns(self._block_records(index + block), fields)
-
-    def read_scattered(
-        self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
-    ) -> Columns:
-        slabs = self._scattered_records(files, blocks, ranks)
-        return merge([(rows, self._columns(records, fields)) for rows, records in slabs], len(ranks))
+        parts = examples.parts_of(joined, {field.part for field in chosen})
+        return {field.name: field.column(parts[field.part], len(slab)) for field in chosen}

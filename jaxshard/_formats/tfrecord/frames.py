@@ -17,6 +17,7 @@ from jaxshard._threads import pause
 HEAD = 12
 OVERHEAD = HEAD + 4
 MAX_RECORD = 1 << 30
+_SHIFT = 0xA282EAD8
 _LOCAL_PIECE = 1 << 20
 _HEAD = struct.Struct("<QI")
 
@@ -24,13 +25,19 @@ _HEAD = struct.Struct("<QI")
 def checksums(records: Sequence[bytes]) -> np.ndarray:
     """CRC-32C, rotated and shifted as TFRecord stores it."""
     plain = np.fromiter(map(google_crc32c.value, records), np.uint32, len(records))
-    return (plain >> 15 | plain << 17) + np.uint32(0xA282EAD8)
+    return (plain >> 15 | plain << 17) + np.uint32(_SHIFT)
+
+
+def unmasked(stored: np.ndarray) -> np.ndarray:
+    """The plain CRC-32C of each of these `checksums`."""
+    rotated = stored - np.uint32(_SHIFT)
+    return rotated << 15 | rotated >> 17
 
 
 @functools.lru_cache(1 << 16)
 def _length_checksum(length: int) -> int:
     plain = google_crc32c.value(length.to_bytes(8, "little"))
-    return ((plain >> 15 | plain << 17) + 0xA282EAD8) % 2**32
+    return ((plain >> 15 | plain << 17) + _SHIFT) % 2**32
 
 
 def starts_with_frame(head: bytes) -> bool:

@@ -2,11 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from jaxshard._columns import HOST, Columns, objects
+from jaxshard._columns import HOST, Columns, merge, objects, take
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError
 from jaxshard._fetch.view import Costs
@@ -14,6 +14,7 @@ from jaxshard._formats.format import Contents, FullFormat
 from jaxshard._formats.tar.members import Page, PageTable
 from jaxshard._formats.tfrecord import frames
 from jaxshard._formats.tfrecord import index as indexing
+from jaxshard._formats.tfrecord.slab import Slab, slabs
 from jaxshard._indexes import runner
 from jaxshard._indexes.by_file import file_tasks
 from jaxshard._indexes.file import Index
@@ -25,15 +26,8 @@ from jaxshard._storage.unpacking import unpacked
 from jaxshard._threads import cores, parallel
 from jaxshard.shuffle._order import groups
 
-_SLAB = 1 << 20
 _SHARD = r"-\d+-of-\d+"
 _PACKED = r"\.(gz|gzip|zlib|zz|z|deflate|bz2|xz|zst|zstd|lz4)"
-
-
-def slabs(sizes: np.ndarray) -> Iterator[slice]:
-    """Runs of records that are small enough to be worked on while they are in the processor's cache."""
-    cuts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _SLAB, prepend=-1)).tolist()
-    return itertools.starmap(slice, itertools.pairwise([*cuts, len(sizes)]))
 
 
 class Shards(FullFormat):
@@ -125,7 +119,7 @@ class Shards(FullFormat):
         return Costs(contents.block_bytes + 32 * self._sizes, contents.block_bytes, np.ones_like(self._sizes))
 
     def _page(self, block: int) -> Page:
-        """For each record that is taken: its offset in the block, its size and its checksum. There are no keys."""
+        """For each record that is taken: its frame's offset in the block, its size and its checksum. There are no keys."""
         shard = self._shard_of[block]
         count, _, checksum = self._blocks[block].tolist()
         width = indexing.RECORD.itemsize
@@ -134,22 +128,20 @@ class Shards(FullFormat):
             raise self._files[shard].changed()
         records = np.frombuffer(data, indexing.RECORD)
         extents = records["size"] + frames.OVERHEAD
-        offsets = np.cumsum(extents, dtype=np.uint32) - extents + frames.HEAD
+        offsets = np.cumsum(extents, dtype=np.uint32) - extents
         entries = np.stack([offsets, records["size"], records["checksum"]], 1)
         return entries[self._skips[block] :][: self._sizes[block], None], np.empty(0)
 
-    def _checked(self, blocks: np.ndarray, ranks: np.ndarray, entries: np.ndarray) -> list[bytes]:
-        """The records at these entries."""
+    def _slab(self, blocks: np.ndarray, ranks: np.ndarray, entries: np.ndarray) -> Slab:
+        """Of distinct records in storage order, checked."""
         offsets = self._offsets[blocks] + entries[:, 0]
         sizes = entries[:, 1].astype(np.int64)
 
-        def read() -> list[bytes]:
-            data, starts = read_ranges(self._plain, self._shard_of[blocks], offsets, sizes, frames.OVERHEAD)
-            data = bytes(data)
-            records = [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
-            for row in np.flatnonzero(frames.checksums(records) != entries[:, 2]):
+        def read() -> Slab:
+            slab = Slab(read_ranges(self._plain, self._shard_of[blocks], offsets, sizes + frames.OVERHEAD)[0], sizes)
+            if (row := slab.first_wrong(entries[:, 2])) is not None:
                 raise _Mismatch(row)
-            return records
+            return slab
 
         try:
             return with_second_try(read)  # Before the index is blamed.
@@ -159,39 +151,38 @@ class Shards(FullFormat):
             self._indexes[shard].discard()
             raise StorageError(
                 f"Record {self.locate(0, blocks[row], ranks[row])[0]:,} of {self._files[shard].name}, at byte "
-                f"{offsets[row] - frames.HEAD:,}, fails its checksum, so the file was damaged or changed after it was "
-                "indexed. Fetch it again, or open the data again to index it afresh."
+                f"{offsets[row]:,}, fails its checksum, so the file was damaged or changed after it was indexed. "
+                "Fetch it again, or open the data again to index it afresh."
             ) from None
 
-    def _block_records(self, block: int) -> list[bytes]:
-        entries = self._page(block)[0][:, 0]
-        return self._checked(np.full(len(entries), block), np.arange(len(entries)), entries)
-
-    def _scattered_records(
-        self, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, list[bytes]]]:
-        """The records a slab at a time, in storage order, each slab with the rows that it fills."""
-        blocks = self._first_blocks[files] + blocks
-        order = np.argsort(blocks << 32 | ranks)
-        blocks = blocks[order]
-        ranks = ranks[order]
-        if page := self._pages.look_up(blocks, ranks, self._page):
-            entries = page[0][:, 0]
-        else:
-            entries = np.concatenate([self._page(block)[0][ranks[rows], 0] for block, rows in groups(blocks)])
-        for slab in slabs(entries[:, 1].astype(np.int64)):
-            yield order[slab], self._checked(blocks[slab], ranks[slab], entries[slab])
+    def _columns(self, slab: Slab, fields: Sequence[str]) -> Columns:
+        return {"record": objects(slab.records(), len(slab))}
 
     def read(self, file: File, index: int, block: int, fields: Sequence[str]) -> Columns:
-        return {"record": objects(self._block_records(index + block))}
+        entries = self._page(index + block)[0][:, 0]
+        return self._columns(self._slab(np.full(len(entries), index + block), np.arange(len(entries)), entries), fields)
+
+    def _entries(self, blocks: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        """Of records in storage order."""
+        if page := self._pages.look_up(blocks, ranks, self._page):
+            return page[0][:, 0]
+        return np.concatenate([self._page(block)[0][ranks[rows], 0] for block, rows in groups(blocks)])
 
     def read_scattered(
         self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
     ) -> Columns:
-        column = np.empty(len(ranks), object)
-        for rows, records in self._scattered_records(files, blocks, ranks):
-            column[rows] = objects(records, len(records))
-        return {"record": column}
+        wanted = (self._first_blocks[files] + blocks) << 32 | ranks
+        distinct, places = np.unique(wanted, return_inverse=True)
+        repeats = len(distinct) < len(wanted)
+        rows = np.arange(len(distinct)) if repeats else np.argsort(places)
+        blocks, ranks = np.divmod(distinct, 1 << 32)
+        entries = self._entries(blocks, ranks)
+        pieces = [
+            (rows[run], self._columns(self._slab(blocks[run], ranks[run], entries[run]), fields))
+            for run in slabs(entries[:, 1].astype(np.int64))
+        ]
+        columns = merge(pieces, len(distinct))
+        return take(columns, places) if repeats else columns
 
     def locate(self, index: int, block: int, rank: int) -> tuple[int, None]:
         return int(self._first_records[index + block] + self._skips[index + block] + rank), None

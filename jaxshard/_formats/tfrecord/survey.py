@@ -34,7 +34,7 @@ class Survey:
                 "SequenceExample. Copy such records into ArrayRecord files, and parse them in a transform."
             )
         self.regular &= list(map(len, records)) == list(map(len, run.records))
-        for part, found in examples.parts_of(records).items():
+        for part, found in examples.parts_of(examples.BOUNDARY.join(records)).items():
             for name in found.names():
                 rows, features = found.find(name)
                 numbers = (run.first + rows).tolist()
