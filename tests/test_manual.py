@@ -31,6 +31,7 @@ from support import (
     write_tar,
     write_tfds,
 )
+from tfrecords import write_tfrecords
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -71,6 +72,7 @@ def samples(tmp_path_factory):
     classes = [(f"{name}.tar", tar_bytes([(f"{name}_{n}.JPEG", picture) for n in range(4)])) for name in ("n01", "n02")]
     write_tar(folder / "data/imagenet/ILSVRC2012_img_train.tar", classes)
     write_array_records(folder / "data/records", [5])
+    write_tfrecords(folder / "data/examples", [20, 20])
     write_tfds(folder / "data/tfds").parent.rename(folder / "data/tfds/cifar10")
     return folder
 
