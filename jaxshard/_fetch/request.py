@@ -1,7 +1,7 @@
 """The one way to fetch: a `Request` works out which blocks some records need, and then makes them from those."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,16 @@ from jaxshard._fetch.cache import BlockCache
 from jaxshard._fetch.gather import Piece, gather, pick_from_one, sort_ids
 from jaxshard._fetch.view import Block, Stored, View
 
+_SHARED_BYTES = 256 << 20  # Of the blocks that are kept between several needs of one view, where there is no cache.
+
 
 class Request:
     """Some records of a view, in order. Only `fetch` and `records` read anything."""
 
-    def __init__(self, view: View, ids: np.ndarray, epochs: np.ndarray | None = None) -> None:
+    def __init__(
+        self, view: View, ids: np.ndarray, epochs: np.ndarray | None = None, fields: Sequence[str] | None = None
+    ) -> None:
+        self._fields = fields
         self.view = view
         self.ids = ids
         self._epochs = np.broadcast_to(np.int64(0), len(ids)) if epochs is None else epochs
@@ -57,13 +62,19 @@ class Request:
     def fetch(self, cache: BlockCache | None = None) -> Columns:
         """The rows, which the caller owns. With no cache, each block is read for this call alone."""
         view = self.view
+        if self._fields == ():
+            return {}
         if not isinstance(view, Stored):
+            if not cache and len({need.view for need in self._needs}) < len(self._needs):
+                cache = BlockCache(_SHARED_BYTES)
             return view.make(self.ids, [need.fetch(cache) for need in self._needs])
         if not view.cached:
             return view.read_records(self.ids)
         pieces = []
         for block, rows in self.rows_by_block.items():
             columns = cache.get(block) if cache else block.load()
+            if self._fields:
+                columns = {field: columns[field] for field in self._fields}
             ranks = self.ids[rows] - view.block_starts[block.number]
             if len(self.rows_by_block) == 1:
                 whole = not cache and np.array_equal(ranks, np.arange(view.block_sizes[block.number]))

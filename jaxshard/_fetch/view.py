@@ -53,6 +53,7 @@ class Need(NamedTuple):
     view: "View"
     ids: np.ndarray
     epochs: np.ndarray
+    fields: Sequence[str] | None = None  # The only ones that are wanted of a stored block. Others may come too.
 
 
 class View:
@@ -91,6 +92,12 @@ class View:
     def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
         """How many values a field has in each of these records, if that is known without reading them."""
         return None
+
+    def blocks_under(self, blocks: np.ndarray) -> list[tuple["View", np.ndarray]]:
+        """The blocks of other views that some of these need. By default, those of their first and last records."""
+        firsts = self.block_starts[blocks]
+        ids = np.concatenate([firsts, firsts + self.block_sizes[blocks] - 1])
+        return [(need.view, need.view.blocks_of(need.ids)) for need in self.needs(ids, np.zeros_like(ids))]
 
     def locate(self, record: int) -> Location:
         home = self.needs(np.array([record]), np.zeros(1, np.int64))[0]
