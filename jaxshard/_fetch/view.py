@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxshard._columns import Columns, Form, check_fields
 from jaxshard._digest import digest
+from jaxshard._errors import Error
 
 if TYPE_CHECKING:
     from jaxshard._indexes.store import IndexStore
@@ -67,6 +68,7 @@ class View:
     data_bytes: int | None  # Uncompressed, of all fields, if known. It decides what `shuffle=True` picks.
     record_bytes: float  # About what one record takes once it is made.
     origin = Origin()
+    redrawn = False  # Whether each epoch has other records. Ids then count on, through the epochs laid end to end.
     # Turns one row of what `make` gives into the record. For work that is slow, or can fail a record at a time.
     decode: Callable[[dict[str, Any]], Any] | None = None
 
@@ -102,6 +104,14 @@ class View:
     def locate(self, record: int) -> Location:
         home = self.needs(np.array([record]), np.zeros(1, np.int64))[0]
         return home.view.locate(int(home.ids[0]))
+
+    def check_fixed(self) -> None:
+        """For whatever would take one epoch's records for those of all."""
+        if self.redrawn:
+            raise Error(
+                "A weighted source has other records in each epoch, so it cannot be selected from, split, filtered, "
+                "joined, windowed, packed or weighted again. Do that first, and call weighted() on the result."
+            )
 
     def type_name(self, field: str) -> str:
         """For `jaxshard inspect`."""
@@ -140,6 +150,7 @@ class Derived(View):
         self.record_bytes = source.record_bytes
         self.origin = source.origin
         self.decode = source.decode
+        self.redrawn = source.redrawn
 
     def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
         return [Need(self.source, ids, epochs)]

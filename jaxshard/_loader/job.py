@@ -87,7 +87,8 @@ class Job:
         if epochs is not None:
             end = _arguments.whole("epochs", epochs, 1, MAX_POSITION // self.epoch_length) * self.epoch_length
         orders = [order_of(part.schedule, part.view.block_sizes, part.seed) for part in self.parts]
-        self.stream = Stream(orders, self.batch_size, end, pad, Blend(mix.curriculum) if mix else None)
+        redrawn = [number for number, part in enumerate(self.parts) if part.view.redrawn]
+        self.stream = Stream(orders, self.batch_size, end, pad, Blend(mix.curriculum) if mix else None, redrawn)
 
     @functools.cached_property
     def drawn_parts(self) -> list[int]:
@@ -105,9 +106,11 @@ class Job:
         return HostPlan(stream, [part.footprint for part in self.parts], rows, memory)
 
     def ids(self, rows: Rows) -> np.ndarray:
-        """Record ids as users see them."""
+        """Record ids as users see them. Those of a weighted source's next epoch come after the ids of all sources."""
         offsets = np.array([part.offset for part in self.parts])
-        return np.where(rows.real, rows.ids + offsets[rows.part], -1)
+        sizes = np.array([part.view.records for part in self.parts])
+        epochs, ids = np.divmod(rows.ids, sizes[rows.part])
+        return np.where(rows.real, epochs * sizes.sum() + offsets[rows.part] + ids, -1)
 
     def locate(self, rows: Rows, row: int) -> Location:
         return self.parts[rows.part[row]].locate(rows.ids[row])

@@ -38,6 +38,7 @@ class Stream:
     end: int | None  # The number of positions, if it is finite.
     pad: bool = True
     blend: Blend | None = None
+    redrawn: Sequence[int] = ()  # The parts whose ids count on from one epoch to the next.
 
     def steps(self, position: int) -> int | None:
         """How many steps are left from `position`."""
@@ -84,6 +85,8 @@ class Stream:
         ids = np.empty(len(rank), np.int64)
         for number, where in groups(part):
             ids[where] = self.orders[number].ids(epoch[where], lane[where], rank[where])
+            if number in self.redrawn:
+                ids[where] += epoch[where] * self.orders[number].records
         return Rows(part, ids, epoch, lane, rank, real)
 
     def _shared_seats(self, order: Order, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:

@@ -117,9 +117,11 @@ class Mixture:
         return f"Mixture({self._sources}, length={self._mix.length})"
 
     def _find(self, record: SupportsIndex) -> tuple[str, int]:
+        views = self._mix.views
+        epoch, place = divmod(operator.index(record), sum(view.records for view in views.values()))
         for name, offset in self._mix.offsets.items():
-            if 0 <= (inside := operator.index(record) - offset) < len(self._sources[name]):
-                return name, inside
+            if 0 <= place - offset < views[name].records and (epoch == 0 or (epoch > 0 and views[name].redrawn)):
+                return name, epoch * views[name].records + place - offset
         raise OutOfRange(f"There is no record {record} in the mixture's sources.")
 
     def __getitem__(self, record: SupportsIndex) -> Any:

@@ -167,7 +167,7 @@ def _checked_ids(view: View, ids: Any) -> np.ndarray:
     ids = _arguments.integers("Record ids", ids)
     if ids.ndim != 1:
         raise Error(f"Record ids must be a flat list, not an array of shape {ids.shape}.")
-    if len(outside := ids[(ids < 0) | (ids >= view.records)]):
+    if len(outside := ids[(ids < 0) | ((ids >= view.records) & (not view.redrawn))]):
         raise OutOfRange(f"There is no record {outside[0]}: the source has {view.records:,} records.")
     return ids
 

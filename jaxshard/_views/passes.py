@@ -33,6 +33,7 @@ def run(
     fits: Callable[[Index], bool] = bool,
 ) -> list[KeptIndex]:
     """Calls `build` on runs of the view's blocks, and gives the results in order. `title` is as in "Filtering"."""
+    view.check_fixed()
     blocks = range(len(view.block_sizes))
     step = min(max(len(blocks) // _TASKS, 1), _MOST_BLOCKS_PER_TASK)
     tasks = [

@@ -39,6 +39,7 @@ class Subset(Derived):
 
 
 def _whole(view: View) -> tuple[View, Pick]:
+    view.check_fixed()
     return (view.source, view.pick) if isinstance(view, Subset) else (view, np.asarray)
 
 
