@@ -13,10 +13,11 @@ from jaxshard._fetch.gather import Piece, gather, pick_from_one, sort_ids
 from jaxshard._fetch.view import Block, Stored, View
 
 _SHARED_BYTES = 256 << 20  # Of the blocks that are kept between several needs of one view, where there is no cache.
+_RECORDS_AT_ONCE = 1024
 
 
 class Request:
-    """Some records of a view, in order. Only `fetch` and `records` read anything."""
+    """Some records of a view, in order. Only `fetch` and the records read any data."""
 
     def __init__(
         self, view: View, ids: np.ndarray, epochs: np.ndarray | None = None, fields: Sequence[str] | None = None
@@ -67,7 +68,11 @@ class Request:
         if not isinstance(view, Stored):
             if not cache and len({need.view for need in self._needs}) < len(self._needs):
                 cache = BlockCache(_SHARED_BYTES)
-            return view.make(self.ids, [need.fetch(cache) for need in self._needs])
+            # A user's function may change its row, and a block that passes through no cache can be read-only.
+            cache_of_first = cache or (BlockCache() if view.decode else None)
+            needed = [need.fetch(cache_of_first) for need in self._needs[:1]]
+            needed += [need.fetch(cache or view.side_cache) for need in self._needs[1:]]
+            return view.make(self.ids, needed)
         if not view.cached:
             return view.read_records(self.ids)
         pieces = []
@@ -87,14 +92,24 @@ class Request:
 
     def records(self, cache: BlockCache | None = None) -> list[Any]:
         """The rows as records, decoded."""
-        records = records_of(self.fetch(cache), len(self.ids)) if len(self.ids) else []
-        if decode := self.view.decode:
-            for row, record in enumerate(records):
-                try:
-                    records[row] = decode(record)
-                except (StorageError, OSError):
-                    raise
-                except Exception as error:
-                    reason = str(error) if isinstance(error, Error) else repr(error)
-                    raise Error(f"Cannot decode {self.view.locate(int(self.ids[row]))}: {reason}") from error
-        return records
+        return list(self.each_record(cache))
+
+    def each_record(self, cache: BlockCache | None = None) -> Iterator[Any]:
+        """`records`, made as they are asked for."""
+        columns = self.fetch(cache) if len(self.ids) else {}
+        decode = self.view.decode
+        for start in range(0, len(self.ids), _RECORDS_AT_ONCE):
+            some = slice(start, start + _RECORDS_AT_ONCE)
+            ids = self.ids[some].tolist()
+            rows = records_of({name: column[some] for name, column in columns.items()}, len(ids))
+            yield from map(self._decoded, ids, rows) if decode else rows
+
+    def _decoded(self, record: int, row: dict[str, Any]) -> Any:
+        assert self.view.decode
+        try:
+            return self.view.decode(row)
+        except (StorageError, OSError):
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, Error) else repr(error)
+            raise Error(f"Cannot decode {self.view.locate(record)}: {reason}") from error

@@ -15,6 +15,7 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error
 
 if TYPE_CHECKING:
+    from jaxshard._fetch.cache import BlockCache
     from jaxshard._indexes.store import IndexStore
     from jaxshard._storage.file import File
 
@@ -71,6 +72,10 @@ class View:
     redrawn = False  # Whether each epoch has other records. Ids then count on, through the epochs laid end to end.
     # Turns one row of what `make` gives into the record. For work that is slow, or can fail a record at a time.
     decode: Callable[[dict[str, Any]], Any] | None = None
+    # Stored blocks that so many of its own need that a plan should keep them, while memory allows.
+    shared_blocks: Mapping["Stored", np.ndarray] = {}
+    # Serves the needs after the first where the caller has no cache, as a pass over the view has none.
+    side_cache: "BlockCache | None" = None
 
     def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
         """The records that these are made from. The first need has one for each id, and tells where it lies."""
@@ -101,6 +106,11 @@ class View:
         ids = np.concatenate([firsts, firsts + self.block_sizes[blocks] - 1])
         return [(need.view, need.view.blocks_of(need.ids)) for need in self.needs(ids, np.zeros_like(ids))]
 
+    def home_blocks(self, blocks: np.ndarray) -> tuple["View", np.ndarray]:
+        """For each of these blocks, the block of its first need in which it starts."""
+        home = self.needs(self.block_starts[blocks], np.zeros(len(blocks), np.int64))[0]
+        return home.view, home.view.blocks_of(home.ids)
+
     def locate(self, record: int) -> Location:
         home = self.needs(np.array([record]), np.zeros(1, np.int64))[0]
         return home.view.locate(int(home.ids[0]))
@@ -119,6 +129,10 @@ class View:
         if form is None:
             return "object"
         return "bytes" if form.on_host else str(form)
+
+    def field_settings(self) -> list[str]:
+        """The chosen fields and what else shapes their values, which the identity leaves out. It names kept passes."""
+        return [f"{field!r}: {form}" for field, form in self.forms.items()]
 
     def state_data(self, *, bare: bool = False) -> dict[str, Any]:
         """What an iterator's state knows the data by. A state with the `bare` form is accepted too."""
@@ -151,12 +165,16 @@ class Derived(View):
         self.origin = source.origin
         self.decode = source.decode
         self.redrawn = source.redrawn
+        self.shared_blocks = source.shared_blocks
 
     def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
         return [Need(self.source, ids, epochs)]
 
     def make(self, ids: np.ndarray, needed: list[Columns]) -> Columns:
         return needed[0]
+
+    def field_settings(self) -> list[str]:
+        return [*super().field_settings(), *self.source.field_settings()]
 
 
 class Costs(NamedTuple):

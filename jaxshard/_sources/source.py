@@ -2,8 +2,8 @@
 
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 
@@ -15,6 +15,11 @@ from jaxshard._fetch.view import Location, View
 from jaxshard._formats.own import Own
 from jaxshard._plan.footprint import Footprint
 from jaxshard._views import subset
+from jaxshard._views.column import column
+from jaxshard._views.filtered import filtered
+from jaxshard._views.functions import Function
+from jaxshard._views.join.joined import joined
+from jaxshard._views.mapped import Mapped
 from jaxshard._views.overridden import Overridden, already_fetched, is_inside
 
 _RECENT_BYTES = 256 << 20  # Of the blocks that `source[i]` keeps where no sampler plans for it.
@@ -129,6 +134,75 @@ class Source:
         parts = subset.split(view_of(self), shares, _arguments.seed(seed))
         return {name: Source(part, self._block_cache) for name, part in parts.items()}
 
+    def map(self, function: Callable[[Any], Any], *, version: str | int | None = None) -> "Source":
+        """The source of what a function makes of each record. It runs whenever a record is read.
+
+        Args:
+          function: Pure and thread-safe, or a Grain `Map`. It may change its argument. Where it raises, the record is
+            a bad one.
+          version: Change it when the function changes: another version is other data. Without one, no pass over the
+            result is kept, such as that of `filter` or `js.Packed`.
+
+        Example:
+          >>> js.ArraySource({"x": [5, 6, 7]}).map(lambda record: {"y": 2 * record["x"]})[1]
+          {'y': 12}
+        """
+        version = None if version is None else _version(version)
+        return Source(Mapped(view_of(self), Function.of("map", function), version), self._block_cache)
+
+    def filter(
+        self, predicate: Callable[[Any], Any], *, version: str | int, fields: Iterable[str] | None = None
+    ) -> "Source":
+        """The source of the records that pass. The first use reads the source once, and keeps the answers.
+
+        Args:
+          predicate: A pure, thread-safe function from a record to true or false, or a Grain `Filter`.
+          version: Change it when the predicate changes: another version is other data.
+          fields: The only fields that the predicate gets, and that are read for it; by default all.
+
+        Example:
+          >>> list(js.ArraySource({"x": [5, 6, 7]}).filter(lambda record: record["x"] % 2, version=1))
+          [{'x': 5}, {'x': 7}]
+        """
+        view = filtered(view_of(self), Function.of("filter", predicate), _version(version), _arguments.fields(fields))
+        return Source(view, self._block_cache)
+
+    def column(self, field: str) -> np.ndarray:
+        """One field of all the records, read without the others where the format allows it.
+
+        Args:
+          field: Numbers of one shape give a dense array, rows first. Anything else gives an array of objects.
+
+        Example:
+          >>> js.ArraySource({"x": [5, 6, 7], "y": ["a", "b", "c"]}).column("x")
+          array([5, 6, 7])
+        """
+        return column(view_of(self), _field("field", field))
+
+    def join(
+        self, other: Any, *, on: str, other_on: str | None = None, missing: Literal["error", "skip", "none"] = "error"
+    ) -> "Source":
+        """These records, each with the fields of the other source's record that has the same key.
+
+        The first use reads the keys of both sources, and keeps the matches.
+
+        Args:
+          other: Any source in which no key repeats. It is read about once if it lies in the same order as this one.
+          on: The field with the keys, which are integers, text or bytes.
+          other_on: That field in `other`, if it has another name there. It is not added.
+          missing: What becomes of a record whose key `other` lacks: an `"error"`, `"skip"` it, or give the other's
+            fields as `"none"`.
+
+        Example:
+          >>> scores = js.ArraySource({"name": ["b", "a"], "score": [0.5, 0.25]})
+          >>> js.ArraySource({"key": ["a", "b"]}).join(scores, on="key", other_on="name")[0]
+          {'key': 'a', 'score': 0.25}
+        """
+        on = _field("on", on)
+        other_on = on if other_on is None else _field("other_on", other_on)
+        _arguments.choice("missing", missing, ("error", "skip", "none"))
+        return Source(joined(view_of(self), view_of(other), on, other_on, missing), self._block_cache)
+
     def windows(self, offsets: Mapping[str, Sequence[int]], *, within: str | None = None) -> "Source":
         """The source in which these fields hold the values of neighbouring records, each with a `FIELD_mask`.
 
@@ -161,6 +235,18 @@ class Source:
         from jaxshard._views.weighted import weighted
 
         return Source(weighted(view_of(self), weights, length), self._block_cache)
+
+
+def _version(version: Any) -> str:
+    if not isinstance(version, str | int):
+        raise Error(f"version must be text or a whole number, not {version!r}.")
+    return str(version)
+
+
+def _field(argument: str, name: Any) -> str:
+    if not isinstance(name, str):
+        raise Error(f"{argument} must be the name of one field, not {name!r}.")
+    return name
 
 
 def _checked_ids(view: View, ids: Any) -> np.ndarray:

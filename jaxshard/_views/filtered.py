@@ -1,0 +1,76 @@
+"""The records that pass a test: a subset that is kept as one bit for each record of its source."""
+
+import functools
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxshard._digest import digest
+from jaxshard._errors import Error
+from jaxshard._fetch.view import View
+from jaxshard._indexes.file import Index
+from jaxshard._indexes.store import IndexStore
+from jaxshard._threads import pause
+from jaxshard._views import pages, passes
+from jaxshard._views.column import only
+from jaxshard._views.functions import Function
+from jaxshard._views.subset import Subset, thinned
+
+_VERSION = 1  # Of what is kept.
+_PAGE_RECORDS = 1 << 14
+_PAGE_HEAD = struct.Struct("<q")  # The id that the page's first bit stands for.
+Test = Callable[[range], np.ndarray]  # For each record in a run of blocks, whether it passes.
+
+
+def filtered(view: View, predicate: Function, version: str, fields: Sequence[str] | None) -> Subset:
+    if fields is not None and not fields:
+        raise Error("fields is empty. Name those that the predicate needs, or leave it out to give it all.")
+    read = view if fields is None else view.narrowed(fields)
+    name = passes.name_of(read, version, predicate.mark(), fields)
+    test = functools.partial(_test, read, predicate, fields)
+    return passing(view, test, name, passes.store_of(view), digest("filter", version))
+
+
+def _test(view: View, predicate: Function, fields: Sequence[str] | None, blocks: range) -> np.ndarray:
+    answers = bytearray()
+    for request in passes.requests(view, blocks):
+        are_exact = fields is None or (not view.decode and view.forms.keys() == set(fields))
+        for number, record in enumerate(request.each_record(), request.ids[0]):
+            if not are_exact:
+                record = only(fields or (), record, view, number)
+            try:
+                answers.append(bool(predicate.call(record)))
+            except Exception as error:
+                given = "" if fields is None else f" It was given the fields {list(fields)}."
+                raise Error(f"Cannot filter {view.locate(number)}: {predicate.failure(error)}.{given}") from error
+            if not number % 256:
+                pause()
+    return np.frombuffer(answers, bool)
+
+
+def passing(view: View, test: Test, name: str, store: IndexStore | None, kind: str) -> Subset:
+    """`name` is that of the kept pass. The identity covers `kind`, and which records pass."""
+    build = functools.partial(_build, view, test)
+    indexes = passes.run(view, f"filter-{digest(_VERSION, name)}", build, store, "Filtering")
+    identity = digest(view.identity, kind, pages.table(indexes, "block_checksums").astype("<i8").tobytes())
+    return thinned(view, identity, pages.table(indexes, "block_counts"), pages.PagedIds(indexes, store, _look_up))
+
+
+def _build(view: View, test: Test, blocks: range) -> Index:
+    first = passes.ids_of(view, blocks).start
+    answers = test(blocks)
+    by_block = np.split(answers, view.block_starts[blocks[1:]] - first)
+    by_page = {first + start: answers[start : start + _PAGE_RECORDS] for start in range(0, len(answers), _PAGE_RECORDS)}
+    return pages.index_of(
+        [_PAGE_HEAD.pack(start) + np.packbits(some).tobytes() for start, some in by_page.items()],
+        page_counts=list(map(np.count_nonzero, by_page.values())),
+        block_counts=list(map(np.count_nonzero, by_block)),
+        block_checksums=[zlib.crc32(np.packbits(some).tobytes()) for some in by_block],
+    )
+
+
+def _look_up(page: bytes, places: np.ndarray) -> np.ndarray:
+    answers = np.unpackbits(np.frombuffer(page, np.uint8, offset=_PAGE_HEAD.size)).view(bool)
+    return np.asarray(np.flatnonzero(answers)[places] + _PAGE_HEAD.unpack_from(page)[0])

@@ -1,0 +1,92 @@
+"""The functions that users give to `map` and `filter`."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from jaxshard._digest import digest
+from jaxshard._errors import Error, MissingExtra, StorageError
+
+_DEPTH = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    name: str  # For messages.
+    call: Callable[[Any], Any]
+
+    @classmethod
+    def of(cls, method: str, given: Any) -> "Function":
+        """From a function, or from one of Grain's transforms, whose method has the name of ours."""
+        name = f"{method}({getattr(given, '__name__', type(given).__name__)})"
+        if isinstance(given, type) and hasattr(given, method):
+            raise Error(f"{name} was given a class. Pass an instance: {given.__name__}().")
+        if hasattr(given, "random_map"):
+            raise Error(f"{name} is random, but a record must be the same in every read. Put it in transforms=.")
+        if not callable(call := getattr(given, method, given)):
+            raise Error(f"{method} takes a function of one record, not {given!r:.60}.")
+        return cls(name, call)
+
+    def __call__(self, record: Any) -> Any:
+        try:
+            return self.call(record)
+        except (StorageError, MissingExtra):
+            raise
+        except Exception as error:
+            raise self.failure(error) from error
+
+    def failure(self, error: Exception) -> Error:
+        return Error(f"{self.name} raised {type(error).__name__}: {error}")
+
+    def mark(self) -> str:
+        """Keeps apart the passes of two functions that were given one version, as in a loop over thresholds.
+
+        It covers code and constants, which differ between releases of Python, so it is never part of an identity.
+        """
+        text = repr(self.call)  # It is all that tells one `operator.itemgetter` from another.
+        is_opaque = not hasattr(self.call, "__dict__") and " at 0x" not in text
+        return digest(text if is_opaque else "", *_parts(self.call, _DEPTH))
+
+
+def _parts(value: Any, depth: int) -> Iterator[Any]:
+    """Lists and dicts are passed over, since functions keep their caches and counts in those."""
+    if isinstance(value, str | bytes | int | float | None) or getattr(value, "shape", None) == ():
+        yield repr(value)
+    elif isinstance(value, set | frozenset):
+        yield sorted(repr(item) for item in value if isinstance(item, str | bytes | int | float))
+    elif depth:
+        yield type(value).__name__
+        for inner in _inside(value):
+            yield from _parts(inner, depth - 1)
+
+
+def _inside(value: Any) -> list[Any]:
+    if isinstance(value, tuple):
+        return list(value)
+    if isinstance(value, CodeType):
+        return [value.co_code, " ".join(value.co_names), *value.co_consts]
+    if isinstance(value, FunctionType):
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        return [value.__code__, *defaults, *_variables(value)]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__func__, *getattr(value.__self__, "__dict__", {}).values()]
+    if callable(value) and inspect.isfunction(type(value).__call__) and not inspect.isclass(value):
+        return [value.__call__]
+    return []
+
+
+def _variables(function: FunctionType) -> Iterator[Any]:
+    """The values that a function takes from the scopes around it."""
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            yield cell.cell_contents
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        yield from (function.__globals__[name] for name in code.co_names if name in function.__globals__)

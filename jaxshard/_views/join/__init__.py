@@ -1,0 +1,1 @@
+"""`join`: hashing keys, matching them in kept passes, and the view that adds the other source's fields."""
