@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxshard._arguments import show_size
-from jaxshard._errors import Error
+from jaxshard._errors import Error, advise
 from jaxshard._loader.job import Job, Part
 from jaxshard._plan.host import HostPlan
 from jaxshard.shuffle import Schedule, Stratified
@@ -36,6 +36,12 @@ def check_memory(job: Job, plan: HostPlan, processes: int) -> None:
     rows = plan.rows if processes else np.arange(job.batch_size)
     if fitting := _fitting(job, cached, rows, plan.memory):
         remedy = f"pass shuffle={as_argument(fitting)}, which fits. For more lanes, {finer_blocks(greediest)}"
+    elif greediest.view.shared_blocks:
+        advise(
+            f"The join in {greediest.label} needs {show_size(sizes.sum())} of blocks at once, but {allowed}, so they "
+            "are read many times. Sort both sources alike, or write the join as one, with js.write(joined, folder)."
+        )
+        return
     else:
         remedy = f"{finer_blocks(greediest)}: no schedule fits with these blocks"
     raise Error(

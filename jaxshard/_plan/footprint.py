@@ -30,17 +30,18 @@ class Footprint:
         self.view = view
 
     def under(self, blocks: np.ndarray) -> BlockSet:
-        """The stored blocks that some of the view's own need, judged by their first and last records."""
-        view = self.view
-        if isinstance(view, Stored):
-            return {view: np.unique(blocks)}
-        firsts = view.block_starts[blocks]
-        request = Request(view, np.concatenate([firsts, firsts + view.block_sizes[blocks] - 1]))
-        return union({stored: np.unique(stored.blocks_of(leaf.ids))} for stored, leaf in request.leaves())
+        """The stored blocks that some of the view's own need."""
+        blocks = np.unique(blocks)
+        if isinstance(self.view, Stored):
+            return {self.view: blocks}
+        return union(Footprint(view).under(numbers) for view, numbers in self.view.blocks_under(blocks))
 
     def homes(self, blocks: np.ndarray) -> tuple[Stored, np.ndarray]:
         """For each of the view's own blocks, the stored block in which it starts."""
-        return self.homes_of_records(self.view.block_starts[blocks])
+        view = self.view
+        while not isinstance(view, Stored):
+            view, blocks = view.home_blocks(blocks)
+        return view, blocks
 
     def homes_of_records(self, ids: np.ndarray) -> tuple[Stored, np.ndarray]:
         stored, leaf = next(Request(self.view, ids).leaves())

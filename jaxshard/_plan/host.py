@@ -113,10 +113,12 @@ class HostPlan:
     def _revisited(self) -> dict[Stored, np.ndarray]:
         """By stored block, whether it comes up again in an epoch: in another view of it, or in a scattered `select`."""
         visits: dict[Stored, np.ndarray] = {}
-        for footprint in self.footprints:
+        for footprint, order in zip(self.footprints, self.stream.orders, strict=True):
             if footprint.cached:
                 stored, homes = footprint.homes(np.arange(len(footprint.view.block_sizes)))
                 visits[stored] = visits.get(stored, 0) + np.bincount(homes, minlength=len(stored.block_sizes))
+                for stored, shared in footprint.view.shared_blocks.items() if order.shuffle_blocks else ():
+                    visits.setdefault(stored, np.zeros(len(stored.block_sizes), np.int64))[shared] += 2
         return {stored: counts > 1 for stored, counts in visits.items()}
 
     def _keep_after(self, chunk: Chunk) -> Keep:

@@ -42,6 +42,8 @@ def scaled(values: np.ndarray, numerator: int, denominator: int, plus: int = 0) 
 class Order:
     """A schedule applied to one data set and seed: call it with positions to get record ids."""
 
+    shuffle_blocks = True  # Whether blocks that are neighbours in storage can come far apart.
+
     def __init__(self, block_sizes: Any, seed: int, lanes: int = 1) -> None:
         self.block_sizes = _arguments.integers("block_sizes", block_sizes)
         if self.block_sizes.ndim != 1 or (self.block_sizes < 0).any() or not self.block_sizes.any():

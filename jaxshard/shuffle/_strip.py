@@ -46,7 +46,7 @@ class StripOrder(Order):
         super().__init__(block_sizes, seed, lanes)
         if self.block_sizes.max() > MAX_BLOCK:
             raise Error(f"A block may hold at most {MAX_BLOCK:,} records, but one has {self.block_sizes.max():,}.")
-        self._shuffle_blocks = shuffle_blocks
+        self.shuffle_blocks = shuffle_blocks
         self._strips: LruCache[int, Strip] = LruCache(2)
 
     @functools.cached_property
@@ -56,7 +56,7 @@ class StripOrder(Order):
     def _dealing_order(self) -> np.ndarray:
         """The order of the blocks before they are cut into lanes."""
         blocks = np.arange(len(self.block_sizes))
-        if not self._shuffle_blocks:
+        if not self.shuffle_blocks:
             return blocks
         return np.argsort(_keyed.hashed(_keyed.key("deal", self.seed), blocks))
 
@@ -79,7 +79,7 @@ class StripOrder(Order):
         return Strip(bounds, strip.first_ids[order], strip.blocks[order])
 
     def strip(self, epoch: int) -> Strip:
-        return self._strips.get(epoch, self._shuffle) if self._shuffle_blocks else self._unshuffled
+        return self._strips.get(epoch, self._shuffle) if self.shuffle_blocks else self._unshuffled
 
     def _epoch_ids(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
         return self.strip(epoch).ids(self.lane_starts[lane] + rank)
