@@ -83,6 +83,9 @@ class Files(Stored):
     def type_name(self, field: str) -> str:
         return self.contents.type_names.get(field) or super().type_name(field)
 
+    def field_settings(self) -> list[str]:
+        return [*super().field_settings(), *map(self.type_name, self.forms), *self.format.field_settings()]
+
     def _find(self, block: int) -> tuple[File, object, int]:
         """A block's file, that file's index, and its number there."""
         number = self._file_of[block]

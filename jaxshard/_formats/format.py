@@ -111,6 +111,10 @@ class FullFormat(Format):
     def locate(self, index: Any, block: int, rank: int) -> tuple[int, str | None]:
         """A record's place in its file, and its key."""
 
+    def field_settings(self) -> list[str]:
+        """The options that shape values, other than the fields' names and types. They name kept passes."""
+        return []
+
     def read_scattered(
         self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
     ) -> Columns:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard._columns import Form, check_fields, is_numeric
+from jaxshard._digest import digest
 from jaxshard._errors import Error, require
 from jaxshard._formats.array_record import ArrayRecord
 from jaxshard._formats.format import Contents
@@ -96,6 +97,9 @@ class Tfds(ArrayRecord):
                 forms[name] = Form(dtype) if is_numeric(dtype) else None
         names = {name: "decoded feature" for name, form in forms.items() if form is None}
         return dataclasses.replace(super().open(files, root, store), forms=forms, type_names=names)
+
+    def field_settings(self) -> list[str]:
+        return [*sorted(self._encoded), digest(*(data for _, data in sorted(self._description.items())))]
 
     def _read_description(self) -> Any:
         """TFDS reads it from a local copy, so that only our own clients touch the network."""

@@ -223,6 +223,9 @@ class Parquet(FullFormat):
                     ) from error
         return columns
 
+    def field_settings(self) -> list[str]:
+        return [f"{name}: {fill.as_py()!r}" for name, fill in sorted(self.fillers.items())]
+
     def declared_field(self, name: str) -> pa.Field:
         """A field as the files declare it, if they agree and it is read as such; otherwise with its plain type."""
         return self._fields.declared(name, self._types[name])

@@ -118,6 +118,9 @@ class Tar(FullFormat):
             at_once |= bridged
         return Costs(read_bytes, read_bytes, np.where(at_once, 1, catalog.sizes))
 
+    def field_settings(self) -> list[str]:
+        return [repr(self._catalog.choices)]
+
     def _page(self, block: int) -> members.Page:
         return self._catalog.page(block)[:2]
 
