@@ -17,7 +17,7 @@ _RECORDS_AT_ONCE = 1024
 
 
 class Request:
-    """Some records of a view, in order. Only `fetch` and the records read any data."""
+    """Some records of a view, in order. Making it, and asking for its blocks, reads none of them."""
 
     def __init__(
         self, view: View, ids: np.ndarray, epochs: np.ndarray | None = None, fields: Sequence[str] | None = None
@@ -62,17 +62,19 @@ class Request:
 
     def fetch(self, cache: BlockCache | None = None) -> Columns:
         """The rows, which the caller owns. With no cache, each block is read for this call alone."""
+        return self.rows(cache, copy=False)
+
+    def rows(self, cache: BlockCache | None, copy: bool) -> Columns:
+        """`fetch`. With `copy`, never a whole block as it was read, which a user's function could not change."""
         view = self.view
         if self._fields == ():
             return {}
         if not isinstance(view, Stored):
             if not cache and len({need.view for need in self._needs}) < len(self._needs):
                 cache = BlockCache(_SHARED_BYTES)
-            # A user's function may change its row, and a block that passes through no cache can be read-only.
-            cache_of_first = cache or (BlockCache() if view.decode else None)
-            needed = [need.fetch(cache_of_first) for need in self._needs[:1]]
-            needed += [need.fetch(cache or view.side_cache) for need in self._needs[1:]]
-            return view.make(self.ids, needed)
+            caches = [cache] + [cache or view.side_cache] * (len(self._needs) - 1)
+            copy = copy or bool(view.decode)
+            return view.make(self.ids, [need.rows(each, copy) for need, each in zip(self._needs, caches, strict=True)])
         if not view.cached:
             return view.read_records(self.ids)
         pieces = []
@@ -82,7 +84,7 @@ class Request:
                 columns = {field: columns[field] for field in self._fields}
             ranks = self.ids[rows] - view.block_starts[block.number]
             if len(self.rows_by_block) == 1:
-                whole = not cache and np.array_equal(ranks, np.arange(view.block_sizes[block.number]))
+                whole = not (cache or copy) and np.array_equal(ranks, np.arange(view.block_sizes[block.number]))
                 return columns if whole else pick_from_one(columns, ranks)
             if cache and cache.holds(block):
                 pieces.append(Piece(rows, columns, ranks))
@@ -96,7 +98,7 @@ class Request:
 
     def each_record(self, cache: BlockCache | None = None) -> Iterator[Any]:
         """`records`, made as they are asked for."""
-        columns = self.fetch(cache) if len(self.ids) else {}
+        columns = self.rows(cache, copy=True) if len(self.ids) else {}
         decode = self.view.decode
         for start in range(0, len(self.ids), _RECORDS_AT_ONCE):
             some = slice(start, start + _RECORDS_AT_ONCE)

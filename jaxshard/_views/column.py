@@ -65,7 +65,11 @@ class _Reader:
     def read(self, blocks: range) -> np.ndarray:
         pieces = [read(request, self._field) for request in passes.requests(self._view, blocks)]
         values = _joined(self._field, pieces)
-        return as_column(self._field, values.tolist()) if self._view.decode and _are_numbers(values) else values
+        if not self._view.decode or not _are_numbers(values):
+            return values
+        values = as_column(self._field, values.tolist())
+        form = self._view.forms.get(self._field)  # It has the width that Python's numbers have lost.
+        return values.astype(form.dtype) if form and form.dtype.kind == values.dtype.kind else values
 
     def hold(self, blocks: range) -> Index:
         self._held[blocks] = self.read(blocks)

@@ -28,6 +28,7 @@ def filtered(view: View, predicate: Function, version: str, fields: Sequence[str
     if fields is not None and not fields:
         raise Error("fields is empty. Name those that the predicate needs, or leave it out to give it all.")
     read = view if fields is None else view.narrowed(fields)
+    passes.warn_unless_lasting(view, "filter")
     name = passes.name_of(read, version, predicate.mark(), fields)
     test = functools.partial(_test, read, predicate, fields)
     return passing(view, test, name, passes.store_of(view), digest("filter", version))

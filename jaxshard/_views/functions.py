@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
+
+import numpy as np
 
 from jaxshard._digest import digest
 from jaxshard._errors import Error, MissingExtra, StorageError
@@ -47,14 +50,13 @@ class Function:
 
         It covers code and constants, which differ between releases of Python, so it is never part of an identity.
         """
-        text = repr(self.call)  # It is all that tells one `operator.itemgetter` from another.
-        is_opaque = not hasattr(self.call, "__dict__") and " at 0x" not in text
-        return digest(text if is_opaque else "", *_parts(self.call, _DEPTH))
+        text = "" if hasattr(self.call, "__dict__") else repr(self.call)  # It tells one `itemgetter` from another.
+        return digest("" if " at 0x" in text else text, *_parts(self.call, _DEPTH))
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:
     """Lists and dicts are passed over, since functions keep their caches and counts in those."""
-    if isinstance(value, str | bytes | int | float | None) or getattr(value, "shape", None) == ():
+    if isinstance(value, str | bytes | int | float | np.generic | None):
         yield repr(value)
     elif isinstance(value, set | frozenset):
         yield sorted(repr(item) for item in value if isinstance(item, str | bytes | int | float))
@@ -89,4 +91,8 @@ def _variables(function: FunctionType) -> Iterator[Any]:
     codes = [function.__code__]
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        yield from (function.__globals__[name] for name in code.co_names if name in function.__globals__)
+        for step in dis.get_instructions(code):
+            value = function.__globals__.get(step.argval) if step.opname == "LOAD_GLOBAL" else None
+            is_imported = isinstance(value, FunctionType) and value.__globals__ is not function.__globals__
+            if value is not None and not is_imported:
+                yield value

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard._digest import digest
+from jaxshard._errors import log
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import View
 from jaxshard._indexes import runner
@@ -27,6 +28,16 @@ def store_of(view: View) -> IndexStore | None:
     if not view.origin.lasting or not all(file.version for file in view.origin.files):
         return None
     return view.origin.indexes or IndexStore(None, Stores())
+
+
+def warn_unless_lasting(view: View, kind: str) -> None:
+    """For a pass over files that users expect to be kept."""
+    if view.origin.files and not view.origin.lasting:
+        log.warning(
+            "The %s is not kept, so every run makes it again. It would be if each map() under it had a version, and "
+            "each other source were files or had a fingerprint.",
+            kind,
+        )
 
 
 def name_of(view: View, *settings: Any) -> str:

@@ -51,6 +51,7 @@ def joined(source: View, other: View, on: str, other_on: str, missing: str) -> V
         )
     view = Joined(source, other, on, other_on, added, matches, missing == "skip")
     view.reading.advise()
+    passes.warn_unless_lasting(view, "join")
     if not lacking:
         return view
     (log.warning if lacking == source.records else log.info)("%s", view.origin.notes[-1])
