@@ -77,7 +77,7 @@ class _Builder:
 
     def _open(self, entry: schema.Source) -> Any:
         shared = {name: value for name, value in self.config.given().items() if name in schema.Storage.model_fields}
-        options = shared | entry.given("path", "format", "subset", "pack")
+        options = shared | entry.given("path", "format", "join", "subset", "pack")
         options |= {
             name: self._path(options[name]) for name in ("index_dir", "cache_dir", "data_dir") if name in options
         }
@@ -101,11 +101,15 @@ class _Builder:
         return opening.open_as(kind, paths, options)
 
     def _source(self, place: str, entry: schema.Source) -> Any:
-        files = repr(entry.given("subset", "pack"))
+        files = repr(entry.given("join", "subset", "pack"))
         if files not in self._opened:
             with self.key(place):
                 self._opened[files] = self._open(entry)
         source = self._opened[files]
+        if entry.join:
+            other = self._source(f"{place}.join.source", entry.join.source)
+            with self.key(f"{place}.join"):
+                source = source.join(other, **entry.join.given("source"))
         if entry.subset:
             with self.key(f"{place}.subset"):
                 take = _arguments.choice("take", entry.subset.take, entry.subset.shares)

@@ -143,12 +143,20 @@ class Source(Storage):
     data_dir: str | None = None
     skip_decoding: Names | None = None
     subset: Subset | None = None
+    join: "Join | None" = None
     pack: Pack | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _bare_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str | list) else value
+
+
+class Join(Section):
+    source: Source
+    on: str
+    other_on: str | None = None
+    missing: str | None = None
 
 
 class Mixture(Section):
