@@ -1,7 +1,7 @@
 """The one way to fetch: a `Request` works out which blocks some records need, and then makes them from those."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,17 @@ from jaxshard._fetch.cache import BlockCache
 from jaxshard._fetch.gather import Piece, gather, pick_from_one, sort_ids
 from jaxshard._fetch.view import Block, Stored, View
 
+_SHARED_BYTES = 256 << 20  # Of the blocks that are kept between several needs of one view, where there is no cache.
+_RECORDS_AT_ONCE = 1024
+
 
 class Request:
-    """Some records of a view, in order. Only `fetch` and `records` read anything."""
+    """Some records of a view, in order. Making it, and asking for its blocks, reads none of them."""
 
-    def __init__(self, view: View, ids: np.ndarray, epochs: np.ndarray | None = None) -> None:
+    def __init__(
+        self, view: View, ids: np.ndarray, epochs: np.ndarray | None = None, fields: Sequence[str] | None = None
+    ) -> None:
+        self._fields = fields
         self.view = view
         self.ids = ids
         self._epochs = np.broadcast_to(np.int64(0), len(ids)) if epochs is None else epochs
@@ -56,17 +62,29 @@ class Request:
 
     def fetch(self, cache: BlockCache | None = None) -> Columns:
         """The rows, which the caller owns. With no cache, each block is read for this call alone."""
+        return self.rows(cache, copy=False)
+
+    def rows(self, cache: BlockCache | None, copy: bool) -> Columns:
+        """`fetch`. With `copy`, never a whole block as it was read, which a user's function could not change."""
         view = self.view
+        if self._fields == ():
+            return {}
         if not isinstance(view, Stored):
-            return view.make(self.ids, [need.fetch(cache) for need in self._needs])
+            if not cache and len({need.view for need in self._needs}) < len(self._needs):
+                cache = BlockCache(_SHARED_BYTES)
+            caches = [cache] + [cache or view.side_cache] * (len(self._needs) - 1)
+            copy = copy or bool(view.decode)
+            return view.make(self.ids, [need.rows(each, copy) for need, each in zip(self._needs, caches, strict=True)])
         if not view.cached:
             return view.read_records(self.ids)
         pieces = []
         for block, rows in self.rows_by_block.items():
             columns = cache.get(block) if cache else block.load()
+            if self._fields:
+                columns = {field: columns[field] for field in self._fields}
             ranks = self.ids[rows] - view.block_starts[block.number]
             if len(self.rows_by_block) == 1:
-                whole = not cache and np.array_equal(ranks, np.arange(view.block_sizes[block.number]))
+                whole = not (cache or copy) and np.array_equal(ranks, np.arange(view.block_sizes[block.number]))
                 return columns if whole else pick_from_one(columns, ranks)
             if cache and cache.holds(block):
                 pieces.append(Piece(rows, columns, ranks))
@@ -76,14 +94,24 @@ class Request:
 
     def records(self, cache: BlockCache | None = None) -> list[Any]:
         """The rows as records, decoded."""
-        records = records_of(self.fetch(cache), len(self.ids)) if len(self.ids) else []
-        if decode := self.view.decode:
-            for row, record in enumerate(records):
-                try:
-                    records[row] = decode(record)
-                except (StorageError, OSError):
-                    raise
-                except Exception as error:
-                    reason = str(error) if isinstance(error, Error) else repr(error)
-                    raise Error(f"Cannot decode {self.view.locate(int(self.ids[row]))}: {reason}") from error
-        return records
+        return list(self.each_record(cache))
+
+    def each_record(self, cache: BlockCache | None = None) -> Iterator[Any]:
+        """`records`, made as they are asked for."""
+        columns = self.rows(cache, copy=True) if len(self.ids) else {}
+        decode = self.view.decode
+        for start in range(0, len(self.ids), _RECORDS_AT_ONCE):
+            some = slice(start, start + _RECORDS_AT_ONCE)
+            ids = self.ids[some].tolist()
+            rows = records_of({name: column[some] for name, column in columns.items()}, len(ids))
+            yield from map(self._decoded, ids, rows) if decode else rows
+
+    def _decoded(self, record: int, row: dict[str, Any]) -> Any:
+        assert self.view.decode
+        try:
+            return self.view.decode(row)
+        except (StorageError, OSError):
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, Error) else repr(error)
+            raise Error(f"Cannot decode {self.view.locate(record)}: {reason}") from error

@@ -12,8 +12,10 @@ import numpy as np
 
 from jaxshard._columns import Columns, Form, check_fields
 from jaxshard._digest import digest
+from jaxshard._errors import Error
 
 if TYPE_CHECKING:
+    from jaxshard._fetch.cache import BlockCache
     from jaxshard._indexes.store import IndexStore
     from jaxshard._storage.file import File
 
@@ -53,6 +55,7 @@ class Need(NamedTuple):
     view: "View"
     ids: np.ndarray
     epochs: np.ndarray
+    fields: Sequence[str] | None = None  # The only ones that are wanted of a stored block. Others may come too.
 
 
 class ColumnDecode:
@@ -76,8 +79,13 @@ class View:
     data_bytes: int | None  # Uncompressed, of all fields, if known. It decides what `shuffle=True` picks.
     record_bytes: float  # About what one record takes once it is made.
     origin = Origin()
+    redrawn = False  # Whether each epoch has other records. Ids then count on, through the epochs laid end to end.
     # Turns one row of what `make` gives into the record. For work that is slow, or can fail a record at a time.
     decode: Callable[[dict[str, Any]], Any] | None = None
+    # Stored blocks that so many of its own need that a plan should keep them, while memory allows.
+    shared_blocks: Mapping["Stored", np.ndarray] = {}
+    # Serves the needs after the first where the caller has no cache, as a pass over the view has none.
+    side_cache: "BlockCache | None" = None
 
     def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
         """The records that these are made from. The first need has one for each id, and tells where it lies."""
@@ -102,9 +110,28 @@ class View:
         """How many values a field has in each of these records, if that is known without reading them."""
         return None
 
+    def blocks_under(self, blocks: np.ndarray) -> list[tuple["View", np.ndarray]]:
+        """The blocks of other views that some of these need. By default, those of their first and last records."""
+        firsts = self.block_starts[blocks]
+        ids = np.concatenate([firsts, firsts + self.block_sizes[blocks] - 1])
+        return [(need.view, need.view.blocks_of(need.ids)) for need in self.needs(ids, np.zeros_like(ids))]
+
+    def home_blocks(self, blocks: np.ndarray) -> tuple["View", np.ndarray]:
+        """For each of these blocks, the block of its first need in which it starts."""
+        home = self.needs(self.block_starts[blocks], np.zeros(len(blocks), np.int64))[0]
+        return home.view, home.view.blocks_of(home.ids)
+
     def locate(self, record: int) -> Location:
         home = self.needs(np.array([record]), np.zeros(1, np.int64))[0]
         return home.view.locate(int(home.ids[0]))
+
+    def check_fixed(self) -> None:
+        """For whatever would take one epoch's records for those of all."""
+        if self.redrawn:
+            raise Error(
+                "A weighted source has other records in each epoch, so it cannot be selected from, split, filtered, "
+                "joined, windowed, packed or weighted again. Do that first, and call weighted() on the result."
+            )
 
     def type_name(self, field: str) -> str:
         """For `jaxshard inspect`."""
@@ -112,6 +139,10 @@ class View:
         if form is None:
             return "object"
         return "bytes" if form.on_host else str(form)
+
+    def field_settings(self) -> list[str]:
+        """The chosen fields and what else shapes their values, which the identity leaves out. It names kept passes."""
+        return [f"{field!r}: {form}" for field, form in self.forms.items()]
 
     def state_data(self, *, bare: bool = False) -> dict[str, Any]:
         """What an iterator's state knows the data by. A state with the `bare` form is accepted too."""
@@ -143,12 +174,17 @@ class Derived(View):
         self.record_bytes = source.record_bytes
         self.origin = source.origin
         self.decode = source.decode
+        self.redrawn = source.redrawn
+        self.shared_blocks = source.shared_blocks
 
     def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
         return [Need(self.source, ids, epochs)]
 
     def make(self, ids: np.ndarray, needed: list[Columns]) -> Columns:
         return needed[0]
+
+    def field_settings(self) -> list[str]:
+        return [*super().field_settings(), *self.source.field_settings()]
 
 
 class Costs(NamedTuple):

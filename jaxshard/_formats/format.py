@@ -123,6 +123,10 @@ class FullFormat(Format):
         """As in `View`, for records that are given as to `read_scattered`."""
         return None
 
+    def field_settings(self) -> list[str]:
+        """The options that shape values, other than the fields' names and types. They name kept passes."""
+        return []
+
     def read_scattered(
         self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
     ) -> Columns:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard._columns import Columns, Form, check_fields, is_numeric
+from jaxshard._digest import digest
 from jaxshard._errors import Error, require
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.array_record import ArrayRecord
@@ -117,6 +118,9 @@ class Tfds(FullFormat):
 
     def locate(self, index: Any, block: int, rank: int) -> tuple[int, str | None]:
         return self._shards.locate(index, block, rank)
+
+    def field_settings(self) -> list[str]:
+        return [*sorted(self._encoded), digest(*(data for _, data in sorted(self._description.items())))]
 
     def _read_description(self) -> Any:
         """TFDS reads it from a local copy, so that only our own clients touch the network."""
