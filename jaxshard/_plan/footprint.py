@@ -30,13 +30,11 @@ class Footprint:
         self.view = view
 
     def under(self, blocks: np.ndarray) -> BlockSet:
-        """The stored blocks that some of the view's own need, judged by their first and last records."""
-        view = self.view
-        if isinstance(view, Stored):
-            return {view: np.unique(blocks)}
-        firsts = view.block_starts[blocks]
-        request = Request(view, np.concatenate([firsts, firsts + view.block_sizes[blocks] - 1]))
-        return union({stored: np.unique(stored.blocks_of(leaf.ids))} for stored, leaf in request.leaves())
+        """The stored blocks that some of the view's own need."""
+        blocks = np.unique(blocks)
+        if isinstance(self.view, Stored):
+            return {self.view: blocks}
+        return union(Footprint(view).under(numbers) for view, numbers in self.view.blocks_under(blocks))
 
     def homes(self, blocks: np.ndarray) -> tuple[Stored, np.ndarray]:
         """For each of the view's own blocks, the stored block in which it starts."""
@@ -51,8 +49,13 @@ class Footprint:
         return self.under(np.arange(len(self.view.block_sizes)))
 
     @functools.cached_property
-    def block_count(self) -> int:
+    def stored_count(self) -> int:
         return sum(map(len, self.used.values()))
+
+    @property
+    def block_count(self) -> int:
+        """How many blocks a schedule can read apart: the stored ones or, where the view joins them, its own."""
+        return min(self.stored_count, len(self.view.block_sizes))
 
     @functools.cached_property
     def block_bytes(self) -> np.ndarray:

@@ -25,6 +25,7 @@ from jaxshard.shuffle._stratified import StratifiedOrder
 
 _WIDEST_RECORD = 1024  # Bytes.
 _LEAST_BLOCK = 4096  # Records.
+_MOST_GROWTH = 4  # Of a weighted view's block, over a stored one.
 Span = tuple[Block, int, int]
 
 
@@ -35,9 +36,8 @@ def chunk_maker(stream: Stream, footprints: Sequence[Footprint]) -> Callable[...
     if stream.blend or not isinstance(order, StratifiedOrder) or not footprints[0].cached:
         return Chunk
     stored, homes = footprints[0].homes(np.arange(len(view.block_sizes)))
-    one_to_one = footprints[0].block_count == len(homes) == len(np.unique(homes))
     narrow = view.record_bytes <= min(_WIDEST_RECORD, stored.record_bytes)
-    if not (one_to_one and narrow and view.block_sizes.mean() >= _LEAST_BLOCK):
+    if not (_stand_in(footprints[0], stored, homes) and narrow and view.block_sizes.mean() >= _LEAST_BLOCK):
         return Chunk
     memory, read_bytes, requests = (cost[homes] for cost in stored.costs)
     costs = Costs(memory * (view.block_sizes / stored.block_sizes[homes]), read_bytes, requests)
@@ -48,6 +48,17 @@ def chunk_maker(stream: Stream, footprints: Sequence[Footprint]) -> Callable[...
         return epochs.get(epoch) or epochs.setdefault(epoch, _Permuted(footprints[0], order, epoch, costs))
 
     return functools.partial(PermutedChunk, order=order, permuted=permuted)
+
+
+def _stand_in(footprint: Footprint, stored: Stored, homes: np.ndarray) -> bool:
+    """Whether holding the view's blocks takes about the reads and the memory of holding the stored ones."""
+    view = footprint.view
+    if len(np.unique(homes)) < len(homes):
+        return False
+    if view.redrawn:  # Its blocks hold repeats, which the stored ones do not.
+        few_repeats = view.block_sizes.max() <= _MOST_GROWTH * stored.block_sizes.max()
+        return bool(len(footprint.used) == 1 and few_repeats and view.records <= stored.records)
+    return footprint.stored_count == len(homes)
 
 
 class _Permuted(Stored):
@@ -61,6 +72,8 @@ class _Permuted(Stored):
 
     def read_block(self, block: int) -> Columns:
         ids = self._order.block_order(self._epoch, block)
+        if self._view.redrawn:
+            ids += self._epoch * self.records
         return Request(self._view, ids, np.broadcast_to(self._epoch, len(ids))).fetch()
 
 

@@ -12,6 +12,8 @@ from jaxshard._codecs.opening import is_struct, struct_bytes
 from jaxshard._columns import Columns, objects
 from jaxshard._errors import Error, MissingExtra, advise, unknown
 from jaxshard._transforms.calls import columnwise
+from jaxshard._transforms.frames import is_window
+from jaxshard._views.windows import mask_name, stacked
 
 _Codec = Callable[[bytes], Any]
 
@@ -25,11 +27,16 @@ def _structs_decoded(value: Any, codec: _Codec) -> Any:
     return value
 
 
+def _is_listed_window(record: Mapping[str, Any], field: str) -> bool:
+    return isinstance(record[field], list) and is_window(record, field)
+
+
 class Decode(grain.transforms.Map):
     """Decodes the fields that hold bytes, by their extensions. Nothing is ever unpickled.
 
     cls, cls2, class, count, index, inx and id give an int; txt, text and transcript a str; json its value; npy an
     array; npz a dict of arrays; images uint8 RGB. A final .gz is unpacked first. Anything else stays bytes.
+    Each value of a window is decoded, and those of one shape become one array.
 
     Args:
         fields: The fields to decode; by default, all. A Hugging Face image struct is decoded only if it is named.
@@ -80,10 +87,16 @@ class Decode(grain.transforms.Map):
             for field, codec in codecs.items():
                 if isinstance(record[field], bytes):
                     decoded[field] = codec(record[field])
+                elif _is_listed_window(record, field):
+                    decoded[field] = stacked([codec(v) if isinstance(v, bytes) else v for v in record[field]])
             for field in self._named:
-                if not isinstance(record[field], bytes):
-                    decoded[field] = _structs_decoded(record[field], codecs.get(field, extensions.image))
-                elif field not in codecs:
+                value = decoded[field] if is_window(record, field) else record[field]
+                if not isinstance(value, bytes):
+                    decoded[field] = _structs_decoded(value, codecs.get(field, extensions.image))
+                if _is_listed_window(decoded, field):
+                    decoded[field] = stacked(decoded[field])
+                    value = value[0]
+                if isinstance(value, bytes) and field not in codecs:
                     advise(
                         f"Decode leaves the field {field!r} as bytes, since its name has no known extension. "
                         "If it holds images, use a transform from js.image, or name it in raw=."
@@ -105,6 +118,8 @@ class Decode(grain.transforms.Map):
         except Error:
             return None
         if any(field not in codecs for field in self._named):  # It may hold image structs.
+            return None
+        if any(mask_name(field) in fields for field in codecs):  # It may hold windows.
             return None
         if any(codec not in (extensions.integer, extensions.text) for codec in codecs.values()):
             return None

@@ -1,0 +1,103 @@
+"""The arithmetic of `weighted`: which records each epoch draws. Released orders depend on these rules.
+
+A record's *share* is how often it comes in an epoch, on average. A *slot* is a place in an epoch's draw.
+
+It is systematic sampling. The shares are laid end to end, and a comb with a tooth for each slot is put over them, at an
+offset that each epoch draws. So a record comes the floor or the ceiling of its share. In storage
+order, the comb could fall in step with labels that repeat. So within each *page*, which is a block or a run of light
+ones, each epoch lays the shares in an order of its own.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jaxshard._fetch.gather import sort_ids
+from jaxshard._lru import LruCache
+from jaxshard.shuffle import _keyed
+from jaxshard.shuffle._order import groups
+
+BITS = 31  # Shares are whole numbers of 2**-31 records, so that their sums are the same on every machine.
+ONE = 1 << BITS
+_LIGHT_BLOCK = 2 * ONE
+_JOINED_PAGE = 256 * ONE
+
+
+def shares_of(weights: np.ndarray, length: int) -> np.ndarray:
+    """Whole numbers that add up to exactly `length * ONE`. Each step, the sum too, is rounded as IEEE 754 says."""
+    scaled = weights / weights.max()
+    scaled *= length * ONE / math.fsum(scaled.data)
+    shares = np.rint(scaled, out=scaled).astype(np.int64)
+    # What the rounding lost or gained goes a unit at a time to shares that are not whole anyway.
+    missing = length * ONE - int(shares.sum())
+    shares[np.flatnonzero(shares % ONE)[: abs(missing)]] += np.sign(missing)
+    shares[shares.argmax()] += length * ONE - int(shares.sum())
+    return shares
+
+
+@dataclasses.dataclass(frozen=True)
+class _Epoch:
+    """One epoch's draw, worked out a page at a time as it is asked for."""
+
+    key: int
+    offset: int  # Of the comb.
+    page_slots: np.ndarray  # Where each page starts, and the last one ends.
+    ids: np.ndarray  # By slot.
+    known: np.ndarray  # By page.
+
+
+class Draws:
+    """`edges` has the sum of the shares before each block, and then that of all."""
+
+    def __init__(self, shares: np.ndarray, block_starts: np.ndarray) -> None:
+        self._shares = shares
+        block_shares = np.add.reduceat(shares, block_starts)
+        self.edges = np.append(0, np.cumsum(block_shares))
+        self.length = int(self.edges[-1]) >> BITS
+        light = block_shares < _LIGHT_BLOCK
+        joined = light[1:] & light[:-1] & (np.diff(self.edges[:-1] // _JOINED_PAGE) == 0)
+        firsts = np.flatnonzero(np.append(True, ~joined))
+        self._page_ids = np.append(block_starts[firsts], len(shares))
+        self._page_edges = np.append(self.edges[firsts], self.edges[-1])
+        self._epochs: LruCache[int, _Epoch] = LruCache(3)
+
+    def ids(self, slots: np.ndarray, epochs: np.ndarray) -> np.ndarray:
+        """The record that each slot has in its epoch."""
+        out = np.empty(len(slots), np.int64)
+        for number, where in groups(epochs):
+            epoch = self._epochs.get(number, self._begin)
+            for page in self._unknown_pages(epoch, slots[where]).tolist():
+                epoch.ids[slice(*epoch.page_slots[page : page + 2])] = self._draw(epoch, page)
+                epoch.known[page] = True
+            out[where] = epoch.ids.take(slots[where])
+        return out
+
+    def _begin(self, number: int) -> _Epoch:
+        offset = _keyed.key("comb", number) % ONE
+        ids = np.empty(self.length, np.min_scalar_type(len(self._shares)))  # It takes memory only as it is filled.
+        known = np.zeros(len(self._page_ids) - 1, bool)
+        return _Epoch(_keyed.key("draw", number), offset, (self._page_edges + offset) >> BITS, ids, known)
+
+    def _unknown_pages(self, epoch: _Epoch, slots: np.ndarray) -> np.ndarray:
+        first, last = np.searchsorted(epoch.page_slots, [slots.min(), slots.max()], "right") - 1
+        pages = first + np.flatnonzero(~epoch.known[first : last + 1])
+        if len(pages) <= 4:  # Drawing them costs less than finding out whether all are needed.
+            return pages
+        pages = np.searchsorted(epoch.page_slots, slots, "right") - 1
+        return np.unique(pages[~epoch.known[pages]])
+
+    def _draw(self, epoch: _Epoch, page: int) -> np.ndarray:
+        """The ids in a page's slots."""
+        start, stop = self._page_ids[page : page + 2]
+        counts = self._shares[start:stop] >> BITS
+        fractions = self._shares[start:stop] & (ONE - 1)
+        if len(unsure := np.flatnonzero(fractions)):
+            noise = _keyed.hashed(epoch.key, start + unsure) >> np.uint64(33)
+            unsure = unsure[sort_ids(noise.view(np.int64))[1]]
+            phase = (self._page_edges[page] + epoch.offset) % ONE
+            counts[unsure] += np.diff((phase + np.cumsum(fractions[unsure])) >> BITS, prepend=0)
+        ids = np.arange(start, stop).repeat(counts)
+        # A heavy page is gone through several times, so that a schedule that cuts it up finds repeats in each piece.
+        rounds = len(ids) // (stop - start)
+        return ids[np.argsort(np.arange(len(ids)) % rounds, kind="stable")] if rounds > 1 else ids

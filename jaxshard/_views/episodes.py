@@ -1,0 +1,86 @@
+"""Where episodes start: a kept pass over one field. An *episode* is a run of records with one value in that field."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxshard._columns import values_of
+from jaxshard._digest import digest
+from jaxshard._errors import Error, unknown
+from jaxshard._fetch.request import Request
+from jaxshard._fetch.view import View
+from jaxshard._indexes.file import Index
+from jaxshard._views import passes
+
+_VERSION = 1
+
+
+def _plain(value: Any) -> Any:
+    """A value that `==` and `repr` can compare, or None if it names no episode."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        items = list(map(_plain, value))
+        return None if None in items else items
+    if isinstance(value, Mapping):
+        return sorted((str(key), _plain(item)) for key, item in value.items())
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    return value if value == value else None
+
+
+def _runs(view: View, field: str, block: int) -> list[tuple[int, Any]]:
+    """The id and the value of a block's first record, and of each whose value differs from the one before."""
+    ids = view.block_starts[block] + np.arange(view.block_sizes[block])
+    request = Request(view, ids)
+    if view.decode:
+        records = request.records()
+        for row, record in enumerate(records):
+            if not isinstance(record, Mapping) or field not in record:
+                known = record if isinstance(record, Mapping) else ()
+                raise Error(f"In {view.locate(int(ids[row]))}: {unknown('field in within:', field, known)}")
+        values = [record[field] for record in records]
+    else:
+        column = request.fetch()[field]
+        if column.dtype.kind != "O":  # Only the rows that differ become Python's values.
+            differs = np.append(True, (column[1:] != column[:-1]).any(tuple(range(1, column.ndim))))
+            ids, column = ids[differs], column[differs]
+        values = values_of(column)
+    runs: list[tuple[int, Any]] = []
+    for record, value in zip(ids.tolist(), map(_plain, values), strict=True):
+        if value is None:
+            raise Error(
+                f"The field {field!r} is null or NaN in {view.locate(record)}, so that record is in no episode. "
+                "Leave such records out, or use fill_null=."
+            )
+        if not runs or value != runs[-1][1]:
+            runs.append((record, value))
+    return runs
+
+
+def _find(view: View, field: str, blocks: range) -> Index:
+    """The starts in some blocks. The first is only a start if the blocks before end in another value."""
+    runs: list[tuple[int, Any]] = []
+    for block in blocks:
+        found = _runs(view, field, block)
+        runs += found[1:] if runs and found[0][1] == runs[-1][1] else found
+    summary = {"first": digest(repr(runs[0][1])), "last": digest(repr(runs[-1][1]))}
+    return Index(summary, np.array([start for start, _ in runs], "<i8").tobytes())
+
+
+def episode_bounds(view: View, field: str | None) -> np.ndarray:
+    """The id of each episode's first record, and then the count of records. With no field, all are one episode."""
+    if field is None or not view.records:
+        return np.array([0, view.records])
+    store = passes.store_of(view)
+    blocks = view.block_sizes.astype("<i8").tobytes()
+    name = digest(_VERSION, view.identity, blocks, field, *passes.versions(view, store))
+    find = functools.partial(_find, view.narrowed([field]), field)
+    starts = []
+    last = None
+    for index in passes.run(view, f"episodes-{name}", find, store, "Finding the episodes in"):
+        starts.append(np.frombuffer(index.table, "<i8")[int(index.summary["first"] == last) :])
+        last = index.summary["last"]
+    return np.concatenate([*starts, [view.records]])

@@ -1,0 +1,112 @@
+"""Records drawn anew in each epoch: the view behind `weighted`. `draws.py` decides which."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxshard import _arguments
+from jaxshard._digest import digest
+from jaxshard._errors import Error
+from jaxshard._fetch.view import Derived, Need, View
+from jaxshard._views.draws import BITS, ONE, Draws, shares_of
+from jaxshard.shuffle._strip import ranges
+
+_VERSION = 1
+_MOST_LENGTH = 2**31 - 1
+_ANY_LENGTH = 2**28  # An epoch's draw takes 4 bytes a slot. A longer one must be in proportion to the source.
+
+
+class Weighted(Derived):
+    """Its ids count on through the epochs: id `records + 5` is slot 5 of the second draw."""
+
+    def __init__(self, source: View, shares: np.ndarray) -> None:
+        super().__init__(source)
+        self._draws = Draws(shares, source.block_starts)
+        self.redrawn = True
+        self.label = f"{source.label}.weighted"
+        blocks = source.block_sizes.astype("<i8").tobytes()
+        self.identity = digest(source.identity, "weighted", _VERSION, blocks, shares.astype("<i8").tobytes())
+        self.block_sizes = _block_sizes(self._draws.edges)
+
+    def _drawn(self, ids: np.ndarray, epochs: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The source's ids, and their epochs."""
+        later = ids // self.records
+        epochs = np.maximum(later, epochs)
+        return self._draws.ids(ids - later * self.records, epochs), epochs
+
+    def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
+        return [Need(self.source, *self._drawn(ids, epochs))]
+
+    def blocks_under(self, blocks: np.ndarray) -> list[tuple[View, np.ndarray]]:
+        """Those under the middles of its slots. Any other gives one record at most, and is not worth holding."""
+        edges = self._draws.edges
+        starts = self.block_starts[blocks]
+        first = np.searchsorted(edges, starts * ONE + ONE // 2, "right") - 1
+        last = np.searchsorted(edges, (starts + self.block_sizes[blocks]) * ONE - ONE // 2, "right") - 1
+        between = ranges(first, last + 1 - first)
+        return [(self.source, between[edges[between + 1] > edges[between]])]
+
+    def with_fields(self, fields: Sequence[str]) -> View:
+        narrow = copy.copy(self)
+        narrow.source = source = self.source.with_fields(fields)
+        narrow.forms = source.forms
+        narrow.record_bytes = source.record_bytes
+        narrow.decode = source.decode
+        return narrow
+
+    def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
+        return self.source.lengths(field, self._drawn(ids, 0)[0])
+
+    def type_name(self, field: str) -> str:
+        return self.source.type_name(field)
+
+
+def _block_sizes(edges: np.ndarray) -> np.ndarray:
+    """The slots in each block, which are the same in every epoch.
+
+    Where the edge of a source's block lies inside a slot, that slot draws from either side, and may cost a read of its
+    own. The chance is the edge's distance from a whole number. So of each two edges, only the nearer one is a cut.
+    """
+    edges = np.unique(edges)
+    nearest = (edges + ONE // 2) >> BITS
+    distances = np.abs(edges - (nearest << BITS))
+    is_cut = distances < ONE >> 10
+    pairs = distances[: len(edges) // 2 * 2].reshape(-1, 2)
+    is_cut[2 * np.arange(len(pairs)) + pairs.argmin(1)] = True
+    return np.diff(np.unique(nearest[is_cut]))
+
+
+def _checked(weights: Any, records: int) -> np.ndarray:
+    hint = "To weigh classes, look each record's weight up: weights[labels]."
+    if isinstance(weights, str | bytes | Mapping | set) or not hasattr(
+        weights := _arguments.listed(weights), "__len__"
+    ):
+        raise Error(f"weights must be a list with a number for each record, not {type(weights).__name__}. {hint}")
+    given = np.ma.filled(weights.astype(np.float64), np.nan) if isinstance(weights, np.ma.MaskedArray) else weights
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        array = np.fromiter(given, object)
+    if array.shape != (records,):
+        found = f"{len(array):,} numbers" if array.ndim == 1 else f"the shape {array.shape}"
+        raise Error(f"weights has {found}, but the source has {records:,} records, and each needs one. {hint}")
+    if array.dtype.kind not in "biuf":
+        for record, weight in enumerate(array.tolist() if isinstance(given, np.ndarray) else given):
+            if not hasattr(weight, "__float__") or isinstance(weight, str | bytes | complex):
+                raise Error(f"The weight of record {record:,} must be a number, not {weight!r:.60}.")
+    array = array.astype(np.float64, copy=False)
+    for record in np.flatnonzero(~np.isfinite(array) | (array < 0))[:1].tolist():
+        raise Error(f"The weight of record {record:,} is {array[record]}. It must be finite, and not negative.")
+    if not array.any():
+        raise Error(f"None of the {records:,} weights is above 0, so there is nothing to draw.")
+    return array
+
+
+def weighted(view: View, weights: Any, length: int | None) -> Weighted:
+    view.check_fixed()
+    checked = _checked(weights, view.records)
+    most = min(max(_ANY_LENGTH, 4 * view.records), _MOST_LENGTH)
+    length = _arguments.whole("length, the records in one epoch,", view.records if length is None else length, 1, most)
+    return Weighted(view, shares_of(checked, length))

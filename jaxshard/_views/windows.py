@@ -1,0 +1,289 @@
+"""Fields that hold the values of neighbouring records: the view behind `windows`.
+
+A *window* is one field's values at some offsets from a record. It is an array if they are numbers of one shape, and
+otherwise a list.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxshard import _arguments
+from jaxshard._columns import Columns, Form, as_column, fresh, is_numeric, objects, records_of, take
+from jaxshard._digest import digest
+from jaxshard._errors import Error, MissingExtra, StorageError, unknown
+from jaxshard._fetch.request import Request
+from jaxshard._fetch.view import Derived, Need, View
+from jaxshard._plan.footprint import Footprint
+from jaxshard._views.episodes import episode_bounds
+from jaxshard._views.subset import Subset
+from jaxshard.shuffle._strip import ranges
+
+_VERSION = 1
+_MOST_OFFSETS = 1 << 16  # In one window.
+_FARTHEST = 2**31
+_JOINED = 6  # Blocks that are read for each one that is read twice. It shapes released orders.
+_ID_BYTES = 32  # What planning and gathering take for each offset of a record.
+Offsets = dict[str, tuple[int, ...]]
+
+
+def mask_name(field: str) -> str:
+    return f"{field}_mask"
+
+
+def stacked(values: list[Any], form: Form | None = None) -> Any:
+    """The window of these values. `form` is that of one value, if it is known."""
+    if (form and form.on_host) or as_column("", values[:1]).dtype.kind == "O":
+        return values
+    column = as_column("", values)
+    if not is_numeric(column.dtype):
+        return values
+    return column.astype(form.dtype, copy=False) if form else column
+
+
+class Windows(Derived):
+    """`episodes` has the id at which each starts, and then the count of records."""
+
+    def __init__(self, source: View, offsets: Offsets, episodes: np.ndarray, identity: str, sizes: np.ndarray) -> None:
+        super().__init__(source)
+        self.offsets = offsets
+        self.episodes = episodes
+        self.label = f"{source.label}.windows"
+        self.identity = identity
+        self.block_sizes = sizes
+        if source.forms:
+            self.forms = {field: self._form(field, form) for field, form in source.forms.items()}
+            self.forms |= {mask_name(field): Form(np.dtype(bool), (len(each),)) for field, each in offsets.items()}
+
+    def _form(self, field: str, form: Form | None) -> Form | None:
+        if field not in self.offsets or not form or form.on_host or form.shape is None:
+            return form
+        return Form(form.dtype, (len(self.offsets[field]), *form.shape))
+
+    def neighbours(self, ids: np.ndarray, offsets: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """By record and offset: the neighbour's id, and whether it is in the episode rather than its repeated edge."""
+        after = np.searchsorted(self.episodes, ids, "right")
+        wanted = ids[:, None] + np.array(offsets)
+        found = np.clip(wanted, self.episodes[after - 1, None], self.episodes[after, None] - 1)
+        return found, found == wanted
+
+    def blocks_under(self, blocks: np.ndarray) -> list[tuple[View, np.ndarray]]:
+        back, forward = _reach(self.offsets)
+        starts = self.block_starts[blocks]
+        first = self.source.blocks_of(self.neighbours(starts, [-back])[0][:, 0])
+        last = self.source.blocks_of(self.neighbours(starts + self.block_sizes[blocks] - 1, [forward])[0][:, 0])
+        return [(self.source, ranges(first, last + 1 - first))]
+
+    def with_fields(self, fields: Sequence[str]) -> View:
+        windowed = {mask_name(field): field for field in self.offsets}
+        stored = list(dict.fromkeys(windowed.get(field, field) for field in fields))
+        offsets = {field: each for field, each in self.offsets.items() if field in stored}
+        return type(self)(self.source.with_fields(stored), offsets, self.episodes, self.identity, self.block_sizes)
+
+    def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
+        for name, offsets in self.offsets.items():
+            if field in (name, mask_name(name)):
+                return np.full(len(ids), len(offsets))
+        return self.source.lengths(field, ids)
+
+    def type_name(self, field: str) -> str:
+        form = self.forms[field]
+        if field in self.offsets and (not form or form.on_host or form.shape is None):
+            return f"{len(self.offsets[field])} of {self.source.type_name(field)}"
+        changed = field in self.offsets or field not in self.source.forms
+        return str(form) if changed else self.source.type_name(field)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    """Fields that have the same offsets, and so are fetched together from `view`."""
+
+    fields: tuple[str, ...]
+    offsets: tuple[int, ...]
+    view: View
+
+
+class _OfColumns(Windows):
+    """Of each neighbour, it fetches only the fields that have it in their windows."""
+
+    def __init__(self, source: View, offsets: Offsets, *others: Any) -> None:
+        super().__init__(source, offsets, *others)
+        self._cached = Footprint(source).cached
+        # A row of a block or of an array costs less to take again than to look up.
+        self._distinct = not self._cached and bool(source.origin.files)
+        self._own = self._group(tuple(field for field in source.forms if field not in offsets), (0,))
+        self._groups = [
+            self._group(tuple(field for field in offsets if offsets[field] == each), each)
+            for each in dict.fromkeys(offsets.values())
+        ]
+        self.record_bytes += sum(len(group.offsets) * (self._bytes(group) + _ID_BYTES) for group in self._groups)
+
+    def _group(self, fields: tuple[str, ...], offsets: tuple[int, ...]) -> _Group:
+        # Blocks are shared with every other view of the source, so they are read with all their fields.
+        return _Group(fields, offsets, self.source if self._cached or not fields else self.source.with_fields(fields))
+
+    def _bytes(self, group: _Group) -> float:
+        """About what one neighbour's values take."""
+        forms = [self.source.forms[field] for field in group.fields]
+        dense = [form for form in forms if form and not form.on_host and form.shape is not None]
+        if len(dense) < len(forms):
+            return self.source.with_fields(group.fields).record_bytes
+        return sum(form.dtype.itemsize * int(np.prod(form.shape or ())) for form in dense)
+
+    def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
+        needs = [_need(self._own, ids)]
+        for group in self._groups:
+            wanted = self.neighbours(ids, group.offsets)[0].ravel()
+            needs.append(_need(group, np.unique(wanted) if self._distinct else wanted))
+        return needs
+
+    def make(self, ids: np.ndarray, needed: list[Columns]) -> Columns:
+        made = dict(needed[0])
+        for group, fetched in zip(self._groups, needed[1:], strict=True):
+            found, inside = self.neighbours(ids, group.offsets)
+            columns = {field: fetched[field] for field in group.fields}
+            if self._distinct:
+                columns = take(columns, np.unique(found.ravel(), return_inverse=True)[1])
+            for field, column in columns.items():
+                windows = column.reshape(*found.shape, *column.shape[1:])
+                if column.dtype.kind == "O":
+                    windows = objects((stacked(row, self.source.forms[field]) for row in windows.tolist()), len(ids))
+                made[field] = windows
+                made[mask_name(field)] = inside.copy()
+        return {field: made[field] for field in self.forms}
+
+
+def _need(group: _Group, ids: np.ndarray) -> Need:
+    view = group.view
+    if isinstance(view, Subset):  # It would not pass the choice of fields on.
+        ids = view.pick(ids)
+        view = view.source
+    return Need(view, ids, np.broadcast_to(np.int64(0), len(ids)), group.fields)
+
+
+class _OfRecords(Windows):
+    """For a source whose fields exist only once a record is decoded. A row holds its neighbours' rows, by id."""
+
+    def __init__(self, source: View, offsets: Offsets, *others: Any) -> None:
+        super().__init__(source, offsets, *others)
+        self._all_offsets = sorted({0}.union(*offsets.values()))
+        self.record_bytes = len(self._all_offsets) * (source.record_bytes + _ID_BYTES)
+        self.decode = self._decode
+
+    def _others(self, ids: np.ndarray) -> np.ndarray:
+        return np.setdiff1d(self.neighbours(ids, self._all_offsets)[0], ids)
+
+    def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
+        needs = [Need(self.source, ids, epochs)]
+        if len(others := self._others(ids)):
+            needs.append(Need(self.source, others, np.zeros_like(others)))
+        return needs
+
+    def make(self, ids: np.ndarray, needed: list[Columns]) -> Columns:
+        rows: dict[int, dict[str, Any]] = {}
+        for numbers, columns in zip([ids, self._others(ids)], needed, strict=False):
+            rows.update(zip(numbers.tolist(), records_of(columns, len(numbers)), strict=True))
+        found = self.neighbours(ids, self._all_offsets)[0].tolist()
+        return {"id": ids, "rows": objects(({number: rows[number] for number in each} for each in found), len(ids))}
+
+    def _decoded(self, number: int, row: dict[str, Any], fields: Sequence[str], *, own: bool) -> Any:
+        try:
+            record = (self.source.decode or dict)(fresh(row))  # Other windows hold this row too.
+            _check_fields(record if isinstance(record, Mapping) else {}, fields)
+        except (StorageError, MissingExtra, OSError):
+            raise
+        except Exception as error:
+            if own:
+                raise
+            reason = str(error) if isinstance(error, Error) else repr(error)
+            raise Error(f"its window holds {self.source.locate(number)}, which gave: {reason}") from error
+        return record
+
+    def _decode(self, row: dict[str, Any]) -> dict[str, Any]:
+        own = row["id"]
+        fields = list(self.offsets)
+        records = {n: self._decoded(n, stored, fields, own=n == own) for n, stored in row["rows"].items()}
+        made = dict(records[own])
+        for field, offsets in self.offsets.items():
+            found, inside = self.neighbours(np.array([own]), offsets)
+            values = [fresh(records[number][field]) for number in found[0].tolist()]
+            made[field] = stacked(values, self.source.forms.get(field))
+            made[mask_name(field)] = inside[0]
+        return made
+
+
+def _reach(offsets: Offsets) -> tuple[int, int]:
+    """How far the windows reach back, and forward."""
+    every = {0}.union(*offsets.values())
+    return -min(every), max(every)
+
+
+def _block_sizes(source: View, offsets: Offsets, episodes: np.ndarray) -> np.ndarray:
+    """The source's blocks, joined where windows cross from one to the next.
+
+    Schedules read blocks in any order, so at a cut inside an episode, a stored block is read for both sides. Such cuts
+    are made seldom. Each lies just far enough into a stored block that the records after it never reach the one before.
+    """
+    back, forward = _reach(offsets)
+    span = min(back + forward, int(np.diff(episodes).max()) - 1)
+    if span <= 0:
+        return source.block_sizes
+    edges = source.block_starts[1:]
+    after = np.searchsorted(episodes, edges, "right")
+    cuts = [0, source.records]
+    last_edge = blocks = 0
+    for edge, start, stop in zip(edges.tolist(), episodes[after - 1].tolist(), episodes[after].tolist(), strict=True):
+        blocks += 1
+        if edge == start or (blocks >= _JOINED and edge - last_edge >= _JOINED * span):
+            cuts.append(edge if edge == start else min(edge + back, stop))
+            last_edge = edge
+            blocks = 0
+    return np.diff(np.unique(cuts))
+
+
+def _checked(offsets: Any) -> Offsets:
+    example = "such as {'action': range(50), 'image': [-1, 0]}"
+    if not isinstance(offsets, Mapping) or not offsets or not all(isinstance(field, str) for field in offsets):
+        raise Error(f"offsets must be a dict of lists by field, {example}, not {offsets!r:.60}.")
+    checked = {}
+    for field in sorted(offsets):  # So that the order of a dict shapes neither the identity nor the records.
+        given = _arguments.listed(offsets[field])
+        given = given.tolist() if hasattr(given, "tolist") else given
+        if not isinstance(given, Sequence) or isinstance(given, str | bytes) or not given:
+            raise Error(f"The offsets of {field!r} must be a list of whole numbers, {example}, not {given!r:.60}.")
+        if given[_MOST_OFFSETS:]:
+            raise Error(f"The window of {field!r} has more offsets than the limit of {_MOST_OFFSETS:,}.")
+        name = f"An offset of {field!r}, which counts records and not seconds,"
+        checked[field] = tuple(_arguments.whole(name, offset, -_FARTHEST, _FARTHEST) for offset in given)
+    return checked
+
+
+def _check_fields(known: Mapping[str, Any], fields: Sequence[str]) -> None:
+    for field in fields:
+        if field not in known:
+            raise Error(unknown("field in offsets:", field, known))
+        if mask_name(field) in known:
+            raise Error(f"The window of {field!r} adds the field {mask_name(field)!r}, but the source has one already.")
+
+
+def windows(view: View, offsets: Any, within: str | None) -> Windows:
+    view.check_fixed()
+    offsets = _checked(offsets)
+    if not isinstance(within, str | None):
+        raise Error(f"within must be the name of the field that tells a record's episode, not {within!r:.60}.")
+    known = view.forms or None
+    if known is None and view.records:
+        with contextlib.suppress(Error):  # A bad first record is for the loader to name, or to mask.
+            first = Request(view, np.arange(1)).records()[0]
+            known = first if isinstance(first, Mapping) else {}
+    if known is not None:
+        _check_fields(known, list(offsets))
+        if within is not None and within not in known:
+            raise Error(unknown("field in within:", within, known))
+    episodes = episode_bounds(view, within)
+    identity = digest(view.identity, "windows", _VERSION, offsets, episodes.astype("<i8").tobytes())
+    kind = _OfColumns if view.forms and not view.decode else _OfRecords
+    return kind(view, offsets, episodes, identity, _block_sizes(view, offsets, episodes))
