@@ -17,6 +17,7 @@ from jaxshard import _arguments
 from jaxshard._codecs.opening import library
 from jaxshard._codecs.pixels import Picture
 from jaxshard._errors import Error, unknown
+from jaxshard._transforms.frames import each_frame
 
 __all__ = ["CenterCrop", "RandomFlip", "RandomResizedCrop", "Resize"]
 
@@ -118,6 +119,7 @@ class RandomResizedCrop(_OfField, grain.transforms.RandomMap):
         w = min(width, max(round(height * self.ratio[1]), 1))
         return (height - h) // 2, (width - w) // 2, h, w
 
+    @each_frame
     def random_map(self, record: _Record, rng: np.random.Generator) -> dict[str, Any]:
         """A copy of the record with its image cropped. The same generator state gives the same crop.
 
@@ -155,6 +157,7 @@ class Resize(_OfField, grain.transforms.Map):
     _: dataclasses.KW_ONLY
     antialias: bool = False
 
+    @each_frame
     def map(self, record: _Record) -> dict[str, Any]:
         """A copy of the record with its image resized.
 
@@ -200,6 +203,7 @@ class CenterCrop(_OfField, grain.transforms.Map):
         if self.resize is not None:
             _arguments.whole("resize", self.resize, max(_pair(self.size)), _MAX_SIDE)
 
+    @each_frame
     def map(self, record: _Record) -> dict[str, Any]:
         """A copy of the record with its image cropped.
 
@@ -248,6 +252,7 @@ class RandomFlip(_OfField, grain.transforms.RandomMap):
         if not isinstance(self.probability, int | float) or not 0 <= self.probability <= 1:
             raise Error(f"probability must be from 0 to 1, not {self.probability!r}.")
 
+    @each_frame
     def random_map(self, record: _Record, rng: np.random.Generator) -> dict[str, Any]:
         """A copy of the record with its image decoded, and perhaps flipped.
 
