@@ -34,6 +34,13 @@ _PLANNED_ROWS = 4096  # At a time, where no blocks are held.
 _ROWS_IN_FLIGHT = 64  # Grain's threads ask for about this many out of order.
 
 
+class _DrawnId(int):
+    """An id of a weighted source. Grain takes each key modulo the source's length, which would lose its epoch."""
+
+    def __mod__(self, length: int) -> int:
+        return self
+
+
 class IndexSampler:
     """Any schedule, for `grain.DataLoader`. It keeps the open blocks in the source's cache, so each is read about once.
 
@@ -91,6 +98,7 @@ class IndexSampler:
         self._key = _keyed.key("sampler", seed)
         self._steps = job.stream.steps(0)
         self._batch_size = job.batch_size
+        self._as_key = _DrawnId if job.parts[0].view.redrawn else int
         # By process: its first index, the step between its indexes, and their count. None if that need not be checked.
         self._strides: dict[int, tuple[int, int, int]] | None = None if batch_size is None else {}
 
@@ -125,7 +133,7 @@ class IndexSampler:
             raise StopIteration  # This worker has no step in the last turn.
         record, epoch = self._planner.record(step, host, row)
         bits = np.random.Philox(key=self._key, counter=[0, 0, record, epoch])
-        return grain.RecordMetadata(index=index, record_key=record, rng=np.random.Generator(bits))
+        return grain.RecordMetadata(index=index, record_key=self._as_key(record), rng=np.random.Generator(bits))
 
     def _check_stride(self, index: int, host: int) -> None:
         """A process that reads for one worker of our host asks for every `hosts * workers`-th index."""

@@ -35,7 +35,9 @@ class BlockSizes(Stored):
 def job_of(source: Any, shuffle: Any, batch_size: int, seed: int, record_bytes: int = 1024) -> Job:
     if isinstance(source, list | tuple | np.ndarray):
         source = BlockSizes(source, record_bytes)
-    return Job(source, shuffle, seed, batch_size, 1, pad=True)
+    job = Job(source, shuffle, seed, batch_size, 1, pad=True)
+    job.stream = dataclasses.replace(job.stream, redrawn=())  # In labels, a first draw stands for the later ones.
+    return job
 
 
 def name_of(job: Job) -> str:
