@@ -36,7 +36,7 @@ def known_schema(view: View, sample: pa.Table) -> pa.Schema | None:
     if files := _files_of(view):
         fields = [(name, pa.string() if name == KEY else pa.binary()) for name in sample.schema.names]
         return pa.schema(fields) if isinstance(files.format, Tar) else None
-    all_dense = all(form and not form.on_host for form in view.forms.values())
+    all_dense = all(form and not form.on_host and form.shape is not None for form in view.forms.values())
     return sample.schema if all_dense and not view.decode else None
 
 
