@@ -77,7 +77,7 @@ class _Builder:
 
     def _open(self, entry: schema.Source) -> Any:
         shared = {name: value for name, value in self.config.given().items() if name in schema.Storage.model_fields}
-        options = shared | entry.given("path", "format", "subset", "pack")
+        options = shared | entry.given("path", "format", "windows", "subset", "pack")
         options |= {
             name: self._path(options[name]) for name in ("index_dir", "cache_dir", "data_dir") if name in options
         }
@@ -101,11 +101,18 @@ class _Builder:
         return opening.open_as(kind, paths, options)
 
     def _source(self, place: str, entry: schema.Source) -> Any:
-        files = repr(entry.given("subset", "pack"))
+        files = repr(entry.given("windows", "subset", "pack"))
         if files not in self._opened:
             with self.key(place):
                 self._opened[files] = self._open(entry)
         source = self._opened[files]
+        if entry.windows:
+            with self.key(f"{place}.windows"):
+                offsets = {
+                    field: given if isinstance(given, list) else range(given.start, given.stop, given.step)
+                    for field, given in entry.windows.offsets.items()
+                }
+                source = source.windows(offsets, within=entry.windows.within)
         if entry.subset:
             with self.key(f"{place}.subset"):
                 take = _arguments.choice("take", entry.subset.take, entry.subset.shares)

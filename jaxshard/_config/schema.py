@@ -100,10 +100,21 @@ class Transform(Call):
     probability: float | None = None
 
 
+class Range(Section):
+    start: int = 0
+    stop: int
+    step: pydantic.PositiveInt = 1
+
+
 class Subset(Section):
     shares: dict[str, float]
     take: str
     seed: Count = 0
+
+
+class Windows(Section):
+    offsets: dict[str, list[int] | Range]
+    within: str | None = None
 
 
 class Pack(Section):
@@ -142,6 +153,7 @@ class Source(Storage):
     split: str | None = None
     data_dir: str | None = None
     skip_decoding: Names | None = None
+    windows: Windows | None = None
     subset: Subset | None = None
     pack: Pack | None = None
 
