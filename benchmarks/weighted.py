@@ -42,14 +42,14 @@ def measure(name: str, path: Path) -> list[str]:
     source = js.open(path)
     labels = pq.read_table(path, columns=["label"])["label"].to_numpy()
     sources = {"plain": source, "weighted": source.weighted(1 / np.bincount(labels)[labels])}
-    options = {"batch_size": BATCH, "shuffle": js.shuffle.Stratified(16), "memory": path.stat().st_size // 4}
+    options = {"batch_size": BATCH, "shuffle": js.shuffle.Stratified(8), "memory": path.stat().st_size // 4}
     reads = {}
 
     def rate(kind: str) -> float:
         """Over two epochs. Each round gets a new view, which has drawn nothing yet."""
         with iter(js.Loader(sources[kind], epochs=2, **options)) as batches:
             took = seconds(lambda: drain(batches))
-            reads[kind] = batches.stats().blocks_read / len(source.block_sizes) / 2
+            reads[kind] = batches.stats().bytes_read / path.stat().st_size / 2
         sources["weighted"] = source.weighted(1 / np.bincount(labels)[labels])
         return 2 * len(source) / took
 
@@ -69,7 +69,7 @@ def main() -> None:
         if not (path := arguments.data / f"weighted-{name}.parquet").exists():
             make(path, *DATA_SETS[name])
         rows.append(measure(name, path))
-    print_table(["Data", "Plain, records/s", "Weighted", "Ratio", "Plain, reads a block", "Weighted"], *rows)
+    print_table(["Data", "Plain, records/s", "Weighted", "Ratio", "Plain, read over the file", "Weighted"], *rows)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 A record's *share* is how often it comes in an epoch, on average. A *slot* is a place in an epoch's draw.
 
 It is systematic sampling. The shares are laid end to end, and a comb with a tooth for each slot is put over them, at an
-offset that each epoch draws. So a record comes the floor or the ceiling of its share. In storage
+offset that moves in each epoch. So a record comes the floor or the ceiling of its share. In storage
 order, the comb could fall in step with labels that repeat. So within each *page*, which is a block or a run of light
 ones, each epoch lays the shares in an order of its own.
 """
@@ -20,6 +20,7 @@ from jaxshard.shuffle._order import groups
 
 BITS = 31  # Shares are whole numbers of 2**-31 records, so that their sums are the same on every machine.
 ONE = 1 << BITS
+_GOLDEN_STEP = 0x4F1BBCDD  # Of the comb, from epoch to epoch. Any run of epochs covers its offsets evenly.
 _LIGHT_BLOCK = 2 * ONE
 _JOINED_PAGE = 256 * ONE
 
@@ -74,7 +75,7 @@ class Draws:
         return out
 
     def _begin(self, number: int) -> _Epoch:
-        offset = _keyed.key("comb", number) % ONE
+        offset = (ONE // 2 + number * _GOLDEN_STEP) % ONE
         ids = np.empty(self.length, np.min_scalar_type(len(self._shares)))  # It takes memory only as it is filled.
         known = np.zeros(len(self._page_ids) - 1, bool)
         return _Epoch(_keyed.key("draw", number), offset, (self._page_edges + offset) >> BITS, ids, known)
