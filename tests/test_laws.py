@@ -83,6 +83,11 @@ def draw_source(draw, formats):
         source = source.select(draw(st.lists(st.integers(0, RECORDS - 1), min_size=1, max_size=50)))
     if name != "array_record" and (mode := draw(st.sampled_from([None, "concat", "best_fit"]))):
         source = js.Packed(source, "values" if name == "format" else "npy", length=draw(st.integers(3, 12)), mode=mode)
+    extra = draw(st.sampled_from([None, None, "windows", "weighted"])) if name != "own" else None
+    if extra == "weighted":
+        source = source.weighted(1 + np.arange(len(source)) % 3)
+    if extra == "windows" and isinstance(source, js.Packed):
+        source = source.windows({"positions": [-1, 0, 2]})
     return source
 
 
@@ -107,7 +112,8 @@ def test_the_laws(formats, data):
     records = records[records >= 0].tolist()
     assert len(records) == options["epochs"] * len(source)
     assert column(expected, "sum") == [summary(source[record])["sum"] for record in records]
-    counts, start = collections.Counter(records), 0
+    total = sum(map(len, sources.values()))  # A weighted source's ids count on through its epochs.
+    counts, start = collections.Counter(record % total for record in records), 0
     for part in sources.values():
         assert np.ptp([counts[start + record] for record in range(len(part))]) <= (len(sources) == 2)
         start += len(part)

@@ -133,7 +133,8 @@ class Source:
         """The source in which these fields hold the values of neighbouring records, each with a `FIELD_mask`.
 
         Args:
-          offsets: By field, the neighbours' distances from the record. They become the field's first axis.
+          offsets: By field, the neighbours' distances from the record. They become the field's first axis or, for
+            values that are not numbers of one shape, a list.
           within: A field whose runs of equal values are episodes. An offset that would leave its episode, or the
             source, repeats the edge, and the mask is false there.
 
@@ -149,6 +150,9 @@ class Source:
 
     def weighted(self, weights: Sequence[float] | np.ndarray, *, length: int | None = None) -> "Source":
         """The source whose every epoch is a new draw of these records, in proportion to their weights.
+
+        In each epoch, a record comes the floor or the ceiling of its share, `length * weight / sum(weights)` times.
+        Iterating gives the first draw, and the ids from `length` on are those of the later ones.
 
         Args:
           weights: One for each record. A record of weight 0 is never drawn.
