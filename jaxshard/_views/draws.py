@@ -44,8 +44,7 @@ class _Epoch:
     key: int
     offset: int  # Of the comb.
     page_slots: np.ndarray  # Where each page starts, and the last one ends.
-    ids: np.ndarray  # By slot.
-    known: np.ndarray  # By page.
+    drawn: np.ndarray  # By slot: the record's id plus 1, or 0 if that is not known yet.
 
 
 class Draws:
@@ -67,26 +66,23 @@ class Draws:
         """The record that each slot has in its epoch."""
         out = np.empty(len(slots), np.int64)
         for number, where in groups(epochs):
-            epoch = self._epochs.get(number, self._begin)
-            for page in self._unknown_pages(epoch, slots[where]).tolist():
-                epoch.ids[slice(*epoch.page_slots[page : page + 2])] = self._draw(epoch, page)
-                epoch.known[page] = True
-            out[where] = epoch.ids.take(slots[where])
+            out[where] = self._look_up(self._epochs.get(number, self._begin), slots[where])
         return out
 
     def _begin(self, number: int) -> _Epoch:
         offset = (ONE // 2 + number * _GOLDEN_STEP) % ONE
-        ids = np.empty(self.length, np.min_scalar_type(len(self._shares)))  # It takes memory only as it is filled.
-        known = np.zeros(len(self._page_ids) - 1, bool)
-        return _Epoch(_keyed.key("draw", number), offset, (self._page_edges + offset) >> BITS, ids, known)
+        drawn = np.zeros(self.length, np.min_scalar_type(len(self._shares)))  # It takes memory only as it is filled.
+        return _Epoch(_keyed.key("draw", number), offset, (self._page_edges + offset) >> BITS, drawn)
 
-    def _unknown_pages(self, epoch: _Epoch, slots: np.ndarray) -> np.ndarray:
-        first, last = np.searchsorted(epoch.page_slots, [slots.min(), slots.max()], "right") - 1
-        pages = first + np.flatnonzero(~epoch.known[first : last + 1])
-        if len(pages) <= 4:  # Drawing them costs less than finding out whether all are needed.
-            return pages
-        pages = np.searchsorted(epoch.page_slots, slots, "right") - 1
-        return np.unique(pages[~epoch.known[pages]])
+    def _look_up(self, epoch: _Epoch, slots: np.ndarray) -> np.ndarray:
+        found = epoch.drawn.take(slots)
+        if not found.all():
+            unknown = np.sort(slots[found == 0])
+            pages = np.searchsorted(epoch.page_slots, unknown, "right") - 1
+            for page in pages[np.diff(pages, prepend=-1) > 0].tolist():
+                epoch.drawn[slice(*epoch.page_slots[page : page + 2])] = self._draw(epoch, page) + 1
+            found = epoch.drawn.take(slots)
+        return found - 1
 
     def _draw(self, epoch: _Epoch, page: int) -> np.ndarray:
         """The ids in a page's slots."""
@@ -101,4 +97,7 @@ class Draws:
         ids = np.arange(start, stop).repeat(counts)
         # A heavy page is gone through several times, so that a schedule that cuts it up finds repeats in each piece.
         rounds = len(ids) // (stop - start)
-        return ids[np.argsort(np.arange(len(ids)) % rounds, kind="stable")] if rounds > 1 else ids
+        if rounds <= 1:
+            return ids
+        places = np.arange(0, len(ids), rounds) + np.arange(rounds)[:, None]
+        return ids[places[places < len(ids)]]
