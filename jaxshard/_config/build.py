@@ -20,6 +20,7 @@ from jaxshard._sources.packed import Packed
 from jaxshard._sources.source import view_of
 from jaxshard._storage.stores import PathLike, is_url
 
+_VIEWS = ("join", "windows", "subset", "pack")  # The keys that make a source of a source, in the order that they apply.
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TFDS_NAME = re.compile(r"\w+(/[\w.=,-]+)?(/[\d.]+|:[\d.*]+)?")
 _SCHEDULES = [name for name in shuffle.__all__ if name != "Schedule"]
@@ -77,7 +78,7 @@ class _Builder:
 
     def _open(self, entry: schema.Source) -> Any:
         shared = {name: value for name, value in self.config.given().items() if name in schema.Storage.model_fields}
-        options = shared | entry.given("path", "format", "join", "subset", "pack")
+        options = shared | entry.given("path", "format", *_VIEWS)
         options |= {
             name: self._path(options[name]) for name in ("index_dir", "cache_dir", "data_dir") if name in options
         }
@@ -101,7 +102,7 @@ class _Builder:
         return opening.open_as(kind, paths, options)
 
     def _source(self, place: str, entry: schema.Source) -> Any:
-        files = repr(entry.given("join", "subset", "pack"))
+        files = repr(entry.given(*_VIEWS))
         if files not in self._opened:
             with self.key(place):
                 self._opened[files] = self._open(entry)
@@ -110,6 +111,13 @@ class _Builder:
             other = self._source(f"{place}.join.source", entry.join.source)
             with self.key(f"{place}.join"):
                 source = source.join(other, **entry.join.given("source"))
+        if entry.windows:
+            with self.key(f"{place}.windows"):
+                offsets = {
+                    field: given if isinstance(given, list) else range(given.start, given.stop, given.step)
+                    for field, given in entry.windows.offsets.items()
+                }
+                source = source.windows(offsets, within=entry.windows.within)
         if entry.subset:
             with self.key(f"{place}.subset"):
                 take = _arguments.choice("take", entry.subset.take, entry.subset.shares)

@@ -52,8 +52,13 @@ class Footprint:
         return self.under(np.arange(len(self.view.block_sizes)))
 
     @functools.cached_property
-    def block_count(self) -> int:
+    def stored_count(self) -> int:
         return sum(map(len, self.used.values()))
+
+    @property
+    def block_count(self) -> int:
+        """How many blocks a schedule can read apart: the stored ones or, where the view joins them, its own."""
+        return min(self.stored_count, len(self.view.block_sizes))
 
     @functools.cached_property
     def block_bytes(self) -> np.ndarray:
