@@ -31,10 +31,11 @@ def run(
     store: IndexStore | None,
     title: str,
     fits: Callable[[Index], bool] = bool,
+    most_blocks: int = _MOST_BLOCKS_PER_TASK,
 ) -> list[KeptIndex]:
     """Calls `build` on runs of the view's blocks, and gives the results in order. `title` is as in "Filtering"."""
     blocks = range(len(view.block_sizes))
-    step = min(max(len(blocks) // _TASKS, 1), _MOST_BLOCKS_PER_TASK)
+    step = min(max(len(blocks) // _TASKS, 1), _MOST_BLOCKS_PER_TASK, most_blocks)
     tasks = [
         IndexTask(f"{name}-{start}", functools.partial(build, blocks[start : start + step]), fits)
         for start in blocks[::step]
