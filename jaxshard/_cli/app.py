@@ -95,6 +95,7 @@ def show(
     data: Data,
     step: Annotated[int, typer.Option(help="The step, counted from 0.")],
     state: Annotated[str | None, typer.Option(help="Count from this saved state: a JSON file or a checkpoint.")] = None,
+    text: Annotated[bool, typer.Option("--text", help="Print the text of each document in packed rows.")] = False,
     batch_size: BatchSize = None,
     shuffle: Shuffle = None,
     seed: Seed = None,
@@ -102,9 +103,9 @@ def show(
     index_dir: IndexDir = None,
     as_json: Json = False,
 ) -> None:
-    """List the records, and their files, that made a batch."""
+    """List the records, and their files, that made a batch; in packed rows, every document."""
     target = {"data": data, "split": split, "index_dir": index_dir}
-    _run("show", as_json, target | {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}, step, state)
+    _run("show", as_json, target | {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}, step, state, text)
 
 
 @app.command()

@@ -1,7 +1,6 @@
-"""What each command does."""
+"""What each command does. `show` has a file of its own."""
 
 import dataclasses
-import json
 import time
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,12 @@ from jaxshard import analysis
 from jaxshard._arguments import show_size
 from jaxshard._cli import verify
 from jaxshard._cli.output import Result
+from jaxshard._cli.show import show as show
 from jaxshard._cli.target import Target
 from jaxshard._errors import Error, require
 from jaxshard._fetch.view import View
 from jaxshard._loader.collate import Collator
 from jaxshard._loader.job import Job
-from jaxshard._loader.state import STATE_FILE, seek
 from jaxshard._plan.footprint import Footprint
 from jaxshard._progress import progress
 from jaxshard._sources.source import view_of
@@ -147,40 +146,6 @@ def plan(target: Target, hosts: int, label: str | None, plot: str | None) -> Res
     }
     caption, table = comparison_table(rows)
     return Result(data, [*notes, table, caption, best.advice])
-
-
-def _state(path: Path) -> Any:
-    found = sorted(path.rglob(STATE_FILE)) if path.is_dir() else [path]
-    if len(found) != 1:
-        raise Error(f"{path} holds {len(found)} saved states. Give the folder of one checkpoint, or its {STATE_FILE}.")
-    try:
-        return json.loads(found[0].read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise Error(f"The state in {found[0]} cannot be read: {error}") from error
-
-
-def show(target: Target, step: int, state: str | None) -> Result:
-    arguments = target.arguments
-    # Guessing the shuffle would name the wrong records with no sign of it.
-    shuffle = arguments.get("shuffle", False) if target.is_config else target.need("shuffle")
-    pad = arguments.get("remainder", "pad") == "pad"
-    job = Job(target.source, shuffle, arguments.get("seed", 0), target.need("batch_size"), arguments["epochs"], pad)
-    stream, position = seek(job, step, None if state is None else _state(Path(state)))
-    rows = stream.rows(position, 1, np.arange(job.batch_size))
-    ids = job.ids(rows)
-    records = {}
-    with progress("Locating", len(rows)) as advance:
-        for row in np.argsort(ids).tolist():
-            if rows.real[row]:
-                place = dataclasses.asdict(job.locate(rows, row))
-                records[row] = {"row": row, "record": int(ids[row]), "epoch": int(rows.epoch[row]), **place}
-            advance(1)
-    listed = [records[row] for row in sorted(records)]
-    names = [name for name in listed[0] if any(record[name] is not None for record in listed)]
-    files = len({record["file"] for record in listed})
-    summary = f"Step {step:,} starts at position {position:,}, and has {len(listed):,} records from {files:,} files."
-    table = [names, *([record[name] if record[name] is not None else "" for name in names] for record in listed)]
-    return Result({"step": step, "position": position, "records": listed}, [table, summary])
 
 
 def bench(target: Target, seconds: float) -> Result:

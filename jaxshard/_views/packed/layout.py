@@ -33,6 +33,10 @@ class Layout:
             out[ranges(self.places, self.sizes)] = values[ranges(self.origins, self.sizes)]
         return out.reshape(self.rows, self.length)
 
+    def documents(self, lengths: np.ndarray) -> np.ndarray:
+        """Which of the documents, of these lengths, each segment is from."""
+        return np.searchsorted(np.cumsum(lengths), self.origins, "right")
+
     def outline(self) -> tuple[np.ndarray, np.ndarray]:
         """For each row, its count of tokens, and a bit at each place where a segment or the padding starts."""
         row, start = np.divmod(self.places, self.length)

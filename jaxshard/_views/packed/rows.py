@@ -1,70 +1,25 @@
 """Packed rows. Each block of documents becomes a block of rows, which is held as if it had been stored so."""
 
 import dataclasses
-import functools
-import zlib
 
 import numpy as np
 
 from jaxshard._columns import Columns, Form
 from jaxshard._digest import digest
-from jaxshard._errors import Error, StorageError
+from jaxshard._errors import StorageError
 from jaxshard._fetch.view import Costs, Derived, Location, Stored
-from jaxshard._indexes.file import Index
-from jaxshard._indexes.store import IndexStore, KeptIndex
+from jaxshard._indexes.store import IndexStore
 from jaxshard._lru import LruCache
-from jaxshard._plan.footprint import Footprint
-from jaxshard._storage.listing import REMOTE_THREADS
-from jaxshard._threads import parallel
-from jaxshard._views import passes
-from jaxshard._views.packed import tokenizer
-from jaxshard._views.packed.documents import Documents
-from jaxshard._views.packed.layout import MODES, Layout, marks
+from jaxshard._views.packed.counts import Counts
+from jaxshard._views.packed.documents import Tokens
+from jaxshard._views.packed.joined import reading_costs
+from jaxshard._views.packed.layout import Layout, marks
+from jaxshard._views.packed.overflow import OVERFLOWS
+from jaxshard._views.packed.packer import Packer
 
 MARKS = ("segment_ids", "positions")
-_COUNT = np.dtype([("rows", "<i8"), ("tokens", "<i8"), ("checksum", "<i8")])
-
-
-@dataclasses.dataclass(frozen=True)
-class _Packer:
-    """Packs one block of the documents."""
-
-    documents: Documents
-    length: int
-    mode: str
-
-    def lay_out(self, block: int) -> tuple[Columns, np.ndarray, Layout, tuple[int, int, int]]:
-        """The block's values, its documents' lengths, where they go, and its entry among the counts."""
-        source = self.documents.source
-        start = int(source.block_starts[block])
-        values, lengths = self.documents.read(start, start + int(source.block_sizes[block]))
-        layout = MODES[self.mode](lengths, self.length)
-        # Every token that a tokenizer gives is part of the identity, and is checked again when it is read.
-        tokens = values[self.documents.field]
-        checksum = zlib.crc32(tokens.astype("<i4").tobytes()) if self.documents.tokenize else 0
-        return values, lengths, layout, (layout.rows, len(tokens), checksum)
-
-    def count(self, blocks: range, mark: str) -> Index:
-        counts = []
-        dtypes: dict[str, list[str]] = {name: [] for name in self.documents.aligned}
-        for block in blocks:
-            values, lengths, _, count = self.lay_out(block)
-            counts.append(count)
-            if lengths.max() > (self.documents.end_token is not None):
-                dtypes = {name: sorted({*seen, values[name].dtype.str}) for name, seen in dtypes.items()}
-        return Index({"dtypes": dtypes, "tokenizer": mark}, np.array(counts, _COUNT).tobytes())
-
-    def first_documents(self, block: int) -> np.ndarray:
-        """The id of each row's first document."""
-        _, lengths, layout, _ = self.lay_out(block)
-        origins = layout.origins[layout.places % layout.length == 0]
-        return np.asarray(
-            self.documents.source.block_starts[block] + np.searchsorted(np.cumsum(lengths), origins, "right")
-        )
-
-
-def _fits(mark: str, index: Index) -> bool:
-    return bool(index.summary.get("tokenizer", mark) == mark)
+SEGMENT = np.dtype([("row", "<i8"), ("record", "<i8"), ("start", "<i4"), ("stop", "<i4")])
+_TRACED_SEGMENTS = 1 << 23  # That are remembered, in 192 MiB.
 
 
 class PackedRows(Stored):
@@ -72,62 +27,71 @@ class PackedRows(Stored):
 
     label = "Packed"
 
-    def __init__(self, documents: Documents, length: int, mode: str, version: object, store: IndexStore | None) -> None:
+    def __init__(self, packer: Packer, first: Columns, version: object, store: IndexStore | None) -> None:
+        """`first` is as for `Counts`."""
+        documents = packer.documents
         source = documents.source
-        self.length = length
-        self._packer = _Packer(documents, length, mode)
-        self._firsts: LruCache[int, np.ndarray] = LruCache(1024)
-        bounds = np.append(source.block_starts, source.records)
-        packing = bounds.astype("<i8").tobytes(), length, mode, documents.end_token
-        settings = digest(source.identity, *packing)
-        self._indexes = self._count(settings, version, store)
-        counts = np.frombuffer(b"".join(index.table for index in self._indexes), _COUNT)
-        self._source_blocks = np.flatnonzero(counts["rows"])
-        self._counts = counts[self._source_blocks]
-        self.identity = digest(settings, counts.tobytes())
-        self.bare_identity = source.bare_identity and digest(digest(source.bare_identity, *packing), counts.tobytes())
+        self.packer = packer
+        self.length = length = packer.length
+        self._segments: LruCache[int, np.ndarray] = LruCache(_TRACED_SEGMENTS, len)
 
-        dtypes = dict.fromkeys([documents.field, *MARKS], np.dtype(np.int32))
-        dtypes |= {name: self._aligned_type(name) for name in documents.aligned}
+        bounds = np.append(source.block_starts, source.records)
+        packing = [bounds.astype("<i8").tobytes(), length, packer.mode, documents.end_token]
+        packing += [] if packer.overflow == "split" else [packer.overflow]
+        settings = digest(source.identity, *packing)
+        self.counts = Counts(packer, first, settings, version, store)
+        entries = self.counts.entries
+        self.identity = digest(settings, entries.tobytes())
+        self.bare_identity = source.bare_identity and digest(digest(source.bare_identity, *packing), entries.tobytes())
+
+        dtypes = dict.fromkeys([documents.token_field, *MARKS], np.dtype(np.int32))
+        dtypes |= {name: self.counts.dtype(name) for name in documents.other_fields}
         self.forms = {name: Form(dtype, (length,)) for name, dtype in dtypes.items()}
         self.marked_bytes = length * sum(dtype.itemsize for dtype in dtypes.values())
         held_bytes = self.marked_bytes - 8 * length + 4 + -(-length // 8)
-        rows = self._counts["rows"]
-        stored, blocks = Footprint(source).homes(self._source_blocks)
-        costs = Costs(rows * held_bytes, stored.costs.read_bytes[blocks], stored.costs.requests[blocks])
-        super().__init__(rows, costs, cached=True, remote=stored.remote)
+        self._source_blocks = used = np.flatnonzero(entries["rows"])
+        rows = entries["rows"][used]
+        reading, remote = self._reading_costs(store)
+        costs = Costs(rows * held_bytes, reading.read_bytes[used], reading.requests[used])
+        super().__init__(rows, costs, cached=True, remote=remote)
         self.data_bytes = self.records * length * 12
-        self.padding_share = 1 - int(counts["tokens"].sum()) / (self.records * length) if self.records else 0.0
-        notes = [*source.origin.notes, f"Padding is {self.padding_share:.2%} of the packed rows."]
-        self.origin = dataclasses.replace(source.origin, indexes=store, notes=notes)
 
-    def _count(self, settings: str, version: object, store: IndexStore | None) -> list[KeptIndex]:
-        """The counts, in indexes of a few blocks each, so that the pass is parallel and survives a kill."""
-        documents = self._packer.documents
-        versions = passes.versions(documents.source, store)
-        versions += [] if version is None else [f"version {version}"]
-        name = digest(settings, documents.field, *documents.aligned, tokenizer.name_mark(documents), *versions)
-        mark = tokenizer.finer_mark(documents) if store else ""
-        count = functools.partial(self._packer.count, mark=mark)
-        fits = functools.partial(_fits, mark)
-        return passes.run(documents.source, f"packed-{name}", count, store, "Counting the tokens in", fits)
+        self.padding_share = 1 - int(entries["tokens"].sum()) / (self.records * length) if self.records else 0.0
+        reason = OVERFLOWS[packer.overflow]
+        self.skipped = {reason: count} if reason and (count := self.counts.tally("shortened")) else {}
+        self.notes = [f"Padding is {self.padding_share:.2%} of the packed rows."]
+        self.notes += [f"Skipped {count:,} {reason}." for reason, count in self.skipped.items()]
+        if documents.tokenize and not packer.keep_tokens:
+            self.notes.append("A block is tokenized each time that it is read. With keep_tokens, it would be once.")
+        self.origin = dataclasses.replace(source.origin, indexes=store, notes=[*source.origin.notes, *self.notes])
 
-    def _aligned_type(self, name: str) -> np.dtype:
-        dtypes = sorted({dtype for index in self._indexes for dtype in index.summary["dtypes"][name]}) or ["<i4"]
-        if len(dtypes) > 1:
-            raise Error(f"The aligned field {name!r} has several types: {', '.join(str(np.dtype(d)) for d in dtypes)}.")
-        return np.dtype(dtypes[0])
+    def _reading_costs(self, store: IndexStore | None) -> tuple[Costs, bool]:
+        """By block of the documents; and whether they are read over a network."""
+        if not self.packer.keep_tokens:
+            return reading_costs(self.packer.documents.source)
+        sizes = np.array([page.size for page in self.counts.pages], np.int64)
+        return Costs(0, sizes, np.ones_like(sizes)), bool(store and store.remote)
+
+    def _lay_out(self, block: int, columns: Columns | None = None) -> tuple[Tokens, Layout]:
+        """`columns` are the block's documents, if the caller has read them."""
+        theirs = int(self._source_blocks[block])
+        if self.packer.keep_tokens:
+            if tokens := self.counts.kept_tokens(theirs):
+                return tokens, self.packer.lay_out(tokens.lengths)
+        else:
+            tokens = self.packer.tokens(theirs, columns or self.packer.columns(theirs))
+            layout = self.packer.lay_out(tokens.lengths)
+            if self.packer.entry(tokens, layout) == self.counts.entries[theirs].item():
+                return tokens, layout
+        self.counts.discard()
+        raise StorageError(
+            f"The documents from {self.packer.documents.source.locate(self.packer.records(theirs).start)} on give "
+            "other tokens than when they were counted, so the data or the tokenizer has changed. "
+            "Open it again to count them afresh. A new Packed(version=) does that before a run starts."
+        )
 
     def read_block(self, block: int) -> Columns:
-        values, _, layout, count = self._packer.lay_out(self._source_blocks[block])
-        if count != self._counts[block].item():
-            parallel(KeptIndex.discard, self._indexes, REMOTE_THREADS)
-            source = self._packer.documents.source
-            raise StorageError(
-                f"The documents from {source.locate(int(source.block_starts[self._source_blocks[block]]))} on give "
-                "other tokens than when they were counted, so the data or the tokenizer has changed. "
-                "Open it again to count them afresh. A new Packed(version=) does that before a run starts."
-            )
+        (values, _), layout = self._lay_out(block)
         outline = dict(zip(MARKS, layout.outline(), strict=True))
         return {
             name: outline[name] if name in MARKS else layout.pack(values[name].astype(form.dtype, copy=False))
@@ -135,11 +99,27 @@ class PackedRows(Stored):
             if form
         }
 
+    def documents_in(self, block: int) -> range:
+        """The ids of the documents that a block was packed from."""
+        return self.packer.records(int(self._source_blocks[block]))
+
+    def segments(self, row: int, columns: Columns | None = None) -> np.ndarray:
+        """A row's pieces of documents. The first row of a block to be asked for reads it, unless `columns` hold it."""
+        segments = self._segments.get(int(self.blocks_of(row)), lambda block: self._block_segments(block, columns))
+        return segments[slice(*np.searchsorted(segments["row"], [row, row + 1]))]
+
+    def _block_segments(self, block: int, columns: Columns | None) -> np.ndarray:
+        (_, lengths), layout = self._lay_out(block, columns)
+        segments = np.empty(len(layout.places), SEGMENT)
+        segments["row"] = self.block_starts[block] + layout.places // self.length
+        segments["record"] = self.documents_in(block).start + layout.documents(lengths)
+        segments["start"] = layout.places % self.length
+        segments["stop"] = segments["start"] + layout.sizes
+        return segments
+
     def locate(self, record: int) -> Location:
-        """A row is where its first document is. Finding that reads the block."""
-        block = self.blocks_of(record)
-        firsts = self._firsts.get(int(self._source_blocks[block]), self._packer.first_documents)
-        return self._packer.documents.source.locate(int(firsts[record - self.block_starts[block]]))
+        """A row is where its first document is."""
+        return self.packer.documents.source.locate(int(self.segments(record)["record"][0]))
 
 
 class Marked(Derived):

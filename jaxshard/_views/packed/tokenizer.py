@@ -8,8 +8,12 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from jaxshard._columns import Columns, fresh, objects
 from jaxshard._digest import digest
 from jaxshard._views.packed.documents import Documents
+from jaxshard._views.packed.tokenizing import are_tokens
 
 _TRIAL_TEXT = "The 12 Quick brown foxes' café,\n\tdef f(x):  return x**2  # 数据 😀 Данные"
 _LONG_TRIAL = 2000  # Times that text, which shows truncation at up to some 50,000 tokens.
@@ -17,25 +21,55 @@ _DEPTH = 4
 _MOST_LOADED = 4  # A function's cache with more entries holds words, not vocabularies.
 
 
-def name_mark(documents: Documents) -> str:
-    """It names kept counts, so it must never change."""
-    if documents.tokenize is None or not documents.source.records:
+def name_mark(documents: Documents, first: Columns) -> str:
+    """It names kept counts, so it must never change. `first` holds the first documents."""
+    if documents.tokenize is None or not first:
         return ""
     marks = list(_vocabularies(documents.tokenize, _DEPTH, caches=False))
-    with contextlib.suppress(Exception):
-        marks.append(documents.sequence(0, documents.field, _TRIAL_TEXT).tolist())
-    first = documents.read(0, min(int(documents.source.block_sizes[0]), 16))[0][documents.field]
-    return digest(*marks, first.astype("<i4").tobytes())
+    marks += [array.tolist() for array in _trial(documents, first, _TRIAL_TEXT)]
+    values = documents.tokens(0, {field: objects(map(fresh, column)) for field, column in first.items()}).values
+    others = [(key, values[key].dtype.name, values[key].tolist()) for key in documents.keys]
+    return digest(*marks, values[documents.token_field].astype("<i4").tobytes(), *others)
 
 
-def finer_mark(documents: Documents) -> str:
+def finer_mark(documents: Documents, first: Columns) -> str:
     """Kept counts must match it. It looks at a tokenizer that has run, and so has loaded what it loads lazily."""
-    if documents.tokenize is None:
+    if documents.tokenize is None or not first:
         return ""
-    marks = []
-    with contextlib.suppress(Exception):
-        marks.append(documents.sequence(0, documents.field, _TRIAL_TEXT * _LONG_TRIAL).astype("<i8").tobytes())
+    marks = [array.astype("<i8").tobytes() for array in _trial(documents, first, _TRIAL_TEXT * _LONG_TRIAL)]
     return digest(*marks, *_vocabularies(documents.tokenize, _DEPTH, caches=True))
+
+
+def code_mark(documents: Documents) -> str:
+    """It changes when the function is edited, or a function or a chat template that it refers to."""
+    return digest(*_code(documents.tokenize, _DEPTH))
+
+
+def _trial(documents: Documents, first: Columns, text: str) -> list[np.ndarray]:
+    """What the tokenizer makes of this text, if it takes text."""
+    value = first[documents.field][0]
+    if isinstance(value, str | bytes) or are_tokens(value):
+        with contextlib.suppress(Exception):
+            return list(documents.arrays(0, text).values())
+    return []
+
+
+def _code(value: Any, depth: int) -> Iterator[Any]:
+    if hasattr(value, "backend_tokenizer"):
+        yield getattr(value, "chat_template", None)
+    elif inspect.iscode(value):
+        yield value.co_code, value.co_names
+        for constant in value.co_consts:
+            if inspect.iscode(constant):
+                yield from _code(constant, depth)
+            else:  # The order of a set differs from process to process.
+                yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
+    elif depth:
+        function = value if inspect.isroutine(value) or not callable(value) else type(value).__call__
+        if inspect.isfunction(function) or inspect.ismethod(function):
+            yield from _code(getattr(function, "__code__", None), 0)
+        for other in _near(value):
+            yield from _code(other, depth - 1)
 
 
 def _vocabularies(value: Any, depth: int, *, caches: bool) -> Iterator[Any]:

@@ -1,0 +1,91 @@
+"""`jaxshard show`: the records that made a batch and, in packed rows, their documents."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxshard._cli.output import Result
+from jaxshard._cli.target import Target
+from jaxshard._errors import Error
+from jaxshard._fetch.request import Request
+from jaxshard._loader.job import Job
+from jaxshard._loader.state import STATE_FILE, seek
+from jaxshard._plan.stream import Rows
+from jaxshard._progress import progress
+from jaxshard._views.packed import tracing
+from jaxshard._views.packed.rows import PackedRows
+
+Entry = dict[str, Any]
+
+
+def _state(path: Path) -> Any:
+    found = sorted(path.rglob(STATE_FILE)) if path.is_dir() else [path]
+    if len(found) != 1:
+        raise Error(f"{path} holds {len(found)} saved states. Give the folder of one checkpoint, or its {STATE_FILE}.")
+    try:
+        return json.loads(found[0].read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise Error(f"The state in {found[0]} cannot be read: {error}") from error
+
+
+def show(target: Target, step: int, state: str | None, with_text: bool) -> Result:
+    arguments = target.arguments
+    # Guessing the shuffle would name the wrong records with no sign of it.
+    shuffle = arguments.get("shuffle", False) if target.is_config else target.need("shuffle")
+    pad = arguments.get("remainder", "pad") == "pad"
+    job = Job(target.source, shuffle, arguments.get("seed", 0), target.need("batch_size"), arguments["epochs"], pad)
+    stream, position = seek(job, step, None if state is None else _state(Path(state)))
+    records = _records(job, stream.rows(position, 1, np.arange(job.batch_size)), with_text)
+    if with_text and not any("documents" in record for record in records):
+        raise Error("--text prints the documents in packed rows, and this step has none. Give a config with pack.")
+
+    lines = [line for record in records for line in _lines(record)]
+    names = [name for name in dict.fromkeys(name for line in lines for name in line) if name != "text"]
+    names = [name for name in names if any(line.get(name) is not None for line in lines)] + ["text"] * with_text
+    table = [names, *(["" if line.get(name) is None else line[name] for name in names] for line in lines)]
+    files = len({line["file"] for line in lines})
+    documents = sum(len(record.get("documents", ())) for record in records)
+    held = f"{len(records):,} records" + (f" with {documents:,} documents" if documents else "")
+    summary = f"Step {step:,} starts at position {position:,}, and has {held} from {files:,} files."
+    return Result({"step": step, "position": position, "records": records}, [table, summary])
+
+
+def _records(job: Job, rows: Rows, with_text: bool) -> list[Entry]:
+    """A step's records, in the order of its rows. They are traced in storage order, so that no block is read twice."""
+    ids = job.ids(rows)
+    records = {}
+    with progress("Locating", int(rows.real.sum())) as advance:
+        for number, part in enumerate(job.parts):
+            ours = [row for row in np.argsort(ids).tolist() if rows.real[row] and rows.part[row] == number]
+            if not ours:
+                continue
+            stored, leaf = next(Request(part.view, rows.ids[ours], rows.epoch[ours]).leaves())
+            packed = stored if isinstance(stored, PackedRows) else None
+            texts = dict(tracing.values_of_documents(packed, leaf.ids.tolist())) if packed and with_text else {}
+            for row, stored_id in zip(ours, leaf.ids.tolist(), strict=True):
+                place = dataclasses.asdict(job.locate(rows, row))
+                records[row] = {"row": row, "record": int(ids[row]), "epoch": int(rows.epoch[row]), **place}
+                if packed:
+                    records[row]["documents"] = _documents(packed, stored_id, texts.get(stored_id, []))
+                advance(1)
+    return [records[row] for row in sorted(records)]
+
+
+def _documents(packed: PackedRows, row: int, values: list[Any]) -> list[Entry]:
+    documents = [dataclasses.asdict(document) for document in tracing.documents_of(packed, row)]
+    for document, value in zip(documents, values, strict=False):
+        document["text"] = value if isinstance(value, str) else json.dumps(value, default=_plain, ensure_ascii=False)
+    return documents
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+def _lines(record: Entry) -> list[Entry]:
+    """A record's lines in the table. A packed row has one for each document."""
+    line = {name: value for name, value in record.items() if name != "documents"}
+    return [line | document | {"record": record["record"]} for document in record.get("documents", [{}])]

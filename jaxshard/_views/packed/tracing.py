@@ -1,0 +1,47 @@
+"""From packed rows back to their documents."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxshard._columns import fresh, take
+from jaxshard._views.packed.rows import PackedRows
+
+
+@dataclasses.dataclass(frozen=True)
+class Document:
+    """A document in a packed row, or the piece of it that lies there."""
+
+    record: int  # Its id in the source that was packed.
+    file: str | None  # These three are as `locate` gives them.
+    index: int
+    key: str | None
+    start: int  # Its tokens are `row[start:stop]`, with any end token.
+    stop: int
+
+
+def documents_of(rows: PackedRows, row: int) -> list[Document]:
+    found = []
+    for _, record, start, stop in rows.segments(row).tolist():
+        place = rows.packer.documents.source.locate(record)
+        found.append(Document(record, place.file, place.index, place.key, start, stop))
+    return found
+
+
+def values_of_documents(rows: PackedRows, ids: Iterable[int]) -> Iterator[tuple[int, list[Any]]]:
+    """Each of these rows, in ascending order, with its documents' packed field. Each block is read once."""
+    documents = rows.packer.documents
+    for block, in_block in itertools.groupby(sorted(set(ids)), rows.blocks_of):
+        records = rows.documents_in(block)
+        columns = documents.columns(records.start, records.stop)
+        to_tokenize = take(columns, np.arange(len(records)))
+        column = columns[documents.field]
+        for row in in_block:
+            theirs = rows.segments(row, to_tokenize)["record"].tolist()
+            yield (
+                row,
+                [documents.decoded(each, documents.field, fresh(column[each - records.start])) for each in theirs],
+            )
