@@ -5,12 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import jaxshard as js
 from jaxshard._cli import main
+from jaxshard._formats.files import Files
 from jaxshard.shuffle import Stratified
-from support import state_after, write_parquet, write_tar, write_tars
+from support import bpe, compiled, state_after, write_parquet, write_tar, write_tars
 
 
 @pytest.fixture
@@ -88,6 +91,34 @@ def test_show(run, tmp_path):
     assert [int(line.split()[1]) for line in text.splitlines()[2:10]] == loader.records(7).tolist()
 
 
+def test_show_lists_the_documents_of_packed_rows_and_reads_each_block_once(run, tmp_path, monkeypatch):
+    texts = [f"line {n}\n\x1b" * (1 + n % 3) for n in range(60)]
+    bpe(texts, 5).save("tokenizer.json")
+    pq.write_table(pa.table({"text": texts}), "a.parquet", row_group_size=20)
+    source = "{path: a.parquet, pack: {field: text, length: 64, mode: best_fit, tokenizer: tokenizer.json}}"
+    Path("run.yaml").write_text(
+        f"{{mixture: {{sources: {{a: {source}, b: {source}}}}}, batch_size: 16, shuffle: true}}"
+    )
+    batch = js.Loader.from_config("run.yaml").read(0)
+    tokenizer = compiled(bpe(texts, 5))
+
+    reads = []
+    read_block = Files.read_block
+    monkeypatch.setattr(Files, "read_block", lambda files, block: reads.append(block) or read_block(files, block))
+    rows = run("show", "run.yaml", "--step", 0, "--text", "--json")["records"]
+    assert sorted(reads) == [0, 0, 0, 0, 1, 1, 2, 2]  # Each source reads block 0 as it opens, too.
+    for row, tokens, segment_ids in zip(rows, batch["text"], batch["segment_ids"], strict=True):
+        assert len(row["documents"]) == segment_ids.max()
+        for each in row["documents"]:
+            assert tokenizer.decode(tokens[each["start"] : each["stop"]].tolist()) == each["text"]
+            assert each["text"] == texts[each["index"]]
+
+    out = run("show", "run.yaml", "--step", 0, "--text")
+    assert out.split()[:9] == ["row", "record", "epoch", "file", "index", "source", "start", "stop", "text"]
+    assert sum("\\n\\x1b" in line for line in out.splitlines()) == batch["segment_ids"].max(1).sum()
+    assert run("show", "run.yaml", "--step", 0).split()[6:9] == ["start", "stop", "---"]
+
+
 def test_bench(run, tmp_path):
     write_parquet(tmp_path / "data", [1000])
     found = run("bench", "data", "--seconds", 0.2, "--batch-size", 10, "--json")
@@ -109,6 +140,7 @@ def test_bench_does_not_blame_storage_that_it_did_not_read(run, tmp_path):
         ("plan data", 1, "Give --batch-size"),
         ("plan data --batch-size 10 --hosts 4", 1, "does not divide"),
         ("plan data --batch-size 8 --memory much", 1, "memory must be"),
+        ("show data --step 1 --batch-size 4 --shuffle false --text", 1, "Give a config with pack"),
         ("show data --step 1 --batch-size 4", 1, "Give --shuffle"),
         ("show data --step 1 --batch-size 4 --shuffle exit()", 1, "Unknown schedule"),
         ("show data --step -1 --batch-size 4 --shuffle true", 1, "no step -1"),

@@ -11,7 +11,7 @@ _FEW_ROWS = 20
 
 
 def advise_on(rows: PackedRows) -> None:
-    for message in filter(None, [_padding(rows), _split_examples(rows), _blank_fields(rows)]):
+    for message in filter(None, [_padding(rows), _split_examples(rows), _blank_fields(rows), _not_kept(rows)]):
         advise(message)
 
 
@@ -38,6 +38,15 @@ def _split_examples(rows: PackedRows) -> str | None:
     return (
         f"{split:,} documents with the aligned fields {packer.documents.other_fields} are split between rows, so an "
         f"answer may be trained on without its prompt. To keep each in one row, pass {' and '.join(remedies)}."
+    )
+
+
+def _not_kept(rows: PackedRows) -> str | None:
+    if not rows.packer.keep_tokens or rows.origin.indexes:
+        return None
+    return (
+        "The tokens are kept in memory, for this run only, since a later one could not tell that the source is the "
+        "same. To keep them on disk, give map() a version=, or a source of your own a fingerprint."
     )
 
 

@@ -12,11 +12,10 @@ from jaxshard._columns import Columns, fresh, objects, values_of
 from jaxshard._errors import Error, StorageError, advise, unknown
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import View
-from jaxshard._views.packed import tokenizing
+from jaxshard._views.packed import batched, tokenizing
 from jaxshard._views.packed.tokenizing import TOKENS, Tokenize
 
 _FIRST = 16  # The documents that tell one tokenizer from another. It shapes the names of kept counts.
-_SLAB = 1024  # Documents whose tokens are held as the tokenizer gave them, which takes far more memory.
 
 
 class Tokens(NamedTuple):
@@ -99,6 +98,8 @@ class Documents:
     def tokens(self, start: int, columns: Columns) -> Tokens:
         """`columns` are of the records from `start` on. `tokenize` may change the values in them."""
         column = columns[self.field]
+        if self.tokenize and not self.aligned and (encoded := batched.encode(self.tokenize, column, self.end_token)):
+            return Tokens({self.field: encoded[0]}, encoded[1])
         found = self._tokenized(start, column) if self.tokenize else {self.field: self._flat(start, self.field, column)}
         found |= {field: self._flat(start, field, columns[field]) for field in self.aligned}
         values = {field: flat for field, (flat, _) in found.items()}
@@ -161,16 +162,10 @@ class Documents:
 
     def _tokenized(self, start: int, column: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """As `_flat`, for each field that `tokenize` gives."""
-        assert self.tokenize
         arrays: dict[str, list[np.ndarray]] = {field: [] for field in self.keys or [self.field]}
-        for first in range(0, len(column), _SLAB):
-            values = values_of(column[first : first + _SLAB])
-            if encoded := tokenizing.in_one_call(self.tokenize, values):
-                arrays[self.field] += encoded
-                continue
-            for record, value in enumerate(values, start + first):
-                for field, array in self.arrays(record, value).items():
-                    arrays[field].append(array)
+        for record, value in enumerate(values_of(column), start):
+            for field, array in self.arrays(record, value).items():
+                arrays[field].append(array)
         return {field: _end_to_end(each) for field, each in arrays.items()}
 
     def _stored_array(self, record: int, field: str, value: Any) -> np.ndarray:

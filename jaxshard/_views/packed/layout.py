@@ -21,15 +21,15 @@ class Layout:
     places: np.ndarray  # Among the rows laid end to end.
     sizes: np.ndarray
 
-    def pack(self, values: np.ndarray) -> np.ndarray:
+    def pack(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         if np.array_equal(self.origins, self.places):
-            if len(values) == self.rows * self.length:
+            if len(values) == self.rows * self.length and values.dtype == dtype and values.flags.writeable:
                 return values.reshape(self.rows, self.length)
-            out = allocate((self.rows * self.length,), values.dtype)
+            out = allocate((self.rows * self.length,), dtype)
             out[: len(values)] = values
             out[len(values) :] = 0
         else:
-            out = np.zeros(self.rows * self.length, values.dtype)
+            out = np.zeros(self.rows * self.length, dtype)
             out[ranges(self.places, self.sizes)] = values[ranges(self.origins, self.sizes)]
         return out.reshape(self.rows, self.length)
 

@@ -1,6 +1,6 @@
 """A block's kept tokens, as a page of an index. docs/formats.md gives the layout."""
 
-import io
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from jaxshard._views.packed.documents import Tokens
 
 VERSION = 1
+_HEAD = struct.Struct("<8sQ")  # Before each array: its dtype as NumPy spells it, and its count of values.
+_ALIGNMENT = 8
 
 
 def _narrowest(values: np.ndarray) -> np.ndarray:
@@ -17,14 +19,21 @@ def _narrowest(values: np.ndarray) -> np.ndarray:
 
 
 def encode(tokens: Tokens, fields: Sequence[str]) -> bytes:
-    stream = io.BytesIO()
-    for values in [tokens.lengths, *(tokens.values[field] for field in fields)]:
-        np.lib.format.write_array(stream, _narrowest(values), allow_pickle=False)
-    return stream.getvalue()
+    pieces = []
+    for values in map(_narrowest, [tokens.lengths, *(tokens.values[field] for field in fields)]):
+        pieces.append(_HEAD.pack(values.dtype.str.encode(), len(values)))
+        pieces.append(values.tobytes())
+        pieces.append(bytes(-values.nbytes % _ALIGNMENT))
+    return b"".join(pieces)
 
 
 def decode(page: bytes, fields: Sequence[str]) -> Tokens:
-    """Integers may have a narrower type than they had."""
-    stream = io.BytesIO(page)
-    lengths = np.lib.format.read_array(stream).astype(np.int64)
-    return Tokens({field: np.lib.format.read_array(stream) for field in fields}, lengths)
+    """The values are read-only, and integers may have a narrower type than they had."""
+    arrays = []
+    offset = 0
+    while offset < len(page):
+        dtype, count = _HEAD.unpack_from(page, offset)
+        arrays.append(np.frombuffer(page, dtype.rstrip(b"\0").decode(), count, offset + _HEAD.size))
+        offset += _HEAD.size + arrays[-1].nbytes
+        offset += -offset % _ALIGNMENT
+    return Tokens(dict(zip(fields, arrays[1:], strict=True)), arrays[0].astype(np.int64))

@@ -94,7 +94,7 @@ class PackedRows(Stored):
         (values, _), layout = self._lay_out(block)
         outline = dict(zip(MARKS, layout.outline(), strict=True))
         return {
-            name: outline[name] if name in MARKS else layout.pack(values[name].astype(form.dtype, copy=False))
+            name: outline[name] if name in MARKS else layout.pack(values[name], form.dtype)
             for name, form in self.forms.items()
             if form
         }

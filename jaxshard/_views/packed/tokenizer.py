@@ -13,7 +13,7 @@ import numpy as np
 from jaxshard._columns import Columns, fresh, objects
 from jaxshard._digest import digest
 from jaxshard._views.packed.documents import Documents
-from jaxshard._views.packed.tokenizing import are_tokens
+from jaxshard._views.packed.tokenizing import are_tokens, is_from_tokenizers
 
 _TRIAL_TEXT = "The 12 Quick brown foxes' café,\n\tdef f(x):  return x**2  # 数据 😀 Данные"
 _LONG_TRIAL = 2000  # Times that text, which shows truncation at up to some 50,000 tokens.
@@ -75,7 +75,7 @@ def _code(value: Any, depth: int) -> Iterator[Any]:
 def _vocabularies(value: Any, depth: int, *, caches: bool) -> Iterator[Any]:
     """The Hugging Face tokenizers that a function can reach, as bytes; and text that it loads through a cache."""
     value = getattr(value, "backend_tokenizer", value)
-    if type(value).__module__ == "tokenizers":
+    if is_from_tokenizers(value):
         yield pickle.dumps(value, 5)  # It holds the whole tokenizer.json. It is only digested.
     elif depth:
         loaded = _loaded(value) if caches else []

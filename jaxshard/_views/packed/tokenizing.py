@@ -1,7 +1,6 @@
 """Calling a user's `tokenize`, and making sense of what it gives."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,31 +9,15 @@ TOKENS = "tokens"  # The key, in a dict that `tokenize` gives, and so the field 
 Tokenize = Callable[[Any], Any]
 
 
-def _is_from_tokenizers(value: Any) -> bool:
+def is_from_tokenizers(value: Any) -> bool:
     return type(value).__module__ == "tokenizers"
 
 
 def ids_of(value: Any) -> Any:
     """The tokens of a Hugging Face `Encoding`, and any other value as it is."""
-    if _is_from_tokenizers(value) and (exporter := getattr(value, "ids_dlpack", None)):
-        return np.from_dlpack(exporter)  # From tokenizers 1.0 on, a list would cost more than tokenizing.
+    if hasattr(type(value), "ids_dlpack"):  # From tokenizers 1.0 on, a list would cost more than tokenizing.
+        return np.from_dlpack(value.ids_dlpack)
     return getattr(value, "ids", value)
-
-
-def in_one_call(tokenize: Tokenize, values: Sequence[Any]) -> list[np.ndarray] | None:
-    """A short cut for a Hugging Face tokenizer's `encode`, whose batch call lets other threads run.
-
-    None where each value must be tokenized on its own.
-    """
-    owner: Any = getattr(tokenize, "__self__", None)
-    if not _is_from_tokenizers(owner) or tokenize.__name__ != "encode" or set(map(type, values)) != {str}:
-        return None
-    with contextlib.suppress(Exception):  # Single calls will find the record that is to blame.
-        encodings = getattr(owner, "encode_batch_fast", owner.encode_batch)(values)
-        may_be_padded = len(set(map(len, encodings))) == 1
-        if not may_be_padded:
-            return [np.asarray(ids_of(encoding), np.int64) for encoding in encodings]
-    return None
 
 
 def are_tokens(value: Any) -> bool:
