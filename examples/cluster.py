@@ -59,6 +59,11 @@ def data_parallel() -> NamedSharding:
     return NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec("data"))
 
 
+def replicate(modules: Any, sharding: NamedSharding) -> None:
+    everywhere = NamedSharding(sharding.mesh, PartitionSpec())
+    nnx.update(modules, jax.device_put(jax.device_get(nnx.state(modules)), everywhere))
+
+
 def say(text: str) -> None:
     if jax.process_index() == 0:
         print(text, flush=True)
@@ -72,8 +77,7 @@ class Checkpoints:
         self._manager = ocp.CheckpointManager(
             folder / "checkpoints", options=ocp.CheckpointManagerOptions(max_to_keep=2)
         )
-        everywhere = NamedSharding(sharding.mesh, PartitionSpec())
-        nnx.update(modules, jax.device_put(jax.device_get(nnx.state(modules)), everywhere))
+        replicate(modules, sharding)
 
     def save(self, step: int) -> None:
         train = ocp.args.StandardSave(nnx.state(self._modules))
