@@ -82,7 +82,9 @@ def draw_source(draw, formats):
     if subset == "select":
         source = source.select(draw(st.lists(st.integers(0, RECORDS - 1), min_size=1, max_size=50)))
     if name != "array_record" and (mode := draw(st.sampled_from([None, "concat", "best_fit"]))):
-        source = js.Packed(source, "values" if name == "format" else "npy", length=draw(st.integers(3, 12)), mode=mode)
+        options = draw(st.sampled_from([{}, {"overflow": "truncate", "block_documents": 20, "keep_tokens": True}]))
+        field = "values" if name == "format" else "npy"
+        source = js.Packed(source, field, length=draw(st.integers(3, 12)), mode=mode, **options)
     return source
 
 

@@ -113,6 +113,9 @@ class Pack(Section):
     aligned: Names | None = None
     end_token: Count | None = None
     tokenizer: str | None = None
+    overflow: str | None = None
+    block_documents: Count | None = None
+    keep_tokens: bool | None = None
     version: str | None = None
 
 
