@@ -59,3 +59,13 @@ def test_a_file_that_is_no_tokenizer(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(js.Error, match=r"source\.pack: tokenizer needs a tokenizer\.json that tokenizers \d"):
         js.Loader.from_config(config)
+
+
+def test_a_config_drops_long_documents_and_keeps_the_tokens(tmp_path, cache):
+    config = write_config(tmp_path)
+    keys = "length: 3, mode: best_fit, overflow: drop, block_documents: 1k, keep_tokens: true"
+    config.write_text(config.read_text().replace("length: 4", keys))
+    loader = js.Loader.from_config(config)
+    assert [batch["text"].tolist() for batch in take(loader)] == [[[3, 4, 2]]]
+    assert loader.source.skipped == {"documents longer than a row": 1}
+    assert len(list(cache.glob("indexes/tokens-*"))) == 1
