@@ -45,7 +45,7 @@ def remedy(value: Any) -> str:
     if isinstance(value, Mapping) and "assistant_masks" in value:
         return "Where that is `out`, return {'tokens': out['input_ids'], 'loss_mask': out['assistant_masks']}."
     if isinstance(value, Mapping) and "input_ids" in value:
-        return "Take its tokens, as in tokenize=lambda text: tokenizer(text)['input_ids']."
+        return "Return only its 'input_ids', as in tokenize=lambda text: tokenizer(text)['input_ids']."
     if isinstance(value, str):
         return "Tokenize that text too: a chat template takes tokenize=True."
     if len(getattr(value, "shape", ())) > 1:
