@@ -58,7 +58,7 @@ def versions(view: View, store: IndexStore | None) -> list[str]:
 def runs_of(view: View, most_blocks: int = _MOST_BLOCKS_PER_TASK) -> list[range]:
     """The blocks of each task."""
     blocks = range(len(view.block_sizes))
-    step = max(min(len(blocks) // _TASKS, most_blocks), 1)
+    step = max(min(len(blocks) // _TASKS, most_blocks, _MOST_BLOCKS_PER_TASK), 1)
     return [blocks[start : start + step] for start in blocks[::step]]
 
 

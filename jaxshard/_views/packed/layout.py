@@ -21,17 +21,21 @@ class Layout:
     places: np.ndarray  # Among the rows laid end to end.
     sizes: np.ndarray
 
-    def pack(self, values: np.ndarray) -> np.ndarray:
+    def pack(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         if np.array_equal(self.origins, self.places):
-            if len(values) == self.rows * self.length:
+            if len(values) == self.rows * self.length and values.dtype == dtype and values.flags.writeable:
                 return values.reshape(self.rows, self.length)
-            out = allocate((self.rows * self.length,), values.dtype)
+            out = allocate((self.rows * self.length,), dtype)
             out[: len(values)] = values
             out[len(values) :] = 0
         else:
-            out = np.zeros(self.rows * self.length, values.dtype)
+            out = np.zeros(self.rows * self.length, dtype)
             out[ranges(self.places, self.sizes)] = values[ranges(self.origins, self.sizes)]
         return out.reshape(self.rows, self.length)
+
+    def documents(self, lengths: np.ndarray) -> np.ndarray:
+        """Which of the documents, of these lengths, each segment is from."""
+        return np.searchsorted(np.cumsum(lengths), self.origins, "right")
 
     def outline(self) -> tuple[np.ndarray, np.ndarray]:
         """For each row, its count of tokens, and a bit at each place where a segment or the padding starts."""
