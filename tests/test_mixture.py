@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -145,6 +146,38 @@ def test_a_late_step_is_exact():
 def test_bad_weights(weights, words):
     with pytest.raises(js.Error, match=words):
         js.Mixture({"web": numbers(5), "code": numbers(5)}, weights)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"transforms": [Noise()]}, {"batch_transforms": [dict]}, {"processes": 1}, {"on_error": "mask"}]
+)
+def test_a_source_id_is_its_place_in_the_dict_and_enters_jit(options):
+    sources = {"c": SOURCES["c"], "empty": numbers(0), "a": SOURCES["a"], "b": SOURCES["b"]}
+    mixed = js.Mixture(sources, source_field="from", source_id_field="source_id")
+    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    (batch,) = take(js.Loader(mixed, batch_size=87, sharding=device, **options))
+    assert batch["source_id"].dtype == np.int32
+    assert batch["source_id"].tolist() == [list(sources).index(name) for name in batch["from"]]
+    assert jax.jit(lambda ids: jax.numpy.bincount(ids, length=4))(batch["source_id"]).tolist() == [7, 0, 50, 30]
+
+
+def test_a_source_id_beside_records_that_are_not_dicts():
+    (batch,) = take(js.Loader(js.Mixture({"b": [5], "a": [6]}, source_id_field="n"), batch_size=2))
+    assert dict(zip(batch["record"].tolist(), batch["n"].tolist(), strict=True)) == {5: 0, 6: 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"source_id_field": "id"}, "source_id_field='id' is already a field of the source 'a'"),
+        ({"source_field": "id"}, "source_field='id' is already a field of the source 'a'"),
+        ({"source_id_field": True}, "must be a name"),
+        ({"source_id_field": "x", "source_field": "x"}, "a name of its own"),
+    ],
+)
+def test_an_added_field_replaces_none(options, words):
+    with pytest.raises(js.Error, match=words):
+        take(js.Loader(js.Mixture({"a": numbers(5)}, **options), batch_size=2))
 
 
 def test_fields_that_differ_between_sources():

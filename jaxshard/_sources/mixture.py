@@ -31,7 +31,8 @@ class Mixture:
         sizes, so that an epoch holds every record once.
       temperature: Instead of weights, makes them the sizes to the power of `1 / temperature`.
       length: The positions in one epoch of the mixture; by default, the records of all its sources.
-      source_field: Adds a field of this name, with the name of each row's source.
+      source_field: Adds a field of this name, with the name of each row's source. It is text, so it stays on the host.
+      source_id_field: Adds an int32 field of this name, with the place of each row's source in `sources`, from 0.
 
     Example:
       >>> sources = {"low": js.ArraySource({"x": [0, 1]}), "high": js.ArraySource({"x": [8, 9]})}
@@ -48,13 +49,13 @@ class Mixture:
         temperature: float | None = None,
         length: int | None = None,
         source_field: str | None = None,
+        source_id_field: str | None = None,
     ) -> None:
         if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
             raise Error("A Mixture takes a dict of one or more sources by name, such as {'web': a, 'code': b}.")
         if any(isinstance(source, Mixture) for source in sources.values()):
             raise Error("A Mixture cannot hold another. List all the sources in one, and multiply the weights.")
-        if not isinstance(source_field, str | None):
-            raise Error(f"source_field must be a name for the new field, not {source_field!r}.")
+        _check_fields(source_field, source_id_field)
         if type(self).__getitem__ is not Mixture.__getitem__:
             advise(f"The loader reads each source, and never calls {type(self).__name__}.__getitem__. Use transforms=.")
         self._sources = {name: as_source(source) for name, source in sources.items()}
@@ -75,6 +76,7 @@ class Mixture:
             curriculum=curriculum,
             length=length,
             source_field=source_field,
+            source_id_field=source_id_field,
             rounded_sizes=rounded(tempered(used_sizes, 1)) if weights is None and temperature in (None, 1) else None,
         )
 
@@ -143,6 +145,15 @@ class Mixture:
 def mix_of(source: Any) -> Mix | None:
     """What is behind a mixture, and None for any other source."""
     return source._mix if isinstance(source, Mixture) else None  # noqa: SLF001
+
+
+def _check_fields(source_field: Any, source_id_field: Any) -> None:
+    if not isinstance(source_field, str | None):
+        raise Error(f"source_field must be a name for the new field, not {source_field!r}.")
+    if not isinstance(source_id_field, str | None) or source_id_field == "":
+        raise Error(f"source_id_field must be a name for the new field, not {source_id_field!r}.")
+    if source_id_field and source_id_field == source_field:
+        raise Error(f"source_field and source_id_field are both {source_field!r}. Give each field a name of its own.")
 
 
 def _is_weight(value: Any) -> bool:
