@@ -158,6 +158,7 @@ class Mixture(Section):
     temperature: float | None = None
     length: Count | None = None
     source_field: str | None = None
+    source_id_field: str | None = None
 
     @pydantic.model_validator(mode="after")
     def _one_way(self) -> Self:

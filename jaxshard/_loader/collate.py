@@ -105,9 +105,14 @@ class Collator:
     def has_mask(self) -> bool:
         return self.masking or (self.job.stream.pad and self.job.stream.end is not None)
 
-    @property
-    def source_field(self) -> str | None:
-        return self.job.mix.source_field if self.job.mix else None
+    @functools.cached_property
+    def added_forms(self) -> dict[str, Form]:
+        """Of the fields that a mixture adds."""
+        return self.job.mix.added_forms if self.job.mix else {}
+
+    @functools.cached_property
+    def _added_values(self) -> list[Mapping[str, Any]]:
+        return [self.job.mix.added_values(str(part.name)) if self.job.mix else {} for part in self.job.parts]
 
     @functools.cached_property
     def _keys(self) -> list[int]:
@@ -142,7 +147,7 @@ class Collator:
         if MASK in first:
             raise Error(f"A field is named {MASK!r}, which is the loader's own. Rename it, or leave it out.")
         for field in self.ragged if final else ():
-            if field not in first and field != self.source_field:
+            if field not in first and field not in self.added_forms:
                 raise Error(unknown("field in ragged:", field, first))
 
     @contextlib.contextmanager
@@ -159,12 +164,17 @@ class Collator:
     def decoded(self, part: int, stored: dict[str, Any]) -> Any:
         decode = self.job.parts[part].view.decode
         record = _run("reading it", decode, stored) if decode else stored
-        if field := self.source_field:
+        if added := self._added_values[part]:
             record = record if isinstance(record, Mapping) else {"record": record}
-            if field in record:
-                raise Error(f"source_field={field!r} is already a field of {self.job.parts[part].label}.")
-            return {**record, field: self.job.parts[part].name}
+            self._check_added(part, record)
+            return {**record, **added}
         return record
+
+    def _check_added(self, part: int, fields: Mapping[str, Any]) -> None:
+        for field, form in self.added_forms.items():
+            if field in fields:
+                argument = "source_field" if form.on_host else "source_id_field"
+                raise Error(f"{argument}={field!r} is already a field of {self.job.parts[part].label}.")
 
     def transformed(self, part: int, record: Any, epoch: int, number: int) -> Mapping[str, Any]:
         for place, call in enumerate(self.transforms):
@@ -188,8 +198,9 @@ class Collator:
 
     def columns(self, part: int, stored: Columns, count: int, forms: Forms) -> Columns:
         """What `fill` would make of these rows. Where this raises, `fill` finds the record and the reason."""
-        if field := self.source_field:
-            stored = {**stored, field: np.full(count, self.job.parts[part].name, object)}
+        self._check_added(part, stored)
+        for field, value in self._added_values[part].items():
+            stored = {**stored, field: np.full(count, value, self.added_forms[field].dtype)}
         for step in self.column_steps or ():
             stored = step(stored)
         return {field: fitting.conform_column(field, stored[field], form) for field, form in forms.records.items()}

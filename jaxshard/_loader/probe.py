@@ -44,8 +44,8 @@ def _first_records(view: View) -> Iterator[tuple[int, dict[str, Any], Columns]]:
 
 def _declared(collator: Collator, view: View) -> tuple[dict[str, Form | None], Forms | None]:
     """The forms that a source states, and the whole answer if these settle it."""
-    declared = {field: HOST if field in collator.ragged else form for field, form in view.forms.items()}
-    declared |= {collator.source_field: HOST} if collator.source_field else {}
+    stated = {**view.forms, **collator.added_forms}
+    declared = {field: HOST if field in collator.ragged else form for field, form in stated.items()}
     known = {field: form for field, form in declared.items() if form and form.shape is not None}
     plain = not (collator.transforms or collator.batch_transforms or collator.masking or view.decode)
     return declared, Forms(known, known, {}, 0) if plain and len(known) == len(declared) else None
