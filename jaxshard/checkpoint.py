@@ -8,6 +8,7 @@ For Orbax's v1 API, pass the iterator itself as a checkpointable.
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import orbax.checkpoint as ocp
@@ -15,6 +16,7 @@ import orbax.checkpoint as ocp
 from jaxshard._errors import Error
 from jaxshard._loader import state_file
 from jaxshard._loader.state import STATE_FILE
+from jaxshard._loader.steering import restart_names
 
 __all__ = ["Restore", "Save"]
 
@@ -36,7 +38,10 @@ class _Handler(ocp.CheckpointHandler):
         state = state_file.read(directory)
         if args is None or args.iterator is None:
             return state
-        args.iterator.set_state(state)
+        if args.restart:
+            args.iterator.set_state(state, restart=args.restart)
+        else:
+            args.iterator.set_state(state)
         return args.iterator
 
     def metadata(self, directory: Any) -> None:
@@ -82,6 +87,7 @@ class Restore(ocp.args.CheckpointArgs):
 
     Args:
         iterator: The `iter(loader)` to restore in place. Without one, Orbax returns the saved state.
+        restart: Sources of a `Mixture` that start afresh if their data or schedule has changed, as in `set_state`.
 
     Example:
         >>> import os
@@ -98,7 +104,11 @@ class Restore(ocp.args.CheckpointArgs):
     """
 
     iterator: Any = None
+    restart: Iterable[str] = dataclasses.field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
+        self.restart = restart_names(self.restart)
         if self.iterator is not None:
             _check(self.iterator)
+        elif self.restart:
+            raise Error("restart needs an iterator to restore. Pass iter(loader) too, or give restart to set_state.")

@@ -4,17 +4,20 @@ import atexit
 import dataclasses
 import time
 import weakref
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from typing import Any, Self
 
 import grain
 
+from jaxshard import _arguments
 from jaxshard._errors import Error, advise, log
 from jaxshard._loader import state_file
 from jaxshard._loader.batching import Step, span
+from jaxshard._loader.job import MAX_POSITION
 from jaxshard._loader.pipeline import Pipeline, Settings
 from jaxshard._loader.reader import Usage
 from jaxshard._loader.state import STATE_FILE, Start, State, resume, state_at
+from jaxshard._loader.steering import restart_names
 from jaxshard._threads import Stopped
 
 _LEAST_ROWS = 100  # `max_masked` is a share of at least this many, so that one early bad record does not pass it.
@@ -107,15 +110,20 @@ class Iterator(grain.DatasetIterator):
                 "schedule": [repr(part.schedule) for part in self._job.parts],
                 "batch size": stream.batch_size,
                 "mixture's weights": stream.blend.curriculum if stream.blend else None,
+                "mixture's layout": stream.blend.layout if stream.blend else None,
+                "sources' seeds": [order.seed for order in stream.orders],
                 "position": stream.cursors(self._position),
                 "number of steps": self._left,
             }
         )
         self._agreed = True
 
-    def __next__(self) -> dict[str, Any]:
+    def _check_open(self) -> None:
         if self._closed:
             raise Error("The iterator is closed. Call iter(loader) for a new one, and set_state() to continue.")
+
+    def __next__(self) -> dict[str, Any]:
+        self._check_open()
         if not self._agreed:
             self._agree()
         if self._left == 0:
@@ -166,6 +174,28 @@ class Iterator(grain.DatasetIterator):
                     "Blocks are dropped for want of memory and may be read again. Raise memory=, or use fewer lanes."
                 )
 
+    def skip(self, steps: int) -> None:
+        """Moves on as that many calls of `next` would, but at once, and without reading. Call it on every host.
+
+        Args:
+          steps: How many batches to leave out. Past the last one, the iterator is at its end.
+
+        Example:
+          >>> batches = iter(js.Loader(js.ArraySource({"x": range(6)}), batch_size=2))
+          >>> batches.skip(2)
+          >>> next(batches)["x"]
+          array([4, 5])
+        """
+        self._check_open()
+        steps = _arguments.whole("steps", steps, 0)
+        if self._left is not None:
+            steps = min(steps, self._left)
+        position = self._start.stream.after(self._position, steps)
+        if position > MAX_POSITION:
+            raise Error(f"Skipping {steps:,} steps would pass the last position that there is, {MAX_POSITION:,}.")
+        if steps:
+            self._seek(dataclasses.replace(self._start, position=position))
+
     def get_state(self) -> State:
         """Plain JSON for the place after the last batch that was delivered. It is the same on every host.
 
@@ -177,11 +207,14 @@ class Iterator(grain.DatasetIterator):
         """
         return state_at(self._job, self._start, self._position)
 
-    def set_state(self, state: State) -> None:
+    def set_state(self, state: State, *, restart: Iterable[str] = ()) -> None:
         """Continues from a state. Nothing is replayed, and the hosts and the batch size may have changed.
 
         Args:
-          state: From `get_state`. It is refused if the data, the seed or the schedule differ.
+          state: From `get_state`. It is refused if the data, the seed or the schedule differ. A single
+            source's state also fits a `Mixture` that holds that data.
+          restart: Sources of a `Mixture` that start afresh if their data or schedule has changed, while the others go
+            on. One that is unchanged goes on too.
 
         Example:
           >>> loader = js.Loader(js.ArraySource({"x": range(4)}), batch_size=2)
@@ -191,7 +224,7 @@ class Iterator(grain.DatasetIterator):
           >>> next(after)["x"]
           array([2, 3])
         """
-        self._seek(resume(self._job, {} if state is None else state))
+        self._seek(resume(self._job, {} if state is None else state, restart_names(restart)))
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API."""

@@ -9,9 +9,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxshard._plan import interleave
+from jaxshard._plan import by_source, interleave
 from jaxshard._plan.shares import Shares
 from jaxshard.shuffle._order import groups
+
+SPREAD = "spread"
+BY_SOURCE = "by_source"
+LAYOUTS = {SPREAD: interleave, BY_SOURCE: by_source}  # How the sources take turns in each.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +23,14 @@ class Phase:
     start: int
     shares: Shares
     cursors: np.ndarray  # At `start`.
+    layout: str
 
     def cursors_at(self, position: int) -> np.ndarray:
-        return self.cursors + interleave.counts(self.shares, position - self.start)
+        return self.cursors + _counts(self.layout, self.shares, position - self.start)
+
+
+def _counts(layout: str, shares: Shares, place: int) -> np.ndarray:
+    return np.asarray(LAYOUTS[layout].counts(shares, place))
 
 
 class Blend:
@@ -36,20 +45,27 @@ class Blend:
         position: int = 0,
         cursors: Sequence[int] | None = None,
         origin: int | None = None,
+        *,
+        layout: str = SPREAD,
     ) -> None:
         self.curriculum = curriculum
+        self.layout = layout
         start, shares = [entry for entry in curriculum if entry[0] <= position][-1]
         start = start if origin is None else origin
-        behind = np.array(cursors or [0] * len(shares)) - interleave.counts(shares, position - start)
+        behind = np.array(cursors or [0] * len(shares)) - _counts(layout, shares, position - start)
         self._later = [entry for entry in curriculum if entry[0] > position]
         self._starts = np.array([start, *(later for later, _ in self._later)])
-        self._phases = {0: Phase(start, shares, behind)}  # Each is worked out when it is reached.
+        self._phases = {0: Phase(start, shares, behind, layout)}  # Each is worked out when it is reached.
 
     def _phase(self, number: int) -> Phase:
         for known in range(len(self._phases) - 1, number):
             start, shares = self._later[known]
-            self._phases[known + 1] = Phase(start, shares, self._phases[known].cursors_at(start))
+            self._phases[known + 1] = Phase(start, shares, self._phases[known].cursors_at(start), self.layout)
         return self._phases[number]
+
+    @property
+    def first_shares(self) -> Shares:
+        return self._phases[0].shares
 
     def phase(self, position: int) -> Phase:
         return self._phase(int(np.searchsorted(self._starts, position, "right")) - 1)
@@ -60,7 +76,7 @@ class Blend:
         cursor = np.empty_like(positions)
         for number, where in groups(np.searchsorted(self._starts, positions, "right") - 1):
             phase = self._phase(number)
-            chosen, earlier = interleave.draws(phase.shares, positions[where] - phase.start)
+            chosen, earlier = LAYOUTS[self.layout].draws(phase.shares, positions[where] - phase.start)
             source[where] = chosen
             cursor[where] = phase.cursors[chosen] + earlier
         return source, cursor

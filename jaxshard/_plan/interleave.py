@@ -6,10 +6,10 @@ period is laid out in a table that meets them all. A long one is computed, and i
 
 import functools
 import heapq
-from typing import NamedTuple
 
 import numpy as np
 
+from jaxshard._plan import forks
 from jaxshard._plan.shares import RESOLUTION, Shares
 from jaxshard.shuffle import _keyed
 from jaxshard.shuffle._order import groups, scaled
@@ -46,7 +46,7 @@ def counts(shares: Shares, place: int) -> np.ndarray:
         sources = _table(shares, stop)[0][stop - rest : stop]
     else:
         window, inside = divmod(rest, _WINDOW)
-        _add_counts(_tree(shares), window * _WINDOW, found)
+        forks.add_counts(forks.huffman(shares), window * _WINDOW, found)
         sources = _windows(shares, np.array([window]))[0][:inside]
     return found + np.bincount(sources, minlength=len(shares))
 
@@ -106,54 +106,16 @@ def _lay_out(shares: Shares, length: int) -> tuple[np.ndarray, np.ndarray]:
     return sources, earlier
 
 
-class _Fork(NamedTuple):
-    """Of every `total` places, `share` go to `light`, as evenly as can be. A branch ends in a source's number."""
-
-    share: int
-    total: int
-    light: "_Fork | int"
-    heavy: "_Fork | int"
-
-
-@functools.lru_cache(maxsize=16)
-def _tree(shares: Shares) -> _Fork | int:
-    """Huffman's. Each fork is off by half a place at most, and these errors shrink so fast that they stay under two."""
-    heap: list[tuple[int, int, _Fork | int]] = [(share, source, source) for source, share in enumerate(shares) if share]
-    heapq.heapify(heap)
-    while len(heap) > 1:
-        share, tie, light = heapq.heappop(heap)
-        other, _, heavy = heapq.heappop(heap)
-        heapq.heappush(heap, (share + other, tie, _Fork(share, share + other, light, heavy)))
-    return heap[0][2]
-
-
-def _add_counts(node: _Fork | int, place: int, found: np.ndarray) -> None:
-    if isinstance(node, int):
-        found[node] += place
-    else:
-        light = (place * node.share + node.total // 2) // node.total
-        _add_counts(node.light, light, found)
-        _add_counts(node.heavy, place - light, found)
-
-
 def _windows(shares: Shares, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`draws` for all places of some windows of a long period."""
     period = sum(shares)
     places = (windows[:, None] * _WINDOW + np.arange(_WINDOW)).ravel()
     sources, earlier, releases, deadlines = np.empty((4, len(places)), np.int64)
-    branches = [(_tree(shares), np.arange(len(places)), places)]
-    while branches:
-        node, rows, turns = branches.pop()
-        if isinstance(node, int):
-            sources[rows] = node
-            earlier[rows] = turns
-            releases[rows] = scaled(turns, period, shares[node])
-            deadlines[rows] = scaled(turns + 1, period, shares[node], shares[node] - 1)
-        elif len(rows):
-            light = scaled(turns, node.share, node.total, node.total // 2)
-            is_light = scaled(turns + 1, node.share, node.total, node.total // 2) > light
-            branches.append((node.light, rows[is_light], light[is_light]))
-            branches.append((node.heavy, rows[~is_light], (turns - light)[~is_light]))
+    for source, where, turns in forks.deal(forks.huffman(shares), places):
+        sources[where] = source
+        earlier[where] = turns
+        releases[where] = scaled(turns, period, shares[source])
+        deadlines[where] = scaled(turns + 1, period, shares[source], shares[source] - 1)
     window_ends = places - places % _WINDOW + _WINDOW
     order = _swapped(sources, releases, np.minimum(deadlines, window_ends), places, _WINDOW_SWEEPS)
     return sources[order], earlier[order]

@@ -1,10 +1,15 @@
 """Rows to hosts."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from jaxshard._errors import Error
+from jaxshard._plan.stream import Stream
+
+_SAMPLED_ROWS = 1 << 16
+_SAMPLED_STEPS = 64
 
 
 def equal_share(batch_size: int, index: int, count: int) -> np.ndarray:
@@ -28,3 +33,17 @@ def union(batch_size: int, slices: Iterable[slice]) -> np.ndarray:
     for rows in slices:
         held[rows] = True
     return np.flatnonzero(held)
+
+
+def hosts_of_a_lane(stream: Stream, parts: Sequence[int], hosts: int) -> float:
+    """How many hosts a lane of these parts comes to in the first steps, on average over the rows. 1 is the least."""
+    size = stream.batch_size
+    steps = min(max(_SAMPLED_ROWS // size, 2), _SAMPLED_STEPS)
+    rows = dataclasses.replace(stream, end=None).rows(0, steps, np.arange(size))
+    ours = np.isin(rows.part, parts)
+    if not ours.any():
+        return 1.0
+    host = np.tile(np.arange(size) * hosts // size, steps)[ours]
+    lane = np.unique((rows.part * 2**16 + rows.lane)[ours], return_inverse=True)[1]
+    visited = np.bincount(np.unique(lane * hosts + host) // hosts)
+    return float(visited[lane].mean())

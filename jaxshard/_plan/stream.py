@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxshard._plan.blend import Blend
+from jaxshard._plan import by_source
+from jaxshard._plan.blend import BY_SOURCE, Blend
 from jaxshard.shuffle._order import Order, groups
 from jaxshard.shuffle._stratified import bit_reverse
 
@@ -39,6 +40,11 @@ class Stream:
     pad: bool = True
     blend: Blend | None = None
 
+    @property
+    def by_source(self) -> bool:
+        """Whether a batch's rows are sorted by part first."""
+        return self.blend is not None and self.blend.layout == BY_SOURCE
+
     def steps(self, position: int) -> int | None:
         """How many steps are left from `position`."""
         if self.end is None:
@@ -56,14 +62,14 @@ class Stream:
 
     def rows(self, position: int, steps: int, rows: np.ndarray) -> Rows:
         """The given rows, ascending, of each of `steps` steps from `position`."""
-        seated = any(order.lanes > 1 for order in self.orders)
+        seated = self.by_source or any(order.lanes > 1 for order in self.orders)
         starts = np.arange(steps)[:, None] * self.batch_size
         positions = (position + starts + (np.arange(self.batch_size) if seated else rows)).ravel()
         real = np.ones(len(positions), bool)
         if self.end is not None and positions[-1] >= self.end:
             # Padding repeats the last record of the lane whose turn it is, so hosts stay on their lanes to the end.
             real = positions < self.end
-            turn = 1 if self.blend else min(self.orders[0].lanes, self.end)
+            turn = self._padding_turn(self.end)
             positions = np.where(real, positions, self.end - turn + (positions - self.end) % turn)
 
         if self.blend:
@@ -77,7 +83,11 @@ class Stream:
             epoch, lane, rank = self.orders[0].deal(positions)
             seat = self.orders[0].seats[lane]
         if seated:
-            by_seat = np.argsort(seat.astype(np.uint16, copy=False).reshape(steps, -1), axis=1, kind="stable")
+            seat = seat.astype(np.uint16, copy=False).reshape(steps, -1)
+            if self.by_source:
+                by_seat = np.lexsort([seat, part.astype(np.min_scalar_type(len(self.orders))).reshape(steps, -1)])
+            else:
+                by_seat = np.argsort(seat, axis=1, kind="stable")
             ours = (starts + (by_seat if len(rows) == self.batch_size else by_seat[:, rows])).ravel()
             part, epoch, lane, rank, real = (values[ours] for values in (part, epoch, lane, rank, real))
 
@@ -86,10 +96,17 @@ class Stream:
             ids[where] = self.orders[number].ids(epoch[where], lane[where], rank[where])
         return Rows(part, ids, epoch, lane, rank, real)
 
+    def _padding_turn(self, end: int) -> int:
+        """How many of the last positions the padding goes round."""
+        if self.blend is None:
+            return min(self.orders[0].lanes, end)
+        # By source, the last batch needs every source's share too, or rows would move to other hosts.
+        return min(self.batch_size, end - self.blend.phase(end - 1).start) if self.by_source else 1
+
     def _shared_seats(self, order: Order, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
         """Seats on the scale of the part with most lanes. A part with fewer spreads each lane over several seats."""
         most = max(other.lanes for other in self.orders)
-        if order.lanes == most:
+        if order.lanes == most or self.by_source:
             return order.seats[lane]
         fraction = order.seats[lane].astype(np.int64) << 16 | bit_reverse(rank & 0xFFFF, 16)
         return fraction * most // order.lanes >> 16
@@ -97,6 +114,8 @@ class Stream:
     def lanes_of(self, part: int, rows: np.ndarray) -> np.ndarray:
         """The lanes whose seats fall on the given rows, when the lanes share a batch evenly."""
         order = self.orders[part]
+        if self.blend and self.by_source:
+            return by_source.lanes_on(rows, self.batch_size, self.blend.first_shares, part, order)
         seats = order.seats.astype(np.int64)
         first = seats * self.batch_size // order.lanes
         stop = -(-(seats + 1) * self.batch_size // order.lanes)

@@ -5,13 +5,14 @@ import math
 import numbers
 import operator
 from collections.abc import Mapping
-from typing import Any, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 
 from jaxshard import _arguments
 from jaxshard._errors import Error, OutOfRange, advise, unknown
 from jaxshard._fetch.view import Location
+from jaxshard._plan.blend import LAYOUTS
 from jaxshard._plan.shares import RESOLUTION, Shares, from_sizes, rounded, tempered
 from jaxshard._sources.source import as_source, view_of
 from jaxshard._views.mixture import Mix
@@ -28,11 +29,14 @@ class Mixture:
     Args:
       sources: By name. They may have different formats, and need the same fields after the transforms.
       weights: By name; or `{position: weights}`, starting at 0, for a curriculum. By default, the sources' exact
-        sizes, so that an epoch holds every record once.
+        sizes, so that an epoch holds every record once. `"remaining"` is the same until a restore changes the sources;
+        then it weighs each by what is left of its present epoch, so that they run out together.
       temperature: Instead of weights, makes them the sizes to the power of `1 / temperature`.
       length: The positions in one epoch of the mixture; by default, the records of all its sources.
       source_field: Adds a field of this name, with the name of each row's source. It is text, so it stays on the host.
       source_id_field: Adds an int32 field of this name, with the place of each row's source in `sources`, from 0.
+      layout: `"spread"` gives every host all the sources. `"by_source"` sorts a batch's rows by source, so that with
+        many sources and hosts, a block is still read by about one host.
 
     Example:
       >>> sources = {"low": js.ArraySource({"x": [0, 1]}), "high": js.ArraySource({"x": [8, 9]})}
@@ -44,18 +48,22 @@ class Mixture:
     def __init__(
         self,
         sources: Mapping[str, Any],
-        weights: Weights | Mapping[int, Weights] | None = None,
+        weights: Weights | Mapping[int, Weights] | Literal["remaining"] | None = None,
         *,
         temperature: float | None = None,
         length: int | None = None,
         source_field: str | None = None,
         source_id_field: str | None = None,
+        layout: Literal["spread", "by_source"] = "spread",
     ) -> None:
         if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
             raise Error("A Mixture takes a dict of one or more sources by name, such as {'web': a, 'code': b}.")
         if any(isinstance(source, Mixture) for source in sources.values()):
             raise Error("A Mixture cannot hold another. List all the sources in one, and multiply the weights.")
         _check_fields(source_field, source_id_field)
+        remaining = isinstance(weights, str) and weights == "remaining"
+        if remaining and length is not None:
+            raise Error("With weights='remaining', an epoch ends when the sources run out. Leave out length.")
         if type(self).__getitem__ is not Mixture.__getitem__:
             advise(f"The loader reads each source, and never calls {type(self).__name__}.__getitem__. Use transforms=.")
         self._sources = {name: as_source(source) for name, source in sources.items()}
@@ -68,13 +76,18 @@ class Mixture:
         if temperature is not None and (weights is not None or not _is_weight(temperature) or not temperature):
             raise Error("Give a Mixture either weights, or a temperature above 0 to derive them from the sizes.")
         used_sizes = [sizes[name] for name in self._names]
-        curriculum = [(0, from_sizes(used_sizes, temperature or 1))] if weights is None else self._curriculum(weights)
+        if weights is None or remaining:
+            curriculum = [(0, from_sizes(used_sizes, temperature or 1))]
+        else:
+            curriculum = self._curriculum(weights)
         self._mix = Mix(
             views={name: view_of(source) for name, source in self._sources.items()},
             offsets=dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False)),
             names=self._names,
             curriculum=curriculum,
+            remaining=remaining,
             length=length,
+            layout=_arguments.choice("layout", layout, LAYOUTS),
             source_field=source_field,
             source_id_field=source_id_field,
             rounded_sizes=rounded(tempered(used_sizes, 1)) if weights is None and temperature in (None, 1) else None,
@@ -82,7 +95,7 @@ class Mixture:
 
     def _curriculum(self, phases: Any) -> list[tuple[int, Shares]]:
         if not isinstance(phases, Mapping):
-            raise Error(f"weights must be a dict by source name, not {phases!r}.")
+            raise Error(f"weights must be a dict by source name, or 'remaining', not {phases!r}.")
         if not phases or not all(isinstance(value, Mapping) for value in phases.values()):
             phases = {0: phases}
         starts = sorted(_arguments.whole("A curriculum's position", start, 0) for start in phases)

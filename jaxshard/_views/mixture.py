@@ -16,7 +16,9 @@ class Mix:
     offsets: Mapping[str, int]  # Each one's first record id.
     names: Sequence[str]  # Of those with records. Sorted, so that the order of a dict does not shape the stream.
     curriculum: Sequence[tuple[int, Shares]]  # From each position on, the shares of `names`.
+    remaining: bool  # Whether a restore weighs the sources by what is left of them. Until then, by size.
     length: int
+    layout: str
     source_field: str | None
     source_id_field: str | None
     rounded_sizes: Shares | None  # Where the weights are the sizes: the inexact shares that a state may have for them.

@@ -10,6 +10,7 @@ from jaxshard import _arguments
 from jaxshard._arguments import show_size
 from jaxshard._loader.job import Job
 from jaxshard._loader.memory import HEADROOM, finer_blocks, floor_power
+from jaxshard._plan import by_source
 from jaxshard._plan.footprint import cached_bytes, union
 from jaxshard.analysis._forecast import Forecast, first_host, forecast
 from jaxshard.analysis._quality import Labels, Mixing, Quality, quality
@@ -61,6 +62,14 @@ class Recommendation(Report):
         return self.advice, []
 
 
+def _per_lane_by_source(job: Job, hosts: int) -> float:
+    """Where rows are sorted by source, small sources crowd one host: the bytes a lane, if all hosts were like it."""
+    if not job.mix or not job.stream.by_source:
+        return 0
+    block_bytes = [part.footprint.block_bytes.mean() if part.footprint.cached else 0 for part in job.parts]
+    return hosts * max(float(by_source.by_host(block_bytes, shares, hosts).max()) for _, shares in job.mix.curriculum)
+
+
 def _best(job: Job, hosts: int, memory: int | str | None) -> tuple[Schedule | None, bool, str]:
     memory = first_host(job, hosts, memory, 0, 1)[0].memory
     cached = [part.footprint for part in job.parts if part.footprint.cached]
@@ -73,7 +82,7 @@ def _best(job: Job, hosts: int, memory: int | str | None) -> tuple[Schedule | No
         return Global(), True, f"Use Global(): all {show_size(total)} fit in each host's memory."
 
     per_lane = sum(float(each.mean()) for each in sizes)
-    room = memory / per_lane / HEADROOM  # Lanes on one host.
+    room = memory / max(per_lane, _per_lane_by_source(job, hosts)) / HEADROOM  # Lanes on one host.
     fitting = floor_power(max(room, 1) * hosts)
     good = min(_GOOD_LANES, floor_power(job.batch_size))
     # More lanes than this would split so many blocks that reading grows.

@@ -10,6 +10,7 @@ from jaxshard import _arguments
 from jaxshard._arguments import show_size
 from jaxshard._fetch.view import Block as StoredBlock
 from jaxshard._loader.job import Job
+from jaxshard._plan import by_source
 from jaxshard._plan.chunk import Chunk
 from jaxshard._plan.footprint import union
 from jaxshard._plan.host import HostPlan, ReadAhead
@@ -24,6 +25,8 @@ from jaxshard.shuffle._strip import StripOrder
 _WHOLE_COST = 1 << 24  # Positions that may be planned to follow hosts through a whole epoch.
 _WINDOW_COST = 1 << 19
 _STEP_COST = 2048  # Of a chunk, in positions.
+_LIKE_HOSTS = 2  # To follow, where all do much the same.
+_UNLIKE_HOSTS = 8  # Where each has sources of its own.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -172,6 +175,31 @@ def _bytes_if_read_once(job: Job) -> float:
     return total
 
 
+def _for_all_sources(job: Job, traces: list[Trace]) -> np.ndarray:
+    """What to multiply the followed hosts' costs by, since their sources may cost more or less than the others."""
+    per_record = np.zeros((len(job.parts), 3))
+    for number, part in enumerate(job.parts):
+        for stored, blocks in part.footprint.used.items():
+            costs = len(blocks) * stored.cached, stored.costs.read_bytes[blocks].sum(), stored.costs.requests[blocks].sum()
+            per_record[number] += np.array(costs) / part.view.records
+    followed = np.zeros(len(job.parts))
+    for each in traces:
+        for (number, _), count in each.lanes.items():
+            followed[number] += count
+    everyones = np.average(per_record, 0, job.stream.cursors(job.epoch_length))
+    theirs = np.average(per_record, 0, followed)
+    return np.asarray(np.divide(everyones, theirs, out=np.ones(3), where=theirs > 0))
+
+
+def _fullest_host(job: Job, hosts: int, memory: int) -> HostPlan:
+    """The one with the most to keep open, where a batch's rows are sorted by source."""
+    assert job.stream.blend
+    whole = job.host_plan(job.stream, np.arange(job.batch_size), memory)
+    open_bytes = [whole.open_bytes([part]).sum() for part in range(len(job.parts))]
+    host = int(by_source.by_host(open_bytes, job.stream.blend.first_shares, hosts).argmax())
+    return job.host_plan(job.stream, equal_share(job.batch_size, host, hosts), memory)
+
+
 def forecast(
     source: Any,
     shuffle: Any = True,
@@ -201,17 +229,20 @@ def forecast(
     job = job_of(source, shuffle, batch_size, seed, record_bytes)
     steps = job.stream.steps(0) or 0
     plan, ahead = first_host(job, hosts, memory, read_ahead, threads)
-    followed = hosts if stretches(job, ahead, hosts)[0][1] == steps else min(hosts, 2)
+    sample = _UNLIKE_HOSTS if job.stream.by_source else _LIKE_HOSTS
+    followed = hosts if stretches(job, ahead, hosts)[0][1] == steps else min(hosts, sample)
     spans = stretches(job, ahead, followed)
     length = spans[0][1]
     costs = np.zeros(3)
     peak_bytes = peak_blocks = 0
     fits = True
     fetched: collections.Counter[int] = collections.Counter()  # Bytes, by step.
+    all_traces = []
     for number in range(followed):
         host = (2 * number + 1) * hosts // (2 * followed)
         plan = job.host_plan(job.stream, equal_share(job.batch_size, host, hosts), plan.memory)
         traces = [trace(plan, ahead, *span) for span in spans]
+        all_traces += traces
         costs += _epoch_costs(job, traces, length) * hosts / followed
         open_bytes = plan.open_bytes(range(len(job.parts)))
         fits &= int(open_bytes.sum()) <= plan.memory
@@ -222,6 +253,12 @@ def forecast(
             peak_blocks = max(peak_blocks, len(open_bytes))
         for each in traces:
             fetched.update({step: cost[1] for step, cost in zip(each.steps[1:], each.costs[1:], strict=True)})
+    if job.stream.by_source and followed < hosts:
+        costs *= _for_all_sources(job, all_traces)
+        open_bytes = _fullest_host(job, hosts, plan.memory).open_bytes(range(len(job.parts)))
+        fits &= int(open_bytes.sum()) <= plan.memory
+        peak_bytes = max(peak_bytes, int(open_bytes.sum()))
+        peak_blocks = max(peak_blocks, len(open_bytes))
 
     once = _bytes_if_read_once(job)
     series = np.array(list(fetched.values()))

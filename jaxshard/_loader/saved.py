@@ -1,0 +1,184 @@
+"""What a state says, read and checked, and a mixture's part of it as JSON again. docs/formats.md gives the layout.
+
+Version 2 is version 1 with further keys. Each has a default that means what version 1 meant, and is written only where
+it differs from that.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxshard._errors import Error
+from jaxshard._loader.job import MAX_POSITION, Part
+from jaxshard._plan.blend import LAYOUTS, SPREAD
+from jaxshard._plan.remaining import RunOut
+from jaxshard._plan.shares import from_sizes
+
+_MAX_SEED = 2**64 - 1
+
+
+def get(state: Any, key: str, kind: type, most: int = MAX_POSITION) -> Any:
+    value = state.get(key) if isinstance(state, Mapping) else None
+    if not isinstance(value, kind) or isinstance(value, bool) or (isinstance(value, int) and value < 0):
+        found = repr(value)[:80] if value is not None else "missing"
+        raise Error(f"The state is damaged, or is not from a jaxshard iterator: its {key!r} is {found}.")
+    if isinstance(value, int) and value > most:
+        raise Error(f"The state is damaged: its {key!r} is {value}.")
+    return value
+
+
+def get_seed(state: Any) -> int:
+    return int(get(state, "seed", int, _MAX_SEED))
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedSource:
+    cursor: int
+    share: int
+    schedule: str
+    data: Mapping[str, Any]
+    seed: int | None = None  # Of one that began as a single source. The others' come from their names.
+
+    @classmethod
+    def read(cls, entry: Any, cursor: int, share: int, seed: int | None = None) -> "SavedSource":
+        data = get(entry, "data", Mapping)
+        data = {key: get(data, key, kind) for key, kind in {"records": int, "blocks": int, "digest": str}.items()}
+        if not data["records"]:
+            raise Error("The state is damaged: its 'records' is 0.")
+        return cls(cursor, share, get(entry, "schedule", str), data, seed)
+
+    def to_json(self) -> dict[str, Any]:
+        entry = {"cursor": self.cursor, "share": self.share, "schedule": self.schedule, "data": dict(self.data)}
+        return entry if self.seed is None else entry | {"seed": self.seed}
+
+    def has_data_of(self, part: Part) -> bool:
+        if self.data == part.data:
+            return True
+        return self.data["records"] == part.view.records and self.data == part.view.state_data(bare=True)
+
+    def fits(self, part: Part) -> bool:
+        return self.has_data_of(part) and self.schedule == repr(part.schedule)
+
+    def check(self, part: Part) -> None:
+        if not self.has_data_of(part):
+            before = counts(self.data)
+            now = "{records:,} in {blocks:,}".format_map(part.data)
+            if before == counts(part.data):
+                now = "as many, but other content or another order of files"
+            raise Error(
+                f"The state is from other data: {part.label} had {before}, and now has {now}. {self._remedy(part)}"
+            )
+        if self.schedule != repr(part.schedule):
+            raise Error(
+                f"The state has another schedule for {part.label}: {self.schedule}, where this loader has "
+                f"{part.schedule!r}. Pass that one as shuffle=."
+            )
+
+    def _remedy(self, part: Part) -> str:
+        if part.name is None:
+            remedy = "Open the same files, or start a new run without the state."
+        else:
+            remedy = f"Open the same files, or restore with restart=[{part.name!r}] to start that source afresh."
+        if part.view.records <= self.data["records"]:
+            return remedy
+        others = "" if part.name is None else ", ..."
+        return (
+            f"{remedy} If it has only gained files, open the old and the new ones apart, and restore into "
+            f"js.Mixture({{{part.name or 'old'!r}: old_files, 'new': new_files{others}}}, weights='remaining'). "
+            "Then no record repeats, and they run out together."
+        )
+
+
+def counts(data: Mapping[str, Any]) -> str:
+    return "{records:,} records in {blocks:,} blocks".format_map(data)
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedMixture:
+    position: int
+    origin: int  # Where the present shares began.
+    sources: Mapping[str, SavedSource]  # One that was removed stays, with no share.
+    layout: str = SPREAD
+    retired: int = 0  # The positions that sources had given before they were restarted.
+    remaining: RunOut | None = None  # As `weights="remaining"` settled it.
+
+    @classmethod
+    def read(cls, state: Mapping[str, Any], position: int, version: int) -> "SavedMixture":
+        def has(mapping: Mapping[str, Any], key: str) -> bool:
+            return version > 1 and key in mapping
+
+        sources = {}
+        for name, entry in get(state, "sources", Mapping).items():
+            cursor = get(entry, "cursor", int)
+            seed = get_seed(entry) if has(entry, "seed") else None
+            sources[name] = SavedSource.read(entry, cursor, get(entry, "share", int), seed)
+        saved = cls(
+            position,
+            get(state, "origin", int),
+            sources,
+            layout=get(state, "layout", str) if has(state, "layout") else SPREAD,
+            retired=get(state, "retired", int) if has(state, "retired") else 0,
+            remaining=_read_run_out(state["remaining"]) if has(state, "remaining") else None,
+        )
+        saved._check()
+        return saved
+
+    def _check(self) -> None:
+        if self.origin > self.position:
+            raise Error("The state is damaged: its 'origin' is past its 'position'.")
+        if sum(source.cursor for source in self.sources.values()) + self.retired != self.position:
+            raise Error("The state is damaged: its cursors do not add up to its 'position'.")
+        if self.layout not in LAYOUTS:
+            raise Error(f"The state is damaged: its 'layout' is {self.layout[:80]!r}.")
+        if self.remaining and not self._leads_to(self.remaining):
+            raise Error("The state is damaged: its 'remaining' does not agree with its cursors.")
+
+    def _leads_to(self, run_out: RunOut) -> bool:
+        if not self.shares or not self.shares.keys() <= run_out.cursors.keys() <= self.sources.keys():
+            return False
+        present = run_out.present(self.position, self.sizes)
+        left = [cursor - self.sources[name].cursor for name, cursor in present.cursors.items()]
+        return min(left) >= 0 and self.position + sum(left) == present.position
+
+    @property
+    def version(self) -> int:
+        """The oldest that can hold it."""
+        has_seeds = any(source.seed is not None for source in self.sources.values())
+        return 2 if has_seeds or self.layout != SPREAD or self.retired or self.remaining else 1
+
+    def to_json(self) -> dict[str, Any]:
+        sources = {name: self.sources[name].to_json() for name in sorted(self.sources)}
+        state: dict[str, Any] = {"origin": self.origin, "sources": sources}
+        if self.layout != SPREAD:
+            state["layout"] = self.layout
+        if self.retired:
+            state["retired"] = self.retired
+        if self.remaining:
+            state["remaining"] = dataclasses.asdict(self.remaining)
+        return state
+
+    @property
+    def shares(self) -> dict[str, int]:
+        """Those above 0."""
+        return {name: source.share for name, source in sorted(self.sources.items()) if source.share}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: source.data["records"] for name, source in self.sources.items()}
+
+    @property
+    def run_out(self) -> RunOut | None:
+        """Where the sources finish an epoch together, if they do: as settled, or in a run weighed by size all along."""
+        if self.remaining:
+            return self.remaining
+        all_sizes = self.sizes
+        sizes = {name: all_sizes[name] for name in self.shares}
+        first = RunOut(sum(sizes.values()), 1, sizes)
+        by_size = self.origin == 0 and tuple(self.shares.values()) == from_sizes(list(sizes.values()), 1)
+        return first if by_size and self._leads_to(first) else None
+
+
+def _read_run_out(state: Any) -> RunOut:
+    cursors = get(state, "cursors", Mapping)
+    cursors = {name: get(cursors, name, int) for name in cursors}
+    return RunOut(get(state, "position", int), get(state, "epochs", int), cursors)

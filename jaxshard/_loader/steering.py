@@ -1,0 +1,159 @@
+"""Carrying a state over to a mixture whose sources, weights or layout may have changed. docs/steering.md tells how."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxshard._errors import Error, log, unknown
+from jaxshard._loader.job import Job
+from jaxshard._loader.saved import SavedMixture, SavedSource, counts
+from jaxshard._plan.blend import Blend
+from jaxshard._plan.remaining import RunOut, settle
+from jaxshard._plan.shares import Shares, from_sizes
+from jaxshard._plan.stream import Stream
+from jaxshard._views.mixture import Mix
+from jaxshard.shuffle._schedules import order_of
+
+Curriculum = Sequence[tuple[int, Shares]]
+
+
+def restart_names(restart: Any) -> list[str]:
+    names = list(restart) if isinstance(restart, Iterable) and not isinstance(restart, str) else [restart]
+    if not all(isinstance(name, str) for name in names):
+        raise Error(f"restart must be a list of the names of a Mixture's sources, not {restart!r}.")
+    return names
+
+
+def check_restart(mix: Mix | None, restart: Collection[str]) -> None:
+    for name in restart:
+        if mix is None:
+            raise Error(
+                "restart names sources of a Mixture, and this loader has a single source. "
+                f"Give the loader js.Mixture({{{name!r}: source}}), or start a new run without the state."
+            )
+        if name not in mix.views:
+            raise Error(unknown("source in restart:", name, mix.views))
+
+
+def adopted(job: Job, single: SavedSource, restart: Collection[str]) -> SavedMixture:
+    """A single source's state, as that of a mixture of one, under the name that its data now has."""
+    holders = [str(part.name) for part in job.parts if single.has_data_of(part)]
+    if len(holders) > 1:
+        staying = [name for name in holders if name not in restart]
+        if len(staying) != 1:
+            raise Error(
+                f"The state is from a single source, and the Mixture's sources {holders} all look like its data. "
+                f"Name all but the one that carries on, such as with restart={holders[1:]}."
+            )
+        holders = staying
+    if holders:
+        return SavedMixture(single.cursor, 0, {holders[0]: single})
+    names = [str(part.name) for part in job.parts]
+    if not set(names) <= set(restart):
+        raise Error(
+            f"The state is from other data: a single source with {counts(single.data)}, and no source of this Mixture "
+            "holds just that data. Open the same files as one source, and any new ones as another. "
+            f"To start every source afresh at the state's position, restore with restart={names}."
+        )
+    return SavedMixture(single.cursor, 0, {names[0]: single})
+
+
+def carry_on(job: Job, mix: Mix, saved: SavedMixture, restart: Collection[str]) -> tuple[Stream, SavedMixture]:
+    """The stream from a state on, and what later states must go on holding."""
+    restarted = _restarted(job, saved, restart)
+    sources = {name: source for name, source in saved.sources.items() if name not in restarted}
+    cursors = {name: sources[name].cursor if name in sources else 0 for name in mix.names}
+    undisturbed = not restarted and mix.layout == saved.layout
+    remaining = None
+    if mix.remaining:
+        curriculum, remaining = _by_remaining(mix, saved, cursors, restarted)
+    else:
+        curriculum = _by_weights(mix, saved, restarted)
+    shares = [shares for start, shares in curriculum if start <= saved.position][-1]
+    now = {name: share for name, share in zip(mix.names, shares, strict=True) if share}
+    goes_on = undisturbed and now == saved.shares and remaining == (saved.remaining if mix.remaining else None)
+    origin = saved.origin if goes_on else saved.position
+    _log(saved, now, mix.layout, restart, restarted)
+
+    orders = list(job.stream.orders)
+    for number, part in enumerate(job.parts):
+        if (source := sources.get(str(part.name))) and source.seed is not None:
+            orders[number] = order_of(part.schedule, part.view.block_sizes, source.seed)
+    end = job.stream.end
+    if remaining and end is not None:
+        end = remaining.end(end // mix.length, mix.length)
+    blend = Blend(curriculum, saved.position, list(cursors.values()), origin, layout=mix.layout)
+    retired = saved.retired + sum(saved.sources[name].cursor for name in restarted)
+    carried = SavedMixture(saved.position, origin, sources, mix.layout, retired, remaining)
+    return dataclasses.replace(job.stream, orders=orders, end=end, blend=blend), carried
+
+
+def _restarted(job: Job, saved: SavedMixture, restart: Collection[str]) -> list[str]:
+    """The sources that start afresh. One that is unchanged never does, so a rerun of a script repeats nothing."""
+    restarted = []
+    for part in job.parts:
+        name = str(part.name)
+        if name not in saved.sources:
+            continue
+        if name in restart and not saved.sources[name].fits(part):
+            restarted.append(name)
+        else:
+            saved.sources[name].check(part)
+    return restarted
+
+
+def _by_weights(mix: Mix, saved: SavedMixture, restarted: Collection[str]) -> Curriculum:
+    if not mix.rounded_sizes:
+        return mix.curriculum
+    if saved.shares == dict(zip(mix.names, mix.rounded_sizes, strict=True)):
+        curriculum: Curriculum = [(0, mix.rounded_sizes)]  # A run that began with these keeps its order.
+    else:
+        curriculum = mix.curriculum
+    same_sources = not restarted and len(mix.names) > 1 and list(saved.shares) == mix.names
+    if mix.layout != saved.layout and same_sources and saved.position and saved.run_out:
+        raise Error(
+            f"The state has another layout: {saved.layout!r}, where this Mixture has {mix.layout!r}. Pass that one, or "
+            "add weights='remaining', so that the epoch still holds every record once."
+        )
+    return curriculum
+
+
+def _by_remaining(
+    mix: Mix, saved: SavedMixture, cursors: Mapping[str, int], restarted: Collection[str]
+) -> tuple[Curriculum, RunOut | None]:
+    """What was settled stays so, until the sources or the layout change."""
+    run_out = saved.run_out
+    if run_out and run_out.cursors.keys() == cursors.keys() and not restarted and mix.layout == saved.layout:
+        if saved.remaining is None:
+            return mix.curriculum, None
+        shares = tuple(saved.sources[name].share for name in mix.names)
+    else:
+        if run_out:
+            run_out = run_out.present(saved.position, saved.sizes)
+            kept = {name: cursor for name, cursor in run_out.cursors.items() if name not in restarted}
+            run_out = dataclasses.replace(run_out, cursors=kept)
+        run_out = settle(saved.position, cursors, {name: mix.views[name].records for name in cursors}, run_out)
+        left = [run_out.cursors[name] - cursor for name, cursor in cursors.items()]
+        shares = from_sizes(left, 1) if any(left) else ()
+    ((_, by_size),) = mix.curriculum
+    until_then = [(0, shares)] if saved.position < run_out.position else []
+    return [*until_then, (run_out.position, by_size)], run_out
+
+
+def _log(
+    saved: SavedMixture, shares: Mapping[str, int], layout: str, restart: Collection[str], restarted: Collection[str]
+) -> None:
+    position = f"{saved.position:,}"
+    for name in restart:
+        if name in restarted:
+            log.warning("At position %s the source %r starts afresh.", position, name)
+        elif name in saved.sources:
+            log.warning("The source %r is as the state has it, so it goes on. It can be taken out of restart.", name)
+    if shares != saved.shares:
+        log.warning("At position %s the mixture changes from %s to %s.", position, _show(saved.shares), _show(shares))
+    if layout != saved.layout:
+        log.warning("At position %s the layout changes from %r to %r.", position, saved.layout, layout)
+
+
+def _show(shares: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {share / sum(shares.values()):.4g}" for name, share in shares.items())
