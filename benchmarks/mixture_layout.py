@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from measuring import print_table
 
 import jaxshard as js
 from jaxshard._loader.job import Job
+from measuring import print_table
 
 HOSTS = 32
 SOURCES = 30
@@ -42,7 +42,10 @@ def hosts_of_a_block(source: Any, batch_size: int) -> str:
 
 def main(folder: Path, batch_sizes: list[int]) -> None:
     uneven = np.random.default_rng(0).permutation(1 / np.arange(1, SOURCES + 1))
-    all_sizes = {"30 equal sources": np.full(SOURCES, BLOCKS), "30 sources of sizes 1/n": uneven / uneven.mean() * BLOCKS}
+    all_sizes = {
+        "30 equal sources": np.full(SOURCES, BLOCKS),
+        "30 sources of sizes 1/n": uneven / uneven.mean() * BLOCKS,
+    }
     single = written(folder / "single.parquet", BLOCKS)
     rows = [["One source", f"{size:,}", hosts_of_a_block(single, size), ""] for size in batch_sizes]
     for number, (label, sizes) in enumerate(all_sizes.items()):
@@ -55,4 +58,4 @@ def main(folder: Path, batch_sizes: list[int]) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary), [int(size) for size in sys.argv[1:]] or [256, 512, 1024])
+        main(Path(temporary), [int(size) for size in sys.argv[1:]] or [256, 512, 1024, 2048])

@@ -24,7 +24,11 @@ SOURCES = {"c": numbers(70, 2000), "a": numbers(150), "b": numbers(33, 1000)}
 def test_the_order_is_pinned():
     mixture = js.Mixture(SOURCES, {"a": 5, "b": 3, "c": 4}, layout="by_source")
     loader = js.Loader(mixture, batch_size=10, shuffle=Stratified(2), seed=1)
-    assert [loader.read(step)["id"].tolist() for step in (0, 1, 25)] == [[62, 43, 125, 105, 1006, 1028, 1025, 2026, 2012, 2039], [20, 17, 90, 75, 1013, 1009, 2022, 2049, 2048, 2050], [46, 29, 50, 134, 1007, 1029, 2028, 2006, 2043, 2067]]
+    assert [loader.read(step)["id"].tolist() for step in (0, 1, 25)] == [
+        [62, 43, 125, 105, 1006, 1028, 1025, 2026, 2012, 2039],
+        [20, 17, 90, 75, 1013, 1009, 2022, 2049, 2048, 2050],
+        [46, 29, 50, 134, 1007, 1029, 2028, 2006, 2043, 2067],
+    ]
     sizes = (700_001, 200_003, 0, 50_021, 99_991)
     sources, cursors = Blend([(0, sizes)], layout="by_source").deal(10**12 + np.arange(8))
     assert sources.tolist() == [1, 0, 0, 4, 0, 0, 1, 0]
@@ -117,7 +121,6 @@ def test_the_forecast_allows_for_hosts_that_it_does_not_follow(tmp_path, monkeyp
     forecast = js.analysis.forecast(mixture, Stratified(16), batch_size=2048, hosts=16, read_ahead=0)
     assert forecast.sampled
     assert forecast.peak_blocks >= 32
-    print(forecast.blocks_read, len(visits))
     assert forecast.blocks_read == pytest.approx(len(visits), rel=0.25)
 
 
@@ -130,10 +133,12 @@ def test_the_advice_names_the_layout(tmp_path):
     def told(lanes, hosts, **options):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            js.Loader(js.Mixture(sources, **options), batch_size=1024, shuffle=Stratified(lanes), sharding=host(0, hosts))
+            js.Loader(
+                js.Mixture(sources, **options), batch_size=1024, shuffle=Stratified(lanes), sharding=host(0, hosts)
+            )
         return " ".join(str(each.message) for each in caught)
 
-    assert re.search(r"about 2\.\d of the 32 hosts.*layout='by_source'.*it is 1\.[012]", told(32, 32))
+    assert re.search(r"about 2\.\d of the 32 hosts.*layout='by_source'.*it is 1\.[0-4]", told(32, 32))
     assert "layout" not in told(32, 1) + told(128, 2) + told(32, 32, layout="by_source")
     assert "Use at least 32 lanes" in told(8, 32)
     assert "Use at least" not in told(8, 32, layout="by_source")

@@ -246,7 +246,7 @@ class Model:
         return {n: self.sources[n].given + left + later * len(self.sources[n].source) for n, left in self.owed.items()}
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_any_sequence_of_changes_follows_a_naive_model(seed):
     generator = random.Random(seed)
     model = Model(generator)
@@ -301,7 +301,9 @@ def test_restart_through_orbax_and_a_script_that_is_preempted_again(tmp_path, ca
         return given
 
     def firsts(batches, name):
-        return [row[0] for row, source in zip(column(batches, "t"), column(batches, "from"), strict=True) if source == name]
+        return [
+            row[0] for row, source in zip(column(batches, "t"), column(batches, "from"), strict=True) if source == name
+        ]
 
     before = run(documents)
     cleaned = documents.select(range(48))

@@ -180,7 +180,11 @@ def _for_all_sources(job: Job, traces: list[Trace]) -> np.ndarray:
     per_record = np.zeros((len(job.parts), 3))
     for number, part in enumerate(job.parts):
         for stored, blocks in part.footprint.used.items():
-            costs = len(blocks) * stored.cached, stored.costs.read_bytes[blocks].sum(), stored.costs.requests[blocks].sum()
+            costs = (
+                len(blocks) * stored.cached,
+                stored.costs.read_bytes[blocks].sum(),
+                stored.costs.requests[blocks].sum(),
+            )
             per_record[number] += np.array(costs) / part.view.records
     followed = np.zeros(len(job.parts))
     for each in traces:
