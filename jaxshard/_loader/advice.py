@@ -7,6 +7,9 @@ from jaxshard._errors import advise
 from jaxshard._formats.own import Own
 from jaxshard._loader.job import Job, Part
 from jaxshard._loader.memory import HEADROOM, MOST_LANES, finer_blocks, floor_power
+from jaxshard._plan.blend import BY_SOURCE, Blend
+from jaxshard._plan.placement import hosts_of_a_lane
+from jaxshard._plan.stream import Stream
 from jaxshard.shuffle import Block, Buffer, Global, Sequential, Sliding, Stratified
 from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._stratified import BLOCKS_PER_LANE
@@ -14,6 +17,8 @@ from jaxshard.shuffle._stratified import BLOCKS_PER_LANE
 _ENOUGH_LANES = 128  # From here on, class-sorted data trains as well as under a true shuffle.
 _CLEARLY_MORE = 4  # Times the lanes.
 _LARGE_BLOCK = 16 << 20
+_MUCH_DATA = 64 << 20
+_CLEARLY_FEWER = 1.5  # Times the reads.
 
 
 def advise_on_mixing(job: Job, memory: int, readers: int) -> None:
@@ -113,12 +118,37 @@ def _has_random_map(dataset: object) -> bool:
     return "RandomMapMapDataset" in kinds or any(map(_has_random_map, parents))
 
 
-def advise_on_reading(job: Job, memory: int, readers: int) -> None:
-    """`readers` and `memory` are as for `advise_on_mixing`."""
-    for part, order in zip(job.parts, job.stream.orders, strict=True):
+def _advise_on_layout(job: Job, readers: int) -> None:
+    if job.mix is None or job.stream.by_source or readers == 1:
+        return
+    orders = job.stream.orders
+    laned = [part for part in job.drawn_parts if job.parts[part].footprint.cached and orders[part].lanes > 1]
+    if sum(job.parts[part].footprint.block_bytes.sum() for part in laned) < _MUCH_DATA:
+        return
+    blends = Blend(job.mix.curriculum), Blend(job.mix.curriculum, layout=BY_SOURCE)
+    now, then = (hosts_of_a_lane(Stream(orders, job.batch_size, None, blend=blend), laned, readers) for blend in blends)
+    if now >= _CLEARLY_FEWER * then:
+        advise(
+            f"Each block of this mixture is read by about {now:.1f} of the {readers} hosts and processes. "
+            f"With js.Mixture(..., layout='by_source'), which gives each of them fewer sources, it is {then:.1f}."
+        )
+
+
+def _readers_of(job: Job, part: int, readers: int) -> int:
+    """How many of the readers get rows of a part."""
+    if job.mix is None or not job.stream.by_source:
+        return readers
+    return max(readers * shares[part] // sum(shares) for _, shares in job.mix.curriculum) or 1
+
+
+def advise_on_reading(job: Job, memory: int, all_readers: int) -> None:
+    """The readers and `memory` are as for `advise_on_mixing`."""
+    _advise_on_layout(job, all_readers)
+    for number, (part, order) in enumerate(zip(job.parts, job.stream.orders, strict=True)):
+        readers = _readers_of(job, number, all_readers)
         blocks = part.footprint.block_count
         total = int(part.footprint.block_bytes.sum())
-        if total < 64 << 20:
+        if total < _MUCH_DATA:
             continue
         if order.lanes < readers and isinstance(part.schedule, Stratified | Block | Sliding | Buffer | Sequential):
             advise(

@@ -87,7 +87,8 @@ class Job:
         if epochs is not None:
             end = _arguments.whole("epochs", epochs, 1, MAX_POSITION // self.epoch_length) * self.epoch_length
         orders = [order_of(part.schedule, part.view.block_sizes, part.seed) for part in self.parts]
-        self.stream = Stream(orders, self.batch_size, end, pad, Blend(mix.curriculum) if mix else None)
+        blend = Blend(mix.curriculum, layout=mix.layout) if mix else None
+        self.stream = Stream(orders, self.batch_size, end, pad, blend)
 
     @functools.cached_property
     def drawn_parts(self) -> list[int]:
