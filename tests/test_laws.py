@@ -93,7 +93,9 @@ def test_the_laws(formats, data):
     sources = {name: draw_source(draw, formats) for name in "ab"[: draw(st.integers(1, 2))]}
     source = sources["a"]
     if len(sources) == 2:
-        source = js.Mixture(sources, {"a": draw(st.integers(1, 4)), "b": draw(st.integers(0, 4))})
+        weights = {"a": draw(st.integers(1, 4)), "b": draw(st.integers(0, 4))}
+        layout = draw(st.sampled_from(["spread", "by_source"]))
+        source = js.Mixture(sources, draw(st.sampled_from([weights, weights, "remaining"])), layout=layout)
     options = {
         "batch_size": 12,
         "shuffle": {name: draw(schedules) for name in sources} if len(sources) == 2 else draw(schedules),

@@ -135,7 +135,7 @@ def test_a_state_from_another_run_is_refused_with_the_reason(tmp_path):
         (js.open(write_tars(tmp_path / "b", [20, 21])), {}, "other data.*40 records.*41"),
         (js.open(write_tars(tmp_path / "c", [20, 20], payload=9)), {}, "other data.*other content"),
         (js.open([tmp_path / "a/001.tar", tmp_path / "a/000.tar"]), {}, "other data.*another order"),
-        (js.Mixture({"a": source}), {}, "other data.*Mixture"),
+        (js.Mixture({"a": numbers(40)}), {}, "other data.*Mixture"),
     ]:
         with pytest.raises(js.Error, match=words):
             take(js.Loader(other, **{"batch_size": 4, "shuffle": True} | options), state=state)
@@ -152,7 +152,7 @@ def test_a_damaged_or_newer_state_is_refused_and_changes_nothing():
             with pytest.raises(js.Error, match="damaged"):
                 batches.set_state(state)
         with pytest.raises(js.Error, match="newer jaxshard"):
-            batches.set_state(good | {"version": 2})
+            batches.set_state(good | {"version": 3})
         assert next(batches)["id"].tolist() == [4, 5, 6, 7]
 
 

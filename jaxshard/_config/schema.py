@@ -151,14 +151,21 @@ class Source(Storage):
         return {"path": value} if isinstance(value, str | list) else value
 
 
+Weights = Annotated[
+    Annotated[Literal["remaining"], pydantic.Tag(_ONE)] | Annotated[dict[str, float], pydantic.Tag(_BY_SOURCE)],
+    pydantic.Discriminator(lambda value: _ONE if isinstance(value, str) else _BY_SOURCE),
+]
+
+
 class Mixture(Section):
     sources: dict[str, Source]
-    weights: dict[str, float] | None = None
+    weights: Weights | None = None
     curriculum: dict[Count, dict[str, float]] | None = None
     temperature: float | None = None
     length: Count | None = None
     source_field: str | None = None
     source_id_field: str | None = None
+    layout: str | None = None
 
     @pydantic.model_validator(mode="after")
     def _one_way(self) -> Self:
