@@ -87,8 +87,9 @@ class Job:
         if epochs is not None:
             end = _arguments.whole("epochs", epochs, 1, MAX_POSITION // self.epoch_length) * self.epoch_length
         orders = [order_of(part.schedule, part.view.block_sizes, part.seed) for part in self.parts]
+        blend = Blend(mix.curriculum, layout=mix.layout) if mix else None
         redrawn = [number for number, part in enumerate(self.parts) if part.view.redrawn]
-        self.stream = Stream(orders, self.batch_size, end, pad, Blend(mix.curriculum) if mix else None, redrawn)
+        self.stream = Stream(orders, self.batch_size, end, pad, blend, redrawn)
 
     @functools.cached_property
     def drawn_parts(self) -> list[int]:
