@@ -25,6 +25,8 @@ class Form:
 
     dtype: np.dtype
     shape: tuple[int, ...] | None = ()
+    # Of a struct, which is one object a row: its fields' forms, which their Python values no longer tell.
+    inner: Mapping[str, "Form"] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @property
     def on_host(self) -> bool:

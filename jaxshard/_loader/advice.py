@@ -7,6 +7,7 @@ from jaxshard._errors import advise
 from jaxshard._formats.own import Own
 from jaxshard._loader.job import Job, Part
 from jaxshard._loader.memory import HEADROOM, MOST_LANES, finer_blocks, floor_power
+from jaxshard._plan.bucketed import RECORDS_PER_GROUP, BucketedStream
 from jaxshard.shuffle import Block, Buffer, Global, Sequential, Sliding, Stratified
 from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._stratified import BLOCKS_PER_LANE
@@ -14,6 +15,7 @@ from jaxshard.shuffle._stratified import BLOCKS_PER_LANE
 _ENOUGH_LANES = 128  # From here on, class-sorted data trains as well as under a true shuffle.
 _CLEARLY_MORE = 4  # Times the lanes.
 _LARGE_BLOCK = 16 << 20
+_MUCH_PADDING = 1.3  # Times the size that steps would have if each held one bucket.
 
 
 def advise_on_mixing(job: Job, memory: int, readers: int) -> None:
@@ -111,6 +113,33 @@ def _has_random_map(dataset: object) -> bool:
     kinds = {kind.__name__ for kind in type(dataset).__mro__}
     parents = getattr(dataset, "parents", ()) if "MapDataset" in kinds else ()
     return "RandomMapMapDataset" in kinds or any(map(_has_random_map, parents))
+
+
+def advise_on_buckets(job: Job, readers: int) -> None:
+    """`readers` is as for `advise_on_mixing`."""
+    stream = job.stream
+    if not isinstance(stream, BucketedStream):
+        return
+    lanes = min(stream.lanes, readers)
+    if stream.groups < lanes and sum(part.footprint.block_bytes.sum() for part in job.parts) >= 64 << 20:
+        needed = RECORDS_PER_GROUP * floor_power(2 * lanes - 1) + job.batch_size
+        remedy = f"Pass Buckets(window={needed})" if needed <= job.epoch_length else "Use threads in place of processes"
+        advise(
+            f"Buckets sorts {stream.groups} groups of rows for {readers} hosts and processes, so each block may be "
+            f"read {lanes / stream.groups:.0f} times. {remedy}."
+        )
+    window = stream.window_at(0)
+    excess = window.rows.length.sum(dtype=np.int64) / window.least_size
+    remedies = [f"raise Buckets(window=) above {stream.window:,}"] if stream.window < job.epoch_length else []
+    if stream.groups > 1:
+        remedies.append(
+            "if the data is stored in order of length, pass shuffle=js.shuffle.Global() or write it shuffled"
+        )
+    if excess > _MUCH_PADDING and remedies:
+        advise(
+            f"The first {window.steps:,} steps mix buckets, which makes them {excess:.1f} times as large as they could "
+            f"be. To pad less, {'; or, '.join(remedies)}."
+        )
 
 
 def advise_on_reading(job: Job, memory: int, readers: int) -> None:

@@ -95,7 +95,7 @@ class Batcher:
         columns = self._columns(fetched, len(chunk))
         if columns is None:
             return [_StepOfRecords(self, chunk.rows, fetched, where, read_at).future for where in spans]
-        if self.collator.batch_transforms:
+        if self.collator.batch_transforms or self.collator.buckets:
             return [
                 self.pool.submit(self.finish, _sliced(columns, where), chunk.rows[where], {}, read_at)
                 for where in spans

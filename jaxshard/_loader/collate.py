@@ -13,10 +13,15 @@ import numpy as np
 from jaxshard._columns import Columns, Form, is_numeric, objects, owned, take
 from jaxshard._errors import Error, MissingExtra, StorageError, unknown
 from jaxshard._loader import forms as fitting
+from jaxshard._loader import trees
+from jaxshard._loader.buckets import Buckets
+from jaxshard._loader.buckets.padding import check_padded_fields, fitted
 from jaxshard._loader.forms import MASK, FormMismatch, TooNarrow
 from jaxshard._loader.job import Job
+from jaxshard._plan.bucketed import BucketedRows
 from jaxshard._plan.stream import Rows
 from jaxshard._threads import Stopped
+from jaxshard._transforms import padding
 from jaxshard._transforms.calls import Call, columnwise, generator
 from jaxshard.shuffle import _keyed
 
@@ -46,9 +51,15 @@ class Forms:
     blanks: dict[str, Any]
     row_bytes: int
     reuses_buffers: bool = False  # Whether the batch transforms write each result into the same memory.
+    padded_bytes: int = 0  # Of the arrays in a row, if transforms or buckets may make them larger than they are stored.
+    # With `nested=True`, how the fields above are nested. Each is then a leaf.
+    record_tree: trees.Tree = None
+    batch_tree: trees.Tree = None
+    # With buckets, the forms once a step is padded, by its length. Until then, the fields to pad are objects.
+    by_length: Mapping[int, "Forms"] = dataclasses.field(default_factory=dict)
 
 
-def _is_io(error: BaseException | None) -> bool:
+def is_io(error: BaseException | None) -> bool:
     """Whether an error lies with this machine rather than with the record."""
     while error is not None:
         if isinstance(error, StorageError | MissingExtra | MemoryError | ImportError | ConnectionError | TimeoutError):
@@ -100,6 +111,8 @@ class Collator:
     batch_transforms: Sequence[Call]
     ragged: Sequence[str]
     masking: bool
+    nested: bool = False
+    buckets: Buckets | None = None
 
     @property
     def has_mask(self) -> bool:
@@ -122,6 +135,11 @@ class Collator:
         steps = [[columnwise(call.transform, view.forms) for call in self.transforms] for view in views]
         return [step for step in steps[0] if step] if all(map(all, steps)) else None
 
+    @property
+    def kept_whole(self) -> tuple[str, ...]:
+        """The fields that the transforms leave as one object a row."""
+        return *self.ragged, *(self.buckets.fields if self.buckets else ())
+
     def masks(self, error: BaseException) -> bool:
         return self.masking and isinstance(error, BadRecord) and error.maskable
 
@@ -129,7 +147,11 @@ class Collator:
         """What can be told without reading."""
         declared = {part.name: part.view.forms for part in self.job.parts}
         if not self.transforms and all(declared.values()):
-            self.check_fields(declared, final=not self.batch_transforms)
+            self.check_fields(declared, final=not self.batch_transforms and not self.nested)
+            for fields in declared.values():
+                check_padded_fields(self.buckets, fields)
+        for field in set(self.ragged) & set(self.buckets.fields if self.buckets else ()):
+            raise Error(f"The field {field!r} is in ragged=, which keeps it as it is, and in Buckets. Choose one.")
 
     def check_fields(self, fields: Mapping[str | None, Mapping[str, Any]], final: bool) -> None:
         (name, first), *others = fields.items()
@@ -152,7 +174,7 @@ class Collator:
         except (_Failed, FormMismatch) as failure:
             cause = failure.__cause__
             message = f"Cannot load {self.job.parts[part].locate(record)}: {str(failure).rstrip('.')}."
-            fatal = _is_io(cause) or not isinstance(cause, Exception | None)
+            fatal = is_io(cause) or not isinstance(cause, Exception | None)
             kind = _Unmaskable if isinstance(failure, TooNarrow) else BadRecord
             raise (StorageError if fatal else kind)(message) from cause
 
@@ -178,6 +200,7 @@ class Collator:
         """Transforms one record into a row of `out`. Raises `BadRecord`."""
         try:
             record = self.transformed(part, self.decoded(part, stored), epoch, number)
+            record = trees.flattened(forms.record_tree, record) if self.nested else record
             fitting.check_names(record, forms.records)
             for field, form in forms.records.items():
                 value = record[field]
@@ -192,27 +215,66 @@ class Collator:
             stored = {**stored, field: np.full(count, self.job.parts[part].name, object)}
         for step in self.column_steps or ():
             stored = step(stored)
+        stored = trees.flattened_columns(forms.record_tree, stored) if self.nested else stored
         return {field: fitting.conform_column(field, stored[field], form) for field, form in forms.records.items()}
 
-    def batch_transformed(self, columns: Columns, count: int) -> Columns:
-        result: Any = dict(columns)
+    def batch_transformed(self, columns: Columns, count: int, tree: trees.Tree) -> Any:
+        """What the batch transforms make of some columns, which `tree` nests if it is not None."""
+        result: Any = dict(columns) if tree is None else trees.built(tree, columns)
         for call in self.batch_transforms:
             result = _run(call.name, call.function, result)
-            if not isinstance(result, Mapping) or any(_rows_in(column) != count for column in result.values()):
-                raise _Failed(
-                    f"{call.name} must return a dict of columns, each with the {count} rows that it was given"
-                )
-        return {field: _column(column) for field, column in result.items()}
+            problem = f"{call.name} must return a dict of columns, each with the {count} rows that it was given"
+            if not isinstance(result, Mapping):
+                raise _Failed(problem)
+            for field, column in (result if tree is None else trees.leaves_by_path(result)).items():
+                if _rows_in(column) != count:
+                    hint = " For a dict of dicts, pass nested=True" if isinstance(column, Mapping) else ""
+                    raise _Failed(f"{problem}, and {field!r} is not one.{hint}")
+        return result
+
+    def batch_columns(self, result: Any, tree: trees.Tree) -> Columns:
+        """The columns in what `batch_transformed` gave."""
+        flat = result if tree is None else trees.flattened(tree, result)
+        return {field: _column(column) for field, column in flat.items()}
 
     def _batched(self, columns: Columns, count: int, forms: Forms) -> Columns:
         with _one_at_a_time if forms.reuses_buffers else contextlib.nullcontext():
-            result = self.batch_transformed(columns, count)
+            result = self.batch_columns(self.batch_transformed(columns, count, forms.record_tree), forms.batch_tree)
             result = {field: _own_column(column, columns) for field, column in result.items()}
         fitting.check_names(result, forms.batches)
         return {field: fitting.conform_column(field, result[field], form) for field, form in forms.batches.items()}
 
+    def _padded(self, columns: Columns, rows: Rows, failures: dict[int, BadRecord], forms: Forms) -> Columns:
+        assert self.buckets
+        padded = dict(columns)
+        for field in self.buckets.fields:
+            form = forms.records[field]
+            assert form.shape
+            arrays = [np.empty((0, *form.shape[1:]), form.dtype)] * len(rows)
+            for row, value in enumerate(columns[field].tolist()):
+                try:
+                    if row not in failures:
+                        arrays[row] = fitted(self.buckets, field, value, form)
+                except FormMismatch as mismatch:
+                    self._fail(rows, row, mismatch, failures)
+            fill = padding.filler(field, self.buckets.value[field], form.dtype)
+            padded[field], padded[padding.mask_name(field)] = padding.stacked(arrays, form.shape, fill)
+        return padded
+
+    def _fail(self, rows: Rows, row: int, mismatch: FormMismatch, failures: dict[int, BadRecord]) -> None:
+        try:
+            with self.blame(rows.part[row], rows.ids[row]):
+                raise mismatch
+        except BadRecord as error:
+            if not self.masks(error):
+                raise
+            failures[row] = error
+
     def finish(self, columns: Columns, rows: Rows, failures: dict[int, BadRecord], forms: Forms) -> Columns:
         """One step's batch, from its rows. Rows that fail here are added to `failures`."""
+        if isinstance(rows, BucketedRows):
+            forms = forms.by_length[int(rows.length[0])]
+            columns = self._padded(columns, rows, failures, forms)
         if self.batch_transforms or failures:
             columns = self._without_failures(columns, rows, failures, forms)
         if self.has_mask:

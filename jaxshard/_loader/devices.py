@@ -1,7 +1,7 @@
 """`sharding=`: which rows this host needs, and how they become global arrays."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import grain
@@ -9,8 +9,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxshard._errors import Error, unknown
-from jaxshard._loader.forms import MASK
+from jaxshard._columns import HOST
+from jaxshard._errors import Error, advise, unknown
+from jaxshard._loader import trees
+from jaxshard._loader.forms import MASK, form_of
 from jaxshard._plan import placement
 from jaxshard.shuffle import _keyed
 
@@ -24,11 +26,17 @@ def _trimmed(sharding: Any, rank: int) -> Any:
 
 
 class Placement:
-    def __init__(self, sharding: Any, batch_size: int) -> None:
+    def __init__(self, sharding: Any, batch_size: int, nested: bool = False) -> None:
         self._sharding = sharding
+        self._by_field = sharding if isinstance(sharding, Mapping) else None  # A prefix is spread on first use.
+        self._advised = False
         self._batch_size = batch_size
         self._layouts: dict[tuple[str, tuple[int, ...]], tuple[Any, tuple[int, ...], dict[Any, Any]]] = {}
         given = sharding.values() if isinstance(sharding, Mapping) else [sharding]
+        if isinstance(sharding, Mapping) and any(map(trees.is_branch, given)):
+            if not nested:
+                raise Error("sharding is nested, but batches are flat. Pass nested=True, or one sharding a field.")
+            given = list(trees.leaves(sharding))
         self._shardings = [each for each in given if isinstance(each, jax.sharding.Sharding)]
         self._rows: np.ndarray | None = None
         if isinstance(sharding, grain.sharding.ShardOptions):
@@ -83,13 +91,32 @@ class Placement:
                 )
 
     def _sharding_of(self, field: str) -> Any:
-        if not isinstance(self._sharding, Mapping):
+        if self._by_field is None:
             return self._sharding
-        if field == MASK and field not in self._sharding:
+        if field == MASK and field not in self._by_field:
             return self._shardings[0]
-        if field not in self._sharding:
+        if field not in self._by_field:
             raise Error(f"sharding has no entry for the field {field!r}. Give it one, or None to keep it on the host.")
-        return self._sharding[field]
+        return self._by_field[field]
+
+    def spread_over(self, tree: trees.Tree) -> None:
+        """Gives each leaf of nested batches the sharding that stands over it."""
+        if self._by_field is not None and self._by_field is self._sharding:
+            self._by_field = trees.spread("sharding", self._sharding, tree | {MASK: MASK})
+
+    def advise_on_nesting(self, batch: dict[str, Any], ragged: Collection[str]) -> None:
+        """Warns, once, of numbers that stay on the host because they lie inside a field."""
+        if self._advised or not self.on_devices:
+            return
+        self._advised = True
+        for field, column in batch.items():
+            has_sharding = self._by_field is None or self._by_field.get(field) is not None
+            on_host = isinstance(column, np.ndarray) and column.dtype.kind == "O"
+            if has_sharding and on_host and field not in ragged and any(map(_nests_numbers, column)):
+                advise(
+                    f"The field {field!r} is nested, so it stays on the host, one object a row, although a sharding "
+                    f"was given. Pass nested=True to stack and shard each leaf, or ragged=[{field!r}] to keep it so."
+                )
 
     def _layout(self, field: str, shape: tuple[int, ...]) -> tuple[Any, tuple[int, ...], dict[Any, Any]]:
         """A field's sharding, its global shape, and the local rows for each device's range of global ones."""
@@ -109,8 +136,8 @@ class Placement:
 
     def arrays(self, batch: dict[str, Any], x64: bool, locate: Callable[[int], object]) -> dict[str, Any]:
         """The batch with its numbers on the devices. `x64` is JAX's setting in the consumer's thread."""
-        if isinstance(self._sharding, Mapping):
-            for field in self._sharding.keys() - batch.keys() - {MASK}:
+        if self._by_field is not None:
+            for field in self._by_field.keys() - batch.keys() - {MASK}:
                 raise Error(unknown("field in sharding:", field, batch))
         out = dict(batch)
         for field, column in batch.items():
@@ -124,6 +151,10 @@ class Placement:
                         whole, sharding, lambda at, c=column, local=local: c[(local[at[0].start or 0], *at[1:])]
                     )
         return out
+
+
+def _nests_numbers(value: Any) -> bool:
+    return trees.is_branch(value) and any(form_of(leaf, None) not in (None, HOST) for leaf in trees.leaves(value))
 
 
 def _narrowed(field: str, column: np.ndarray, locate: Callable[[int], object]) -> np.ndarray:

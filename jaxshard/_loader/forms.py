@@ -1,5 +1,7 @@
 """Bringing values to their field's form, without changing any."""
 
+import contextlib
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,6 +79,14 @@ def _equal(cast: np.ndarray, array: np.ndarray) -> np.ndarray:
     return np.asarray(((cast == array) & (cast.astype(array.dtype) == array)) | ((cast != cast) & (array != array)))
 
 
+def _plain_numbers(values: list[Any]) -> list[Any] | None:
+    """The values, if they are Python numbers of one type, or lists of such, as in a struct or in JSON."""
+    inside = values
+    while (kinds := set(map(type, inside))) == {list}:
+        inside = list(itertools.chain.from_iterable(inside))
+    return values if kinds in ({int}, {float}, {bool}) else None
+
+
 def conform_column(field: str, column: np.ndarray, form: Form) -> np.ndarray:
     if column.dtype == form.dtype and column.shape[1:] == form.shape:
         return column
@@ -90,6 +100,10 @@ def conform_column(field: str, column: np.ndarray, form: Form) -> np.ndarray:
     ):
         out[:] = column
         return out
+    if column.dtype.kind == "O" and (plain := _plain_numbers(column.tolist())) is not None:
+        with contextlib.suppress(FormMismatch):  # Then the rows are taken one by one, to tell which.
+            out[:] = conform(field, plain, Form(form.dtype, out.shape))
+            return out
     for row, value in enumerate(values_of(column) if column.dtype.kind == "O" else column):
         out[row] = conform(field, value, form)
     return out

@@ -11,6 +11,7 @@ import numpy as np
 from jaxshard import _arguments
 from jaxshard._errors import Endless, Error, log, unknown
 from jaxshard._loader import advice
+from jaxshard._loader.buckets import Buckets, order
 from jaxshard._loader.collate import Collator
 from jaxshard._loader.devices import Placement
 from jaxshard._loader.iterator import Iterator
@@ -22,6 +23,8 @@ from jaxshard._loader.workers import divide
 from jaxshard._storage.stores import PathLike
 from jaxshard._threads import default_memory, default_threads
 from jaxshard._transforms.calls import calls
+from jaxshard._transforms.pad import check_pads
+from jaxshard._transforms.padding import checked_flag
 from jaxshard.shuffle import Schedule
 
 
@@ -46,6 +49,9 @@ class Loader(grain.IterDataset):
       memory: Bounds this host's blocks; by default a quarter of its RAM.
       on_error: `"mask"` turns a record that cannot be decoded or transformed into a masked row of zeros.
       max_masked: The share of this host's rows that may be masked so; past it, the loader raises.
+      nested: Whether dicts and tuples inside a record are pytrees, each leaf of which is stacked and sharded. Then
+        `sharding` may be a prefix of the batch, and `ragged` may name paths such as `"meta/boxes"`.
+      buckets: A `js.Buckets`, to put records of like length in one step.
 
     Example:
       >>> loader = js.Loader(js.ArraySource({"x": range(5)}), batch_size=2, remainder="drop")
@@ -71,6 +77,8 @@ class Loader(grain.IterDataset):
         memory: int | str | None = None,
         on_error: Literal["raise", "mask"] = "raise",
         max_masked: float = 0.25,
+        nested: bool = False,
+        buckets: Buckets | None = None,
     ) -> None:
         super().__init__()
         self._source = source
@@ -87,9 +95,14 @@ class Loader(grain.IterDataset):
             calls("batch_transforms", batch_transforms),
             _arguments.names("ragged", ragged),
             _arguments.choice("on_error", on_error, ("raise", "mask")) == "mask",
+            checked_flag("nested", nested),
+            order.checked(buckets),
         )
         collator.check_early()
-        placement = Placement(sharding, self._job.batch_size)
+        check_pads(collator.transforms, collator.batch_transforms, [part.view.forms for part in self._job.parts])
+        placement = Placement(sharding, self._job.batch_size, collator.nested)
+        if buckets:
+            order.put_in_buckets(self._job, buckets, collator.masking)
         self._settings = Settings(collator, placement, threads, processes, memory, max_masked)
         self._checked = False
         advice.advise_on_frozen_randomness(self._job)
@@ -131,6 +144,7 @@ class Loader(grain.IterDataset):
             hosts = job.batch_size // len(whole.rows)
             check_memory(job, job.host_plan(job.stream, shares[0].rows, shares[0].memory), len(shares))
             advice.advise_on_reading(job, shares[0].memory, hosts * len(shares))
+            advice.advise_on_buckets(job, hosts * len(shares))
             self._checked = True
 
     def __iter__(self) -> Iterator:
@@ -160,7 +174,7 @@ class Loader(grain.IterDataset):
         return self._job.shuffle
 
     def records(self, step: int, *, state: State | None = None) -> np.ndarray:
-        """The record ids of a global batch, with -1 for padding. It does no I/O.
+        """The record ids of a global batch, with -1 for padding. It reads no records.
 
         Args:
           step: From 0.

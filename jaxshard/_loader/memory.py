@@ -9,6 +9,7 @@ import numpy as np
 from jaxshard._arguments import show_size
 from jaxshard._errors import Error
 from jaxshard._loader.job import Job, Part
+from jaxshard._plan.bucketed import BucketedStream
 from jaxshard._plan.host import HostPlan
 from jaxshard.shuffle import Schedule, Stratified
 from jaxshard.shuffle._schedules import order_of
@@ -38,6 +39,8 @@ def check_memory(job: Job, plan: HostPlan, processes: int) -> None:
         remedy = f"pass shuffle={as_argument(fitting)}, which fits. For more lanes, {finer_blocks(greediest)}"
     else:
         remedy = f"{finer_blocks(greediest)}: no schedule fits with these blocks"
+    if isinstance(job.stream, BucketedStream):
+        remedy = f"lower Buckets(window=) from the {job.stream.window:,} records that are open together; or {remedy}"
     raise Error(
         f"{whose} {len(sizes):,} blocks open on this host, which take {show_size(sizes.sum())}, but {allowed}. "
         f"Raise memory=, or {remedy}."

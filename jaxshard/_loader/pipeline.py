@@ -9,9 +9,11 @@ from concurrent.futures import Future
 
 import jax
 
+from jaxshard._loader import trees
 from jaxshard._loader.batching import Step, span
 from jaxshard._loader.collate import Collator, Forms
 from jaxshard._loader.devices import Placement
+from jaxshard._loader.forms import MASK
 from jaxshard._loader.reader import Assignment, Reader
 from jaxshard._loader.workers import Workers
 from jaxshard._plan.stream import Stream
@@ -59,16 +61,29 @@ class Pipeline:
     def _transfer(self, number: int) -> Step:
         step = self.reader.next()
         if self._settings.placement.on_devices:
+            if self._settings.collator.nested:
+                self._settings.placement.spread_over(self._tree)
             locate = functools.partial(self._assignment.locate, number)
             with span("transfer"):
                 step.batch = self._settings.placement.arrays(step.batch, self._x64, locate)
         return step
 
+    @property
+    def _tree(self) -> trees.Tree:
+        assert self.reader.forms
+        return self.reader.forms.batch_tree
+
     def next(self) -> Step:
         if self._transfers is None:
-            return self.reader.next()
-        step = self._ahead.popleft().result()
-        self._request()
+            step = self.reader.next()
+        else:
+            step = self._ahead.popleft().result()
+            self._request()
+        collator = self._settings.collator
+        if collator.nested:
+            step.batch = trees.built(self._tree | ({MASK: MASK} if collator.has_mask else {}), step.batch)
+        else:
+            self._settings.placement.advise_on_nesting(step.batch, collator.ragged)
         return step
 
     def close(self) -> None:

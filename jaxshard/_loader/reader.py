@@ -105,7 +105,7 @@ class Reader:
         with self._meter:
             self.forms = forms = assignment.forms or probe(collator)
         row_bytes = forms.row_bytes if collator.column_steps is None else None
-        read_ahead = self._plan.read_ahead(assignment.threads, row_bytes)
+        read_ahead = self._plan.read_ahead(assignment.threads, row_bytes, forms.padded_bytes)
         self._residency = residency = Residency(assignment.memory, read_ahead.ahead)
         batcher = Batcher(collator, forms, self._cache, self._workers, assignment.threads, self._meter)
         waiting: collections.deque[Chunk] = collections.deque()

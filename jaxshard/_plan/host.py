@@ -9,9 +9,11 @@ import numpy as np
 
 from jaxshard._fetch.view import Block, Stored
 from jaxshard._plan import permuted
+from jaxshard._plan.bucketed import BucketedStream
 from jaxshard._plan.chunk import Chunk
 from jaxshard._plan.footprint import BlockSet, Footprint, cached_bytes, union
 from jaxshard._plan.stream import Stream
+from jaxshard.shuffle._order import groups
 
 Keep = Callable[[Block], bool]
 
@@ -42,11 +44,14 @@ class HostPlan:
         self.rows = rows
         self.memory = memory
         self._seen_lanes = [np.zeros(order.lanes, bool) for order in stream.orders]
+        self._last_uses: tuple[int, dict[int, tuple[np.ndarray, np.ndarray]]] = -1, {}  # By window start, and part.
 
     def open_blocks(self, part: int) -> BlockSet:
         """The stored blocks of a part that these rows need at once, in the middle of an epoch."""
         order = self.stream.orders[part]
         blocks = order.open_blocks(order.records // 2, self.stream.lanes_of(part, self.rows))
+        if blocks is not None and isinstance(self.stream, BucketedStream):
+            blocks = np.union1d(blocks, self.footprints[part].view.blocks_of(self.stream.typical_ids(part, self.rows)))
         return self.footprints[part].used if blocks is None else self.footprints[part].under(blocks)
 
     def open_bytes(self, parts: Sequence[int]) -> np.ndarray:
@@ -60,8 +65,12 @@ class HostPlan:
         wanted = max(threads, _REMOTE_READS) if any(footprint.remote for footprint in cached) else threads
         return min(wanted, max(int(self.memory / block_bytes / 4), 2))
 
-    def read_ahead(self, threads: int, transformed_bytes: int | None = None) -> ReadAhead:
-        """How far to work ahead. `transformed_bytes` is the size of a row that per-record transforms make."""
+    def read_ahead(self, threads: int, transformed_bytes: int | None = None, padded_bytes: int = 0) -> ReadAhead:
+        """How far to work ahead.
+
+        `transformed_bytes` is the size of a row that per-record transforms make, and `padded_bytes` of one that is
+        made by columns, which can be far larger than it is stored.
+        """
         chunk_rows = float(_CHUNK_ROWS if transformed_bytes is None else _TRANSFORMED_ROWS)
         chunk_rows = min(chunk_rows, _CHUNK_BYTES / max(transformed_bytes or 1, 1))
         ahead_rows = 0.0
@@ -69,7 +78,7 @@ class HostPlan:
         chunk_bytes = min(_CHUNK_BYTES, self.memory / 8 / working)
         for part, footprint in enumerate(self.footprints):
             records = footprint.view.records
-            chunk_rows = min(chunk_rows, chunk_bytes / max(footprint.view.record_bytes, 1))
+            chunk_rows = min(chunk_rows, chunk_bytes / max(footprint.view.record_bytes, padded_bytes, 1))
             if len(self.footprints) == 1:
                 chunk_rows = min(chunk_rows, records * len(self.rows) / self.stream.batch_size)
             if not footprint.cached:
@@ -96,6 +105,7 @@ class HostPlan:
         self, position: int, steps: int | None, chunk_steps: int, *, short_cuts: bool = True
     ) -> Iterator[tuple[Chunk, Keep]]:
         """The chunks of `steps` steps (None: for ever) from `position`, each with what to keep after it."""
+        short_cuts = short_cuts and not isinstance(self.stream, BucketedStream)
         make_chunk = permuted.chunk_maker(self.stream, self.footprints) if short_cuts else Chunk
         while steps is None or steps > 0:
             count = chunk_steps if steps is None else min(chunk_steps, steps)
@@ -119,15 +129,36 @@ class HostPlan:
                 visits[stored] = visits.get(stored, 0) + np.bincount(homes, minlength=len(stored.block_sizes))
         return {stored: counts > 1 for stored, counts in visits.items()}
 
+    def _awaited(self, position: int) -> tuple[int, dict[int, np.ndarray]]:
+        """Where the order takes up again after `position` and, by part, the blocks that buckets need until then."""
+        stream = self.stream
+        if not isinstance(stream, BucketedStream) or stream.steps(position) == 0:
+            return position, {}
+        window = stream.window_at(position)
+        if self._last_uses[0] != window.start:
+            rows = window.of(range(window.steps), self.rows)
+            steps_left = np.arange(len(rows))[::-1] // len(self.rows)
+            self._last_uses = window.start, {}
+            for part, where in groups(rows.part):
+                blocks, last = np.unique(self.footprints[part].view.blocks_of(rows.ids[where])[::-1], return_index=True)
+                self._last_uses[1][part] = blocks, steps_left[where][::-1][last]
+        stop = stream.after(window.start, window.steps)
+        left = -((position - stop) // stream.batch_size)
+        return stop, {part: blocks[after < left] for part, (blocks, after) in self._last_uses[1].items()}
+
     def _keep_after(self, chunk: Chunk) -> Keep:
         whole: set[Stored] = set()
         kept: set[tuple[Stored, int]] = set()
-        for part, cursor in enumerate(self.stream.cursors(chunk.end)):
+        holds_blocks = any(footprint.cached for footprint in self.footprints)
+        position, awaited = self._awaited(chunk.end) if holds_blocks else (chunk.end, {})
+        for part, cursor in enumerate(self.stream.cursors(position)):
             if self.footprints[part].cached:
                 blocks = self.stream.orders[part].kept_blocks(cursor, np.flatnonzero(self._seen_lanes[part]))
                 if blocks is None:
                     whole.update(self.footprints[part].used)
                     continue
+                if part in awaited:
+                    blocks = np.union1d(blocks, awaited[part])
                 for stored, numbers in chunk.blocks_under(part, blocks).items():
                     kept.update((stored, number) for number in numbers.tolist())
 

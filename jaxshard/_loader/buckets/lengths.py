@@ -1,0 +1,230 @@
+"""Each record's length, which every host must know without reading the record: from the view, or from a kept pass.
+
+docs/formats.md gives the layout of the kept lengths.
+"""
+
+import dataclasses
+import numbers
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxshard._codecs import extensions
+from jaxshard._columns import records_of, values_of
+from jaxshard._digest import digest
+from jaxshard._errors import Error, StorageError, unknown
+from jaxshard._fetch.request import Request
+from jaxshard._fetch.view import View
+from jaxshard._indexes.file import Index
+from jaxshard._indexes.store import IndexStore
+from jaxshard._loader.buckets.argument import Buckets
+from jaxshard._loader.collate import is_io
+from jaxshard._loader.job import Part
+from jaxshard._lru import LruCache
+from jaxshard._storage.listing import REMOTE_THREADS
+from jaxshard._storage.stores import Stores
+from jaxshard._threads import Stopped, parallel
+from jaxshard._transforms.padding import MAX_LENGTH
+from jaxshard._views import passes
+from jaxshard.shuffle._order import groups
+
+VERSION = 1
+_UNKNOWN = 2**32 - 1  # The length of a bad record. It goes in the last bucket.
+_PAGE_RECORDS = 1 << 14
+_PAGE = np.dtype([("records", "<u4"), ("size", "<u4"), ("checksum", "<u4")])
+_HELD_BYTES = 64 << 20  # A record's bucket takes one.
+
+
+def _decoded(field: str, value: Any) -> Any:
+    codec = extensions.codec(field) if isinstance(value, bytes) else None
+    return codec(value) if codec else value
+
+
+def _length_of(field: str, value: Any) -> int:
+    value = _decoded(field, value)
+    if isinstance(value, list | tuple) or (hasattr(value, "ndim") and value.ndim):
+        return len(value)
+    if value is None:
+        raise Error(f"the field {field!r} has a null. Use fill_null=, or leave such records out")
+    raise Error(
+        f"the field {field!r} holds {type(value).__name__}, not a list or an array. Lengths are needed before the "
+        "loader's transforms run, so decode it in source.map(), or name a field that holds the length with by="
+    )
+
+
+def _stated_length(field: str, value: Any) -> int:
+    value = _decoded(field, value)
+    if isinstance(value, bytes) and value.strip().isdigit():  # A tar's member.
+        value = int(value)
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not 0 <= int(value) <= MAX_LENGTH:
+        raise Error(f"the field {field!r}, which by= names, must be a whole number from 0 on, not {repr(value)[:60]}")
+    return int(value)
+
+
+class _NoSuchField(Error):
+    """It is the user's mistake, and not one record's."""
+
+
+def _check_fields(fields: tuple[str, ...], known: Any, label: str) -> None:
+    for field in fields:
+        if field not in known:
+            raise _NoSuchField(
+                f"{unknown(f'field of {label} in Buckets:', field, known)} Lengths are needed before the loader's "
+                "transforms run, so make the field in source.map(), or name one that holds the length with by=."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Measurer:
+    """The pass."""
+
+    view: View
+    label: str
+    fields: tuple[str, ...]
+    stated: bool  # Whether the one field holds the length itself.
+    masking: bool
+
+    def _of_record(self, stored: dict[str, Any]) -> int:
+        record = self.view.decode(stored) if self.view.decode else stored
+        record = record if isinstance(record, Mapping) else {"record": record}
+        _check_fields(self.fields, record, self.label)
+        measure = _stated_length if self.stated else _length_of
+        return max(measure(field, record[field]) for field in self.fields)
+
+    def _of_column(self, column: np.ndarray) -> np.ndarray | None:
+        """None unless the column is plainly sound."""
+        if self.stated:
+            sound = column.dtype.kind in "iu" and column.ndim == 1 and column.min() >= 0 and column.max() <= MAX_LENGTH
+            return column if sound else None
+        if column.ndim > 1:
+            return np.full(len(column), column.shape[1])
+        values = values_of(column)
+        sound = all(type(value) is list or (type(value) is np.ndarray and value.ndim) for value in values)
+        return np.fromiter(map(len, values), np.int64, len(values)) if sound else None
+
+    def _of_block(self, block: int) -> np.ndarray:
+        ids = self.view.block_starts[block] + np.arange(self.view.block_sizes[block])
+        columns = Request(self.view, ids).fetch()
+        if not self.view.decode and columns.keys() >= set(self.fields):
+            found = [self._of_column(columns[field]) for field in self.fields]
+            if all(lengths is not None for lengths in found):
+                return np.asarray(np.max(np.array(found), 0))
+        lengths = np.full(len(ids), _UNKNOWN)
+        for row, stored in enumerate(records_of(columns, len(ids))):
+            try:
+                lengths[row] = self._of_record(stored)
+            except (_NoSuchField, Stopped):
+                raise
+            except Exception as error:
+                if is_io(error) or not self.masking:
+                    reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+                    message = f"Cannot tell the length of {self.view.locate(int(ids[row]))}: {reason.rstrip('.')}."
+                    raise (StorageError if is_io(error) else Error)(message) from error
+        return lengths
+
+    def __call__(self, blocks: range) -> Index:
+        lengths = np.concatenate(list(map(self._of_block, blocks))).astype("<u4")
+        known = np.where(lengths == _UNKNOWN, 0, lengths)
+        summary = {
+            "longest": int(known.max()),
+            "longest_record": int(self.view.block_starts[blocks[0]] + known.argmax()),
+            "bad": int((lengths == _UNKNOWN).sum()),
+            "checksum": zlib.crc32(lengths.tobytes()),
+        }
+        pieces = np.split(lengths, range(_PAGE_RECORDS, len(lengths), _PAGE_RECORDS))
+        pages = [zlib.compress(piece.tobytes()) for piece in pieces]
+        table = [(len(piece), len(page), zlib.crc32(page)) for piece, page in zip(pieces, pages, strict=True)]
+        return Index(summary, np.array(table, _PAGE).tobytes(), b"".join(pages))
+
+
+def _buckets(limits: tuple[int, ...], lengths: np.ndarray) -> np.ndarray:
+    return np.searchsorted(limits[:-1], lengths).astype(np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Known:
+    """Buckets from lengths that the view has at hand."""
+
+    view: View
+    fields: tuple[str, ...]
+    limits: tuple[int, ...]
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        return _buckets(self.limits, np.array([self.view.lengths(field, ids) for field in self.fields]).max(0))
+
+
+class _Kept:
+    """Buckets from the pass, whose pages are read as they are needed."""
+
+    def __init__(self, measurer: _Measurer, limits: tuple[int, ...]) -> None:
+        view = measurer.view
+        store = (view.origin.indexes or IndexStore(None, Stores())) if view.origin.lasting else None
+        settings = measurer.stated, measurer.masking, *measurer.fields
+        name = digest(VERSION, view.state_data()["digest"], *settings, *passes.versions(view, store))
+        self._indexes = passes.run(view, f"lengths-{name}", measurer, store, "Reading the lengths in")
+        self._label = measurer.label
+        self._limits = limits
+        self._threads = REMOTE_THREADS if store and store.remote else 1
+        self._held: LruCache[int, np.ndarray] = LruCache(_HELD_BYTES, len)
+        tables = [np.frombuffer(index.table, _PAGE) for index in self._indexes]
+        self._pages = np.concatenate(tables)
+        self._owners = np.repeat(np.arange(len(tables)), list(map(len, tables)))
+        self._offsets = np.concatenate([np.cumsum(table["size"], dtype=np.int64) - table["size"] for table in tables])
+        self._starts = np.cumsum(self._pages["records"], dtype=np.int64) - self._pages["records"]
+        summaries = [index.summary for index in self._indexes]
+        self.identity = digest(*(summary["checksum"] for summary in summaries))
+        self.longest, self.longest_record = max((each["longest"], each["longest_record"]) for each in summaries)
+        self.bad = sum(summary["bad"] for summary in summaries)
+
+    def discard(self) -> None:
+        for index in self._indexes:
+            index.discard()
+
+    def _read(self, page: int) -> np.ndarray:
+        _, size, checksum = self._pages[page].item()
+        data = self._indexes[self._owners[page]].page(int(self._offsets[page]), size, checksum)
+        if data is None:
+            raise StorageError(f"The lengths in {self._label} have changed since the loader was made. Make it anew.")
+        return _buckets(self._limits, np.frombuffer(zlib.decompress(data), "<u4"))
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        buckets = np.empty(len(ids), np.uint8)
+
+        def look_up(group: tuple[int, Any]) -> None:
+            page, where = group
+            buckets[where] = self._held.get(page, self._read)[ids[where] - self._starts[page]]
+
+        parallel(look_up, groups(np.searchsorted(self._starts, ids, "right") - 1), self._threads)
+        return buckets
+
+
+class Lengths:
+    """The buckets of one part's records. Making it runs the pass, if that is needed and not kept."""
+
+    def __init__(self, part: Part, buckets: Buckets, masking: bool) -> None:
+        view = part.view
+        fields = buckets.fields if buckets.by is None else (buckets.by,)
+        if view.forms:
+            _check_fields(fields, view.forms, part.label)
+        self._table: _Known | _Kept
+        if buckets.by is None and all(view.lengths(field, np.arange(1)) is not None for field in fields):
+            self._table = _Known(view, fields, buckets.lengths)
+            self.identity = ""  # The data's own covers them.
+            return
+        measurer = _Measurer(view.narrowed(fields), part.label, fields, buckets.by is not None, masking)
+        self._table = kept = _Kept(measurer, buckets.lengths)
+        self.identity = kept.identity
+        if kept.bad == view.records:  # Then the fault is not the records'. The same pass without masking names it.
+            kept.discard()
+            dataclasses.replace(measurer, masking=False)(range(1))
+        if kept.longest > buckets.lengths[-1] and not buckets.cut:
+            raise Error(
+                f"The last of Buckets' lengths is {buckets.lengths[-1]:,}, but {part.locate(kept.longest_record)} has "
+                f"the length {kept.longest:,}. Add a length that holds it, pass cut=True, or leave such records out "
+                "with source.filter()."
+            )
+
+    def __call__(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray:
+        return self._table(ids)

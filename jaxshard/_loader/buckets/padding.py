@@ -1,0 +1,92 @@
+"""Padding a step's fields to its length."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxshard._columns import Form
+from jaxshard._errors import Error, unknown
+from jaxshard._loader.buckets.argument import Buckets
+from jaxshard._loader.forms import FormMismatch, TooNarrow, conform
+from jaxshard._transforms import padding
+
+
+class Outgrown(TooNarrow):
+    """A value that is longer than its step. Masking it would drop the longest records, and bias the run."""
+
+
+def _sequence(field: str, value: Any) -> np.ndarray:
+    try:
+        return padding.sequence(field, value)
+    except Error as error:
+        raise FormMismatch(str(error)) from None
+
+
+def check_padded_fields(buckets: Buckets | None, known: Mapping[str, Any]) -> None:
+    for field in buckets.fields if buckets else ():
+        if field not in known:
+            raise Error(unknown("field in Buckets:", field, known))
+        padding.check_mask_is_free(field, known)
+
+
+def typed_values(
+    buckets: Buckets | None, record: Mapping[str, Any], known: Mapping[str, np.ndarray | None]
+) -> dict[str, np.ndarray | None]:
+    """For each field to pad, the first value that tells its type, as an empty list does not. None if there is none."""
+    check_padded_fields(buckets, record)
+    found = dict(known)
+    for field in buckets.fields if buckets else ():
+        if found.get(field) is None:
+            array = _sequence(field, record[field])
+            found[field] = array.copy() if len(array) or isinstance(record[field], np.ndarray) else None
+    return found
+
+
+def all_typed(values: Mapping[str, np.ndarray | None]) -> bool:
+    return all(value is not None for value in values.values())
+
+
+def samples(buckets: Buckets, record: Mapping[str, Any], length: int) -> dict[str, np.ndarray]:
+    """What `typed_values` gave, padded or cut to `length`, with the masks. They tell the forms at that length."""
+    padded: dict[str, np.ndarray] = {}
+    for field in buckets.fields:
+        array = np.empty(0, type(buckets.value[field])) if record[field] is None else record[field][:length]
+        try:
+            fill = padding.filler(field, buckets.value[field], array.dtype)
+        except Error as error:
+            raise Error(f"Buckets cannot pad: {error}. Give it another value=.") from None
+        rows, masks = padding.stacked([array], (length, *array.shape[1:]), fill)
+        padded |= {field: rows[0], padding.mask_name(field): masks[0]}
+    return padded
+
+
+def fitted(buckets: Buckets, field: str, value: Any, form: Form) -> np.ndarray:
+    """A value as the start of a row of this form. Raises `FormMismatch`."""
+    assert form.shape
+    length, inner = form.shape[0], form.shape[1:]
+    array = value if type(value) is np.ndarray and value.dtype == form.dtype and value.ndim else _sequence(field, value)
+    if not len(array):
+        return np.empty((0, *inner), form.dtype)
+    if array.shape[1:] != inner:
+        raise FormMismatch(
+            f"the field {field!r} has the shape {array.shape}, but {inner} after its first axis in the first record. "
+            "Only the first axis can vary"
+        )
+    if array.dtype != form.dtype:
+        array = conform(field, value, Form(form.dtype, array.shape))
+    if len(array) <= length:
+        return array
+    if length < buckets.lengths[-1]:
+        measured = "it" if buckets.by is None else repr(buckets.by)
+        raise Outgrown(
+            f"the field {field!r} has the length {len(array):,}, but its step has {length:,}, since {measured} was no "
+            "more than that in the source. If a transform makes it longer, do that in source.map(), or name a field "
+            "that holds the most it can become with Buckets(by=). If a map has changed, give it a new version="
+        )
+    if not buckets.cut:
+        raise Outgrown(
+            f"the field {field!r} has the length {len(array):,}, but the last of Buckets' lengths is {length:,}. "
+            "Add a length that holds it, pass cut=True, or leave such records out with source.filter()"
+        )
+    return array[:length]

@@ -1,0 +1,108 @@
+"""`js.Pad`."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from jaxshard import _arguments
+from jaxshard._columns import Columns, values_of
+from jaxshard._errors import Error, unknown
+from jaxshard._transforms import padding
+from jaxshard._transforms.calls import Call, columnwise
+
+
+class Pad(grain.transforms.Map):
+    """Pads a field's first axis at its end, and adds `FIELD_mask`, which is true where the values are real.
+
+    Args:
+        field: It holds lists or arrays of numbers. An array keeps its type and its other axes.
+        length: Of the result.
+        value: What to pad with.
+        cut: Whether a longer value loses its end. Otherwise it is an error.
+
+    Example:
+        >>> record = js.Pad("tokens", 4, value=-1).map({"tokens": [7, 8]})
+        >>> record["tokens"].tolist(), record["tokens_mask"].tolist()
+        ([7, 8, -1, -1], [True, True, False, False])
+    """
+
+    def __init__(self, field: str, length: int, *, value: float = 0, cut: bool = False) -> None:
+        if not isinstance(field, str):
+            raise Error(f"Pad's field must be one field's name, not {field!r}. Use one Pad for each field.")
+        self._field = field
+        self._length = _arguments.whole("Pad's length", length, 1, padding.MAX_LENGTH)
+        self._value = padding.checked_value("Pad's value", value)
+        self._cut = padding.checked_flag("Pad's cut", cut)
+
+    def __repr__(self) -> str:
+        return f"Pad({self._field!r}, {self._length}, value={self._value!r}, cut={self._cut})"
+
+    def _check_fields(self, fields: Collection[str]) -> None:
+        if self._field not in fields:
+            raise Error(unknown("field", self._field, fields))
+        padding.check_mask_is_free(self._field, fields)
+
+    def _array(self, value: Any) -> np.ndarray:
+        if isinstance(value, list | tuple) and not value:  # NumPy would call it float64.
+            return np.empty(0, type(self._value))
+        array = padding.sequence(self._field, value)
+        if len(array) > self._length and not self._cut:
+            raise Error(
+                f"the field {self._field!r} has the length {len(array):,}, which is more than {self._length:,}. "
+                "Raise the length, pass cut=True, or leave such records out with source.filter()"
+            )
+        return array[: self._length]
+
+    def _stacked(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        fill = padding.filler(self._field, self._value, arrays[0].dtype)
+        return padding.stacked(arrays, (self._length, *arrays[0].shape[1:]), fill)
+
+    def map(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy of the record with the field padded, and with its mask.
+
+        Args:
+            record: A dict of fields.
+
+        Example:
+            >>> js.Pad("x", 2, cut=True).map({"x": [1, 2, 3]})["x"]
+            array([1, 2])
+        """
+        if not isinstance(record, Mapping):
+            raise Error(f"the record must be a dict with the field {self._field!r}, not {type(record).__name__}")
+        self._check_fields(record)
+        rows, masks = self._stacked([self._array(record[self._field])])
+        return {**record, self._field: rows[0], padding.mask_name(self._field): masks[0]}
+
+    def __call__(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        return self.map(record)
+
+    def _columnwise(self, fields: Iterable[str]) -> Callable[[Columns], Columns] | None:
+        return self._map_columns if type(self) is Pad else None  # A subclass may have a `map` of its own.
+
+    def _map_columns(self, columns: Columns) -> Columns:
+        self._check_fields(columns)
+        arrays = list(map(self._array, values_of(columns[self._field])))
+        if len({(array.dtype, array.shape[1:]) for array in arrays}) > 1:
+            raise Error(f"The field {self._field!r} has several forms, which only `map` keeps apart.")
+        rows, masks = self._stacked(arrays)
+        return {**columns, self._field: rows, padding.mask_name(self._field): masks}
+
+
+columnwise.register(Pad, Pad._columnwise)  # noqa: SLF001, RUF100 (the class is this module's own)
+
+
+def check_pads(transforms: Sequence[Call], batch_transforms: Sequence[Call], fields: Sequence[Collection[str]]) -> None:
+    """What can be told without reading. `fields` has each source's, which are empty where they are not known."""
+    for call in batch_transforms:
+        if isinstance(call.transform, Pad):
+            raise Error(f"{call.name} takes records. Put it in transforms=, where it works on columns if it can.")
+    for call in transforms:
+        if type(call.transform) is not Pad:  # Any other transform may make the field.
+            return
+        for known in filter(None, fields):
+            try:
+                call.transform._check_fields(known)  # noqa: SLF001
+            except Error as error:
+                raise Error(f"{call.name}: {error}") from None

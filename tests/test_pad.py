@@ -1,0 +1,89 @@
+"""`js.Pad`, against NumPy's own padding."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import jaxshard as js
+from support import assert_same, job, take
+
+LISTS = [list(range(1, n % 7 + 1)) for n in range(30)]
+
+
+@pytest.fixture
+def lists(tmp_path):
+    table = pa.table({"id": range(30), "x": pa.array(LISTS, pa.list_(pa.int16()))})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=8)
+    return js.open(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize(("length", "cut"), [(6, False), (9, False), (3, True)])
+def test_it_pads_as_numpy_does_and_keeps_the_type(lists, length, cut):
+    (batch,) = js.Loader(lists, batch_size=30, transforms=[js.Pad("x", length, value=-1, cut=cut)])
+    expected = np.array([np.pad(np.int16(x), (0, 9), constant_values=-1)[:length] for x in LISTS])
+    np.testing.assert_array_equal(batch["x"], expected, strict=True)
+    np.testing.assert_array_equal(batch["x_mask"], expected != -1, strict=True)
+
+
+def test_columns_give_what_records_do(lists, monkeypatch):
+    pad = js.Pad("x", 6)
+    by_records = take(js.Loader(lists, batch_size=4, shuffle=True, transforms=[pad, dict]))
+    calls = []
+    monkeypatch.setattr(js.Pad, "_array", lambda *given, real=js.Pad._array: calls.append(1) or real(*given))
+    monkeypatch.setattr(js.Pad, "_stacked", lambda *given, real=js.Pad._stacked: calls.append(2) or real(*given))
+    assert_same(job(lists, 1, batch_size=4, shuffle=True, transforms=[pad]), by_records)
+    assert calls.count(2) < 10 < 30 < calls.count(1)  # The first record, and then each chunk at once.
+
+
+def test_further_axes_python_lists_and_rows_of_one_length():
+    frames = js.Pad("x", 3, value=-np.inf).map({"x": np.ones((2, 2), np.float16)})
+    assert frames["x"].dtype == np.float16
+    assert frames["x"].tolist() == [[1, 1], [1, 1], [-np.inf, -np.inf]]
+    assert frames["x_mask"].tolist() == [True, True, False]
+    (batch,) = js.Loader(js.ArraySource({"x": [[], [5]]}), batch_size=2, transforms=[js.Pad("x", 2)])
+    np.testing.assert_array_equal(batch["x"], np.array([[0, 0], [5, 0]]), strict=True)
+    (batch,) = js.Loader(js.ArraySource({"x": np.ones((2, 1), np.uint8)}), batch_size=2, transforms=[js.Pad("x", 2)])
+    np.testing.assert_array_equal(batch["x"], np.uint8([[1, 0], [1, 0]]), strict=True)
+
+
+def test_a_longer_value_names_its_record_or_is_masked(lists):
+    with pytest.raises(js.Error, match=r"record 6 of .*a.parquet.*'x' has the length 6.*cut=True"):
+        take(js.Loader(lists, batch_size=4, transforms=[js.Pad("x", 5)]))
+    (batch,) = js.Loader(lists, batch_size=30, transforms=[js.Pad("x", 5)], on_error="mask")
+    assert batch["__mask__"].tolist() == [len(x) < 6 for x in LISTS]
+    assert not batch["x_mask"][~batch["__mask__"]].any()
+
+
+@pytest.mark.parametrize(
+    ("record", "value", "message"),
+    [
+        ({"x": np.uint16([1])}, -100, "uint16, which cannot hold the pad value -100"),
+        ({"x": [1]}, 0.5, "cannot hold the pad value 0.5"),
+        ({"x": [1]}, np.nan, "cannot hold the pad value nan"),
+        ({"x": [1]}, 2**70, "cannot hold"),
+        ({"x": np.float16([1])}, -1e9, "cannot hold"),
+        ({"x": None}, 0, "has a null"),
+        ({"x": [1, None]}, 0, "list or an array of numbers"),
+        ({"x": "12"}, 0, "tokenize"),
+        ({"x": 3}, 0, "list or an array"),
+        ({"x": [[1], [1, 2]]}, 0, "first axis"),
+        ({"x": [1], "x_mask": [True]}, 0, "already a field"),
+    ],
+)
+def test_what_cannot_be_padded_is_refused(record, value, message):
+    with pytest.raises(js.Error, match=message):
+        js.Pad("x", 4, value=value).map(record)
+
+
+def test_mistakes_show_at_construction(lists):
+    for make, message in [
+        (lambda: js.Pad(["x"], 4), "one field's name"),
+        (lambda: js.Pad("x", 0), "length"),
+        (lambda: js.Pad("x", 4, value="0"), "must be a number"),
+        (lambda: js.Pad("x", 4, cut="no"), "True or False"),
+        (lambda: js.Loader(lists, batch_size=2, transforms=[js.Pad("X", 4)]), "Did you mean 'x'"),
+        (lambda: js.Loader(lists, batch_size=2, batch_transforms=[js.Pad("x", 2)]), "Put it in transforms="),
+    ]:
+        with pytest.raises(js.Error, match=message):
+            make()
