@@ -12,6 +12,7 @@ import grain
 from jaxshard._errors import Error, advise, log
 from jaxshard._loader import state_file
 from jaxshard._loader.batching import Step, span
+from jaxshard._loader.buckets import state as bucket_state
 from jaxshard._loader.pipeline import Pipeline, Settings
 from jaxshard._loader.reader import Usage
 from jaxshard._loader.state import STATE_FILE, Start, State, resume, state_at
@@ -109,6 +110,7 @@ class Iterator(grain.DatasetIterator):
                 "mixture's weights": stream.blend.curriculum if stream.blend else None,
                 "position": stream.cursors(self._position),
                 "number of steps": self._left,
+                "buckets": bucket_state.facts(stream),
             }
         )
         self._agreed = True

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxshard._errors import Error, OutOfRange, log
+from jaxshard._loader.buckets import state as bucket_state
 from jaxshard._loader.job import MAX_POSITION, Job, Part
 from jaxshard._plan.blend import Blend
 from jaxshard._plan.stream import Stream
@@ -25,6 +26,7 @@ class Start:
     absent: Mapping[str, State] = dataclasses.field(default_factory=dict)  # Sources that a mixture once had.
 
 
+@bucket_state.saving
 def state_at(job: Job, start: Start, position: int) -> State:
     state: State = {"version": VERSION, "position": position, "seed": job.seed}
     known = [{"schedule": repr(part.schedule), "data": dict(part.data)} for part in job.parts]
@@ -49,6 +51,7 @@ def seek(job: Job, step: int, state: State | None) -> tuple[Stream, int]:
     return start.stream, start.stream.after(start.position, step)
 
 
+@bucket_state.resuming
 def resume(job: Job, state: Any) -> Start:
     """Where a state points. None is the beginning."""
     if state is None:
