@@ -17,6 +17,8 @@ from jaxshard._formats.parquet.schema import is_array, is_number, is_text, nesti
 
 def form_of(kind: pa.DataType) -> Form:
     lengths, inner = nesting(kind)
+    if pa.types.is_struct(kind):
+        return Form(HOST.dtype, inner={field.name: form_of(field.type) for field in kind})
     if not is_number(inner):
         return HOST
     lengths = [lengths[axis] for axis in getattr(kind, "permutation", None) or range(len(lengths))]
