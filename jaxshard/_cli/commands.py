@@ -16,6 +16,7 @@ from jaxshard._cli.output import Result
 from jaxshard._cli.target import Target
 from jaxshard._errors import Error, require
 from jaxshard._fetch.view import View
+from jaxshard._loader.buckets.order import put_in_buckets
 from jaxshard._loader.collate import Collator
 from jaxshard._loader.job import Job
 from jaxshard._loader.state import STATE_FILE, seek
@@ -101,7 +102,8 @@ def inspect(target: Target, verifying: bool) -> Result:
     if len(target.source):
         transforms = arguments.get("transforms", ()) if target.is_config or target.format != "tar" else [js.Decode()]
         job = Job(target.source, False, arguments.get("seed", 0), 1, 1, False)
-        collator = Collator(job, calls("transforms", transforms), (), arguments.get("ragged", ()), False)
+        shapes = {name: arguments[name] for name in ("nested", "buckets") if name in arguments}
+        collator = Collator(job, calls("transforms", transforms), (), arguments.get("ragged", ()), False, **shapes)
         bad = verify.bad_records(collator, batched=target.is_config)
     parts += bad or ["Every record was read and decoded."]
     return Result({"sources": sources, "bad": bad}, parts, f"Found {len(bad):,} problems." if bad else None)
@@ -165,6 +167,8 @@ def show(target: Target, step: int, state: str | None) -> Result:
     shuffle = arguments.get("shuffle", False) if target.is_config else target.need("shuffle")
     pad = arguments.get("remainder", "pad") == "pad"
     job = Job(target.source, shuffle, arguments.get("seed", 0), target.need("batch_size"), arguments["epochs"], pad)
+    if buckets := arguments.get("buckets"):
+        put_in_buckets(job, buckets, arguments.get("on_error") == "mask")
     stream, position = seek(job, step, None if state is None else _state(Path(state)))
     rows = stream.rows(position, 1, np.arange(job.batch_size))
     ids = job.ids(rows)

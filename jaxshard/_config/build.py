@@ -23,7 +23,7 @@ from jaxshard._storage.stores import PathLike, is_url
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TFDS_NAME = re.compile(r"\w+(/[\w.=,-]+)?(/[\d.]+|:[\d.*]+)?")
 _SCHEDULES = [name for name in shuffle.__all__ if name != "Schedule"]
-_TRANSFORMS = ["Decode", "CenterCrop", "RandomFlip", "RandomResizedCrop", "Resize"]
+_TRANSFORMS = ["Decode", "Pad", "CenterCrop", "RandomFlip", "RandomResizedCrop", "Resize"]
 
 
 def _named(kind: str, name: str, known: list[str]) -> str:
@@ -55,7 +55,7 @@ def _transform(entry: schema.Transform) -> Any:
     arguments = entry.given("type")
     if entry.size:
         arguments["size"] = entry.size[0] if len(entry.size) == 1 else tuple(entry.size)
-    return _made(getattr(jaxshard if name == "Decode" else jaxshard.image, name), arguments)
+    return _made(getattr(jaxshard if name in ("Decode", "Pad") else jaxshard.image, name), arguments)
 
 
 class _Builder:
@@ -163,6 +163,9 @@ def loader_arguments(path: PathLike, overrides: Mapping[str, Any]) -> dict[str, 
                 arguments["shuffle"] = {name: schedule(entry) for name, entry in config.shuffle.items()}
             else:
                 arguments["shuffle"] = schedule(config.shuffle)
+    if config.buckets:
+        with builder.key("buckets"):
+            arguments["buckets"] = jaxshard.Buckets(**config.buckets.given())
     for place, entry in enumerate(config.transforms or ()):
         with builder.key(f"transforms[{place}]"):
             arguments["transforms"][place] = _transform(entry)

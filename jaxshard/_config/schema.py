@@ -98,6 +98,18 @@ class Transform(Call):
     ratio: tuple[float, float] | None = None
     antialias: bool | None = None
     probability: float | None = None
+    length: Count | None = None
+    value: int | float | None = None
+    cut: bool | None = None
+
+
+class Buckets(Section):
+    fields: Names
+    lengths: Annotated[list[Count], BeforeValidator(_listed)]
+    by: str | None = None
+    value: int | float | dict[str, int | float] | None = None
+    cut: bool | None = None
+    window: Count | None = None
 
 
 class Subset(Section):
@@ -182,6 +194,8 @@ class Config(Storage):
     memory: Size | None = None
     on_error: str | None = None
     max_masked: float | None = None
+    nested: bool | None = None
+    buckets: Buckets | None = None
 
     @pydantic.field_validator("epochs", mode="before")
     @classmethod
