@@ -16,6 +16,7 @@ from jaxshard._cli.show import show as show
 from jaxshard._cli.target import Target
 from jaxshard._errors import Error, require
 from jaxshard._fetch.view import View
+from jaxshard._loader.buckets.order import put_in_buckets
 from jaxshard._loader.collate import Collator
 from jaxshard._loader.job import Job
 from jaxshard._plan.footprint import Footprint
@@ -100,7 +101,8 @@ def inspect(target: Target, verifying: bool) -> Result:
     if len(target.source):
         transforms = arguments.get("transforms", ()) if target.is_config or target.format != "tar" else [js.Decode()]
         job = Job(target.source, False, arguments.get("seed", 0), 1, 1, False)
-        collator = Collator(job, calls("transforms", transforms), (), arguments.get("ragged", ()), False)
+        shapes = {name: arguments[name] for name in ("nested", "buckets") if name in arguments}
+        collator = Collator(job, calls("transforms", transforms), (), arguments.get("ragged", ()), False, **shapes)
         bad = verify.bad_records(collator, batched=target.is_config)
     parts += bad or ["Every record was read and decoded."]
     return Result({"sources": sources, "bad": bad}, parts, f"Found {len(bad):,} problems." if bad else None)

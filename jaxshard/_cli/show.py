@@ -11,6 +11,7 @@ from jaxshard._cli.output import Result
 from jaxshard._cli.target import Target
 from jaxshard._errors import Error
 from jaxshard._fetch.request import Request
+from jaxshard._loader.buckets.order import put_in_buckets
 from jaxshard._loader.job import Job
 from jaxshard._loader.state import STATE_FILE, seek
 from jaxshard._plan.stream import Rows
@@ -37,6 +38,8 @@ def show(target: Target, step: int, state: str | None, with_text: bool) -> Resul
     shuffle = arguments.get("shuffle", False) if target.is_config else target.need("shuffle")
     pad = arguments.get("remainder", "pad") == "pad"
     job = Job(target.source, shuffle, arguments.get("seed", 0), target.need("batch_size"), arguments["epochs"], pad)
+    if buckets := arguments.get("buckets"):
+        put_in_buckets(job, buckets, arguments.get("on_error") == "mask")
     stream, position = seek(job, step, None if state is None else _state(Path(state)))
     records = _records(job, stream.rows(position, 1, np.arange(job.batch_size)), with_text)
     if with_text and not any("documents" in record for record in records):

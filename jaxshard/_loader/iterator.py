@@ -14,6 +14,7 @@ from jaxshard._errors import Error, advise, log
 from jaxshard._loader import state_file
 from jaxshard._loader.batching import Step, span
 from jaxshard._loader.job import MAX_POSITION
+from jaxshard._loader.buckets import state as bucket_state
 from jaxshard._loader.pipeline import Pipeline, Settings
 from jaxshard._loader.reader import Usage
 from jaxshard._loader.state import STATE_FILE, Start, State, resume, state_at
@@ -114,6 +115,7 @@ class Iterator(grain.DatasetIterator):
                 "sources' seeds": [order.seed for order in stream.orders],
                 "position": stream.cursors(self._position),
                 "number of steps": self._left,
+                "buckets": bucket_state.facts(stream),
             }
         )
         self._agreed = True

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxshard._errors import Error, OutOfRange
 from jaxshard._loader import steering
+from jaxshard._loader.buckets import state as bucket_state
 from jaxshard._loader.job import MAX_POSITION, Job
 from jaxshard._loader.saved import SavedMixture, SavedSource, get, get_seed
 from jaxshard._plan.stream import Stream
@@ -25,6 +26,7 @@ class Start:
     carried: SavedMixture | None = None  # What a mixture's states keep from the one that was restored.
 
 
+@bucket_state.saving
 def state_at(job: Job, start: Start, position: int) -> State:
     state: State = {"version": 1, "position": position, "seed": job.seed}
     if (blend := start.stream.blend) is None:
@@ -51,6 +53,7 @@ def seek(job: Job, step: int, state: State | None) -> tuple[Stream, int]:
     return start.stream, start.stream.after(start.position, step)
 
 
+@bucket_state.resuming
 def resume(job: Job, state: Any, restart: Collection[str] = ()) -> Start:
     """Where a state points. None is the beginning."""
     if state is None:
