@@ -2,21 +2,25 @@
 
 A JPEG is decoded at a half, a quarter or an eighth of its size where that still has the pixels that the output needs.
 Pixels are taken as stored: EXIF orientation is not applied. Alpha is dropped. Resizing is bilinear; `antialias=True`
-makes it Pillow's, which is slower.
+makes it Pillow's, which is slower. The fields in `masks=` are cropped and flipped with the image, and keep their values.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import grain
 import numpy as np
 
 from jaxshard import _arguments
+from jaxshard._codecs import resizing
 from jaxshard._codecs.opening import library
 from jaxshard._codecs.pixels import Picture
+from jaxshard._codecs.resizing import Box, Size
 from jaxshard._errors import Error, unknown
+from jaxshard._transforms.masks import masks_of
 
 __all__ = ["CenterCrop", "RandomFlip", "RandomResizedCrop", "Resize"]
 
@@ -25,7 +29,7 @@ _Record = Mapping[str, Any]
 _MAX_SIDE = 1 << 15
 
 
-def _pair(size: Any) -> tuple[int, int]:
+def _pair(size: Any) -> Size:
     sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
     height, width = (_arguments.whole("An image's size, or its height and width,", n, 1, _MAX_SIDE) for n in sides)
     return height, width
@@ -42,22 +46,34 @@ def _picture(record: _Record, field: str) -> Picture:
     return Picture(record[field])
 
 
-def _resized(picture: Picture, box: tuple[float, ...], size: tuple[int, int], antialias: bool) -> np.ndarray:
-    """The box (top, left, height, width) of a picture, at a new size."""
-    top, left, height, width = box
-    reduction = min(height / size[0], width / size[1])
-    pixels, factor = picture.pixels(reduction, math.ceil(top + height))
-    top, left, bottom, right = (edge / factor for edge in (top, left, top + height, left + width))
-    if not antialias:  # OpenCV takes whole pixels only.
-        y = min(round(top), len(pixels) - 1)
-        x = min(round(left), pixels.shape[1] - 1)
-        pixels = pixels[y : max(round(bottom), y + 1), x : max(round(right), x + 1)]
-        return np.asarray(library("cv2").resize(pixels, size[::-1]))
-    y, x = int(top), int(left)
-    pixels = pixels[y : math.ceil(bottom), x : math.ceil(right)]
-    pillow = library("PIL.Image")
-    inner = left - x, top - y, min(right - x, pixels.shape[1]), min(bottom - y, pixels.shape[0])
-    return np.array(pillow.fromarray(pixels).resize(size[::-1], pillow.Resampling.BILINEAR, inner))
+def _cropped(crop: "Resize | CenterCrop | RandomResizedCrop", record: _Record, rng: Any = None) -> dict[str, Any]:
+    """The image and its masks, with the transform's box cut out and resized."""
+    picture = _picture(record, crop.field)
+    stored = picture.height, picture.width
+    masks = masks_of(record, crop.masks, stored)
+    box, size = box_and_size(crop, stored, rng)
+    top, _, height, _ = box
+    pixels, factor = picture.pixels(resizing.reduction(box, size), math.ceil(top + height))
+    window = resizing.window_of(box, stored, factor, crop.antialias)
+    masks = {field: resizing.nearest(mask, window, size) for field, mask in masks.items()}
+    return {crop.field: resizing.bilinear(pixels, window, size, crop.antialias), **masks}
+
+
+def box_and_size(crop: "Resize | CenterCrop | RandomResizedCrop", stored: Size, rng: Any) -> tuple[Box, Size]:
+    """What a transform cuts out of an image of this size, and what it resizes that to. It needs no pixels."""
+    return crop._box_and_size(*stored, rng)  # noqa: SLF001 (the classes are this module's own)
+
+
+def _padded(array: np.ndarray, size: Size) -> np.ndarray:
+    """The array in the middle of zeros."""
+    height, width = array.shape[:2]
+    if (height, width) == size:
+        return array
+    top = (size[0] - height) // 2
+    left = (size[1] - width) // 2
+    out = np.zeros((*size, *array.shape[2:]), array.dtype)
+    out[top : top + height, left : left + width] = array
+    return out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +87,16 @@ class _OfField:
             if hasattr(self, name):
                 object.__setattr__(self, name, _arguments.listed(getattr(self, name)))
         _pair(getattr(self, "size", 1))
+        masks = _arguments.names("masks", getattr(self, "masks", ()))
+        if self.field in masks:
+            raise Error(f"masks names {self.field!r}, which is the image itself. Name only the fields that go with it.")
+        object.__setattr__(self, "masks", masks)
         for name in ("simplejpeg", "cv2", "PIL.Image"):
             library(name)
+
+    @functools.cached_property
+    def _sides(self) -> Size:
+        return _pair(getattr(self, "size", 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +109,7 @@ class RandomResizedCrop(_OfField, grain.transforms.RandomMap):
         scale: The least and the most of the image's area that the box covers.
         ratio: The least and the most of the box's width over its height.
         antialias: Whether to resize as Pillow does, which is slower.
+        masks: Fields that get the same crop, by nearest pixel and with their values kept, such as class numbers.
 
     Example:
         >>> source = js.ArraySource({"image": np.zeros((2, 48, 64, 3), np.uint8)})
@@ -98,6 +123,7 @@ class RandomResizedCrop(_OfField, grain.transforms.RandomMap):
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     antialias: bool = False
+    masks: Iterable[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -118,6 +144,9 @@ class RandomResizedCrop(_OfField, grain.transforms.RandomMap):
         w = min(width, max(round(height * self.ratio[1]), 1))
         return (height - h) // 2, (width - w) // 2, h, w
 
+    def _box_and_size(self, height: int, width: int, rng: np.random.Generator) -> tuple[Box, Size]:
+        return self._box(height, width, rng), self._sides
+
     def random_map(self, record: _Record, rng: np.random.Generator) -> dict[str, Any]:
         """A copy of the record with its image cropped. The same generator state gives the same crop.
 
@@ -130,9 +159,7 @@ class RandomResizedCrop(_OfField, grain.transforms.RandomMap):
             >>> js.image.RandomResizedCrop("image", 32).random_map(record, np.random.default_rng(0))["image"].shape
             (32, 32, 3)
         """
-        picture = _picture(record, self.field)
-        box = self._box(picture.height, picture.width, rng)
-        return {**record, self.field: _resized(picture, box, _pair(self.size), self.antialias)}
+        return {**record, **_cropped(self, record, rng)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +170,7 @@ class Resize(_OfField, grain.transforms.Map):
         field: The field that holds the image.
         size: The result's (height, width); or one number for the shorter side, which keeps the proportions.
         antialias: Whether to resize as Pillow does, which is slower.
+        masks: Fields that get the same size, by nearest pixel and with their values kept, such as class numbers.
 
     Example:
         >>> source = js.ArraySource({"image": np.zeros((2, 48, 64, 3), np.uint8)})
@@ -154,6 +182,13 @@ class Resize(_OfField, grain.transforms.Map):
     size: _Size
     _: dataclasses.KW_ONLY
     antialias: bool = False
+    masks: Iterable[str] = ()
+
+    def _box_and_size(self, height: int, width: int, rng: None) -> tuple[Box, Size]:
+        size = self._sides
+        if not isinstance(self.size, tuple | list):
+            size = _pair([self.size * side // min(height, width) for side in (height, width)])
+        return (0, 0, height, width), size
 
     def map(self, record: _Record) -> dict[str, Any]:
         """A copy of the record with its image resized.
@@ -165,23 +200,19 @@ class Resize(_OfField, grain.transforms.Map):
             >>> js.image.Resize("image", 24).map({"image": np.zeros((48, 64), np.uint8)})["image"].shape
             (24, 32, 3)
         """
-        picture = _picture(record, self.field)
-        size = _pair(self.size)
-        sides = picture.height, picture.width
-        if not isinstance(self.size, tuple | list):
-            size = _pair([self.size * side // min(sides) for side in sides])
-        return {**record, self.field: _resized(picture, (0, 0, *sides), size, self.antialias)}
+        return {**record, **_cropped(self, record)}
 
 
 @dataclasses.dataclass(frozen=True)
 class CenterCrop(_OfField, grain.transforms.Map):
-    """Cuts out the middle of the image, with black around one that is too small.
+    """Cuts out the middle of the image, with black around one that is too small, and zeros around its masks.
 
     Args:
         field: The field that holds the image.
         size: The result's (height, width), or one number for a square.
         resize: First brings the shorter side to this length, in the same step, as evaluation on ImageNet does.
         antialias: Whether to resize as Pillow does, which is slower.
+        masks: Fields that get the same crop, by nearest pixel and with their values kept, such as class numbers.
 
     Example:
         >>> source = js.ArraySource({"image": np.zeros((2, 375, 500, 3), np.uint8)})
@@ -194,11 +225,19 @@ class CenterCrop(_OfField, grain.transforms.Map):
     _: dataclasses.KW_ONLY
     resize: int | None = None
     antialias: bool = False
+    masks: Iterable[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.resize is not None:
             _arguments.whole("resize", self.resize, max(_pair(self.size)), _MAX_SIDE)
+
+    def _box_and_size(self, height: int, width: int, rng: None) -> tuple[Box, Size]:
+        if self.resize is None:
+            size = min(self._sides[0], height), min(self._sides[1], width)
+            return ((height - size[0]) // 2, (width - size[1]) // 2, *size), size
+        h, w = (side * min(height, width) / self.resize for side in self._sides)
+        return ((height - h) / 2, (width - w) / 2, h, w), self._sides
 
     def map(self, record: _Record) -> dict[str, Any]:
         """A copy of the record with its image cropped.
@@ -211,19 +250,8 @@ class CenterCrop(_OfField, grain.transforms.Map):
             >>> js.image.CenterCrop("image", 2).map(record)["image"][:, :, 0].tolist()
             [[5, 6], [9, 10]]
         """
-        picture = _picture(record, self.field)
-        height, width = _pair(self.size)
-        if self.resize is not None:
-            h, w = (side * min(picture.height, picture.width) / self.resize for side in (height, width))
-            box = (picture.height - h) / 2, (picture.width - w) / 2, h, w
-            return {**record, self.field: _resized(picture, box, (height, width), self.antialias)}
-        h, w = min(height, picture.height), min(width, picture.width)
-        top, left = (picture.height - h) // 2, (picture.width - w) // 2  # The crop's corner in the picture.
-        y, x = (height - h) // 2, (width - w) // 2  # Its corner in the result.
-        pixels, _ = picture.pixels(1, top + h)
-        out = np.zeros((height, width, 3), np.uint8)
-        out[y : y + h, x : x + w] = pixels[top : top + h, left : left + w]
-        return {**record, self.field: out}
+        cropped = _cropped(self, record)
+        return {**record, **{field: _padded(array, self._sides) for field, array in cropped.items()}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,6 +261,7 @@ class RandomFlip(_OfField, grain.transforms.RandomMap):
     Args:
         field: The field that holds the image.
         probability: The chance of a swap, from 0 to 1.
+        masks: Fields that are swapped whenever the image is, with their values kept, such as class numbers.
 
     Example:
         >>> source = js.ArraySource({"image": np.zeros((2, 8, 8, 3), np.uint8)})
@@ -242,6 +271,8 @@ class RandomFlip(_OfField, grain.transforms.RandomMap):
     """
 
     probability: float = 0.5
+    _: dataclasses.KW_ONLY
+    masks: Iterable[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -260,7 +291,10 @@ class RandomFlip(_OfField, grain.transforms.RandomMap):
             >>> js.image.RandomFlip("image", 1).random_map(record, np.random.default_rng(0))["image"][0, :, 0].tolist()
             [3, 2, 1]
         """
-        pixels, _ = _picture(record, self.field).pixels()
+        picture = _picture(record, self.field)
+        masks = masks_of(record, self.masks, (picture.height, picture.width))
+        pixels, _ = picture.pixels()
         if rng.random() < self.probability:
             pixels = library("cv2").flip(pixels, 1)
-        return {**record, self.field: pixels}
+            masks = {field: mask[:, ::-1].copy() for field, mask in masks.items()}
+        return {**record, self.field: pixels, **masks}
