@@ -2,7 +2,7 @@
 
 A JPEG is decoded at a half, a quarter or an eighth of its size where that still has the pixels that the output needs.
 Pixels are taken as stored: EXIF orientation is not applied. Alpha is dropped. Resizing is bilinear; `antialias=True`
-makes it Pillow's, which is slower. The fields in `masks=` are cropped and flipped with the image, and keep their values.
+makes it Pillow's, which is slower. The fields in `masks=` are cropped and flipped with the image, by nearest pixel.
 """
 
 import dataclasses
