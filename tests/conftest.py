@@ -15,6 +15,7 @@ os.environ.update(
     GCSFS_NO_TELEMETRY="1",  # Its telemetry asks Google's metadata address what machine this is.
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     HF_HUB_DISABLE_TELEMETRY="1",
+    NO_ALBUMENTATIONS_UPDATE="1",
     MPLBACKEND="Agg",
 )
 for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):  # Each overrides NO_GCE_CHECK.

@@ -145,3 +145,10 @@ def test_masks_in_a_loader(tmp_path):
     assert set(unflipped) == {False, True}
     assert_same(job(source, 3, on_error="mask", **options), batches)
     assert_same(job(source, 1, on_error="mask", processes=1, **options), batches)
+
+
+def test_masks_in_a_config(tmp_path):
+    write_tar(tmp_path / "a.tar", [("0.png", encoded(GREY)), ("0.seg.png", encoded(LABELS))])
+    flip = "{type: RandomFlip, field: png, probability: 1, masks: [seg.png]}"
+    (tmp_path / "run.yaml").write_text(f"version: 1\nsource: a.tar\nbatch_size: 1\ntransforms: [{flip}]")
+    np.testing.assert_array_equal(js.Loader.from_config(tmp_path / "run.yaml").read(0)["seg.png"][0], LABELS[:, ::-1])

@@ -98,6 +98,7 @@ class Transform(Call):
     ratio: tuple[float, float] | None = None
     antialias: bool | None = None
     probability: float | None = None
+    masks: Names | None = None
 
 
 class Subset(Section):
