@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import grain
 import numpy as np
@@ -26,6 +26,7 @@ __all__ = ["CenterCrop", "RandomFlip", "RandomResizedCrop", "Resize"]
 
 _Size = int | tuple[int, int]
 _Record = Mapping[str, Any]
+_Crop: TypeAlias = "Resize | CenterCrop | RandomResizedCrop"
 _MAX_SIDE = 1 << 15
 
 
@@ -46,7 +47,7 @@ def _picture(record: _Record, field: str) -> Picture:
     return Picture(record[field])
 
 
-def _cropped(crop: "Resize | CenterCrop | RandomResizedCrop", record: _Record, rng: Any = None) -> dict[str, Any]:
+def _cropped(crop: _Crop, record: _Record, rng: Any = None) -> dict[str, Any]:
     """The image and its masks, with the transform's box cut out and resized."""
     picture = _picture(record, crop.field)
     stored = picture.height, picture.width
@@ -59,9 +60,18 @@ def _cropped(crop: "Resize | CenterCrop | RandomResizedCrop", record: _Record, r
     return {crop.field: resizing.bilinear(pixels, window, size, crop.antialias), **masks}
 
 
-def box_and_size(crop: "Resize | CenterCrop | RandomResizedCrop", stored: Size, rng: Any) -> tuple[Box, Size]:
+def box_and_size(crop: _Crop, stored: Size, rng: Any) -> tuple[Box, Size]:
     """What a transform cuts out of an image of this size, and what it resizes that to. It needs no pixels."""
     return crop._box_and_size(*stored, rng)  # noqa: SLF001 (the classes are this module's own)
+
+
+def is_padded(crop: _Crop, size: Size) -> bool:
+    """Whether a transform puts black around a result of this size."""
+    return isinstance(crop, CenterCrop) and size != crop._sides  # noqa: SLF001
+
+
+def flips(flip: "RandomFlip", rng: np.random.Generator) -> bool:
+    return rng.random() < flip.probability
 
 
 def _padded(array: np.ndarray, size: Size) -> np.ndarray:
@@ -294,7 +304,7 @@ class RandomFlip(_OfField, grain.transforms.RandomMap):
         picture = _picture(record, self.field)
         masks = masks_of(record, self.masks, (picture.height, picture.width))
         pixels, _ = picture.pixels()
-        if rng.random() < self.probability:
+        if flips(self, rng):
             pixels = library("cv2").flip(pixels, 1)
             masks = {field: mask[:, ::-1].copy() for field, mask in masks.items()}
         return {**record, self.field: pixels, **masks}

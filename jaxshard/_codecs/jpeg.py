@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+START = b"\xff\xd8"
 _MARGIN = 32  # Rows in the tallest row of blocks. Colours are interpolated from the next one.
 _SEQUENTIAL_MARKERS = (0xC0, 0xC1)
 _TABLE_MARKERS = (0xC4, 0xDB, 0xFE, *range(0xE0, 0xF0))
@@ -30,6 +31,15 @@ def _height_offset(data: bytes) -> int | None:
             return None
         at += 2 + (data[at + 2] << 8 | data[at + 3])
     return None
+
+
+def factor_for(stored: tuple[int, int], reduction: float) -> int:
+    """How many times smaller to decode a JPEG of this height and width, as far as `reduction` allows."""
+    most = min(reduction, stored[0] / 8, stored[1] / 8)
+    for factor in (8, 4, 2):
+        if factor <= most:
+            return factor
+    return 1
 
 
 def decode(simplejpeg: Any, data: bytes, height: int, width: int, factor: int, bottom: int) -> np.ndarray:

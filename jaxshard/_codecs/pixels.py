@@ -87,7 +87,7 @@ class Picture:
             self._value = _from_pillow(value) if hasattr(value, "convert") else _from_array(np.asarray(value))
             self.height, self.width = self._value.shape[:2]
             return
-        if value[:2] == b"\xff\xd8":
+        if value[:2] == jpeg.START:
             with contextlib.suppress(ValueError, KeyError):
                 self.height, self.width, colours, _ = library("simplejpeg").decode_jpeg_header(value)
                 self._turbo = colours not in ("CMYK", "YCCK")
@@ -104,10 +104,9 @@ class Picture:
         if isinstance(self._value, np.ndarray):
             return self._value, 1
         if self._turbo:
-            most = min(reduction, self.height / 8, self.width / 8)
-            factor = next((factor for factor in (8, 4, 2) if factor <= most), 1)
+            sides = self.height, self.width
+            factor = jpeg.factor_for(sides, reduction)
             # This decoder refuses any blemish. Pillow then tells the harmless ones from lost data.
             with contextlib.suppress(ValueError):
-                sides = self.height, self.width
                 return jpeg.decode(library("simplejpeg"), self._value, *sides, factor, bottom or self.height), factor
         return _from_bytes(self._value), 1
