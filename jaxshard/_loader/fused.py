@@ -1,0 +1,194 @@
+"""A short cut for JPEGs: the compiled kernel makes the crops of many records in one call, and flips them as well.
+
+Each record is taken up to its first crop, and waits there for the others. The transforms themselves still draw the
+boxes. Whatever the kernel does not take stays in the record, for the plain way to decode or to refuse. That depends on
+the record alone, so a row's pixels never depend on its neighbours.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxshard._codecs import jpeg, resizing
+from jaxshard._codecs.kernel import build, library
+from jaxshard._codecs.opening import MAX_PIXELS
+from jaxshard._columns import Columns, owned
+from jaxshard._errors import Error
+from jaxshard._threads import pause
+from jaxshard._transforms.calls import Call, generator
+
+if TYPE_CHECKING:
+    from jaxshard._loader.collate import Collator
+
+_Row = tuple[Any, int, int, int]  # A record, its row in the batch, its epoch and its number.
+
+
+@dataclasses.dataclass(slots=True)
+class Begun:
+    """A record that has been through some of the transforms."""
+
+    row: int
+    epoch: int
+    number: int
+    places_left: list[int]
+    record: Any = None
+    error: BaseException | None = None
+
+    def resumed(self) -> tuple[Any, list[int]]:
+        """The record, and the places of the transforms that are left. An error is raised now, in the record's turn."""
+        if self.error is not None:
+            raise self.error
+        return self.record, self.places_left
+
+
+@dataclasses.dataclass(frozen=True)
+class Crop:
+    """The first transform of a field, and the flip that comes straight after it, if one does."""
+
+    place: int
+    transform: Any
+    flip_place: int | None
+    flip: Any
+
+    def file(self, record: Any) -> bytes | None:
+        """The field's JPEG, from a Hugging Face struct too."""
+        value = record.get(self.transform.field) if type(record) is dict else None
+        value = value.get("bytes") if type(value) is dict else value
+        return value if type(value) is bytes and value.startswith(jpeg.START) else None
+
+
+def crops_in(transforms: Sequence[Call]) -> list[Crop]:
+    """What the kernel could do of the first run of image transforms. A subclass may have a `map` of its own."""
+    image = sys.modules.get("jaxshard.image")  # Importing it would cost a worker process the import of Grain.
+    if image is None:
+        return []
+    kinds = image.RandomResizedCrop, image.CenterCrop, image.Resize
+    by_field: dict[str, list[tuple[int, Any]]] = {}
+    for place, call in enumerate(transforms):
+        if type(call.transform) in (*kinds, image.RandomFlip):
+            for field in (call.transform.field, *call.transform.masks):
+                by_field.setdefault(field, []).append((place, call.transform))
+        elif by_field:
+            break
+    crops = []
+    for (place, first), *later in by_field.values():
+        if type(first) in kinds and not first.masks:
+            flips = later and type(later[0][1]) is image.RandomFlip and not later[0][1].masks
+            crops.append(Crop(place, first, *(later[0] if flips else (None, None))))
+    return crops
+
+
+def decoder(transforms: Sequence[Call]) -> str:
+    """What hosts compare, since the two ways differ in the last bits of a pixel."""
+    if crops_in(transforms) and not library.why_not():
+        return f"the compiled kernel {build.version()} (JAXSHARD_KERNEL=0 on every host turns it off)"
+    return "Python (`jaxshard bench` says why; JAXSHARD_KERNEL=0 on every host makes them alike)"
+
+
+def status(transforms: Sequence[Call]) -> str | None:
+    """For `jaxshard bench`: which way JPEGs go, and how to get the other. None without an image transform."""
+    if crops_in(transforms):
+        return library.status()
+    if any(type(call.transform).__module__ == "jaxshard.image" for call in transforms):
+        return "Python. The compiled kernel takes only a crop that comes before any flip, and has no masks."
+    return None
+
+
+def fusion_of(collator: "Collator") -> "Fusion | None":
+    crops = crops_in(collator.transforms)
+    return Fusion(collator, crops) if crops and not library.why_not() else None
+
+
+class Fusion:
+    def __init__(self, collator: "Collator", crops: Sequence[Crop]) -> None:
+        from jaxshard import image
+        from jaxshard._transforms.decode import Decode
+
+        self._image = image
+        self._collator = collator
+        self._crops = crops
+        self._before = range(crops[0].place)
+        self._after = range(crops[0].place, len(collator.transforms))
+        fused = {place for crop in crops for place in (crop.place, crop.flip_place)}
+        # Any other transform might keep the array that it is given, which must then not be the batch's.
+        self._into_batch = all(
+            place in fused or type(collator.transforms[place].transform) is Decode for place in self._after
+        )
+
+    def begin(self, out: Columns, part: int, rows: Iterable[_Row]) -> Iterator[_Row]:
+        """The same rows, with a `Begun` for each stored record. It never raises."""
+        waiting: list[Begun] = []
+        for stored, row, epoch, number in rows:
+            begun = Begun(row, epoch, number, list(self._after))
+            waiting.append(begun)
+            if not self._reaches_a_jpeg(begun, part, stored):  # It may be large, or the last that is wanted.
+                yield from self._cropped(out, part, waiting)
+                waiting = []
+        yield from self._cropped(out, part, waiting)
+
+    def _reaches_a_jpeg(self, begun: Begun, part: int, stored: Any) -> bool:
+        """Takes a record up to its first crop."""
+        try:
+            pause()
+            record = self._collator.decoded(part, stored)
+            begun.record = self._collator.applied(self._before, part, record, begun.epoch, begun.number)
+            if not any(crop.file(begun.record) for crop in self._crops):
+                return False
+            if (
+                self._before or record is not stored
+            ):  # The user's code may use the same dict or buffer for the next record.
+                begun.record = owned(begun.record)
+        except BaseException as error:
+            begun.error = error
+        return begun.error is None
+
+    def _cropped(self, out: Columns, part: int, waiting: Sequence[Begun]) -> list[_Row]:
+        try:
+            for crop in self._crops:
+                self._run_kernel(crop, out, self._collator.keys[part], waiting)
+        except BaseException as error:  # Such as a MemoryError.
+            for begun in waiting:
+                begun.error = error if begun.error is None else begun.error
+        return [(begun, begun.row, begun.epoch, begun.number) for begun in waiting]
+
+    def _run_kernel(self, crop: Crop, out: Columns, key: int, waiting: Sequence[Begun]) -> None:
+        field = crop.transform.field
+        jpegs = [(begun, file) for begun in waiting if (file := crop.file(begun.record))]
+        if not jpegs:
+            return
+        column = out.get(field) if self._into_batch else None
+        taken = []
+        for (begun, file), (height, width) in zip(jpegs, library.sizes([file for _, file in jpegs]), strict=True):
+            if 0 < height * width <= MAX_PIXELS and (row := self._row(crop, key, begun, file, (height, width), column)):
+                taken.append((begun, row))
+        for (begun, row), done in zip(taken, library.crop([row for _, row in taken]), strict=True):
+            if done:
+                begun.record[field] = row.out
+                begun.places_left.remove(crop.place)
+                if crop.flip_place is not None:
+                    begun.places_left.remove(crop.flip_place)
+
+    def _row(
+        self, crop: Crop, key: int, begun: Begun, file: bytes, stored: resizing.Size, column: np.ndarray | None
+    ) -> library.Row | None:
+        """What the kernel is to do, with the draws that the transforms would make."""
+        transform = crop.transform
+        rng = generator(key, begun.epoch, begun.number, crop.place)
+        try:
+            box, size = self._image.box_and_size(transform, stored, rng)
+        except Error:
+            return None
+        if self._image.is_padded(transform, size):
+            return None
+        factor = jpeg.factor_for(stored, resizing.reduction(box, size))
+        window = resizing.window_of(box, stored, factor, transform.antialias)
+        flip = False
+        if crop.flip_place is not None:
+            flip = self._image.flips(crop.flip, generator(key, begun.epoch, begun.number, crop.flip_place))
+        shape = (*size, 3)
+        if column is not None and column.shape[1:] == shape and column.dtype == np.uint8:
+            return library.Row(file, window, transform.antialias, flip, column[begun.row])
+        return library.Row(file, window, transform.antialias, flip, np.empty(shape, np.uint8))
