@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import sys
 import threading
@@ -16,6 +17,7 @@ from jaxshard._errors import StorageError
 from jaxshard._fetch.cache import BlockCache
 from jaxshard._loader.collate import BadRecord, Collator, Forms, empty
 from jaxshard._loader.forms import MASK
+from jaxshard._loader.fused import Fusion, fusion_of
 from jaxshard._plan.chunk import Chunk
 from jaxshard._plan.stream import Rows
 from jaxshard._storage.file import Meter
@@ -57,6 +59,10 @@ class Batcher:
     pool: ThreadPool
     threads: int
     meter: Meter
+
+    @functools.cached_property
+    def fusion(self) -> Fusion | None:
+        return fusion_of(self.collator)
 
     def steps(self, chunk: Chunk) -> list[Step | Future[Step]]:
         places = np.arange(len(chunk))
@@ -122,6 +128,7 @@ class _StepOfRecords:
 
     def __init__(self, batcher: Batcher, rows: Rows, fetched: Fetched, where: slice, read_at: float) -> None:
         self._batcher = batcher
+        self._fusion = batcher.fusion
         self._rows = rows[where]
         self._read_at = read_at
         self._out = empty(batcher.forms.records, len(self._rows))
@@ -143,7 +150,8 @@ class _StepOfRecords:
         batcher = self._batcher
         coordinates = places.tolist(), self._rows.epoch[places].tolist(), self._rows.ids[places].tolist()
         with span("transform"):
-            for stored, row, epoch, number in zip(records_of(columns, len(places)), *coordinates, strict=True):
+            records = zip(records_of(columns, len(places)), *coordinates, strict=True)
+            for stored, row, epoch, number in self._fusion.begin(self._out, part, records) if self._fusion else records:
                 if batcher.pool.stopped.is_set():
                     pause()
                 try:

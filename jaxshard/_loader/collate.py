@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from jaxshard._columns import Columns, Form, is_numeric, objects, owned, take
 from jaxshard._errors import Error, MissingExtra, StorageError, unknown
 from jaxshard._loader import forms as fitting
 from jaxshard._loader.forms import MASK, FormMismatch, TooNarrow
+from jaxshard._loader.fused import Begun
 from jaxshard._loader.job import Job
 from jaxshard._plan.stream import Rows
 from jaxshard._threads import Stopped
@@ -110,7 +111,7 @@ class Collator:
         return self.job.mix.source_field if self.job.mix else None
 
     @functools.cached_property
-    def _keys(self) -> list[int]:
+    def keys(self) -> list[int]:
         return [_keyed.key("transforms", part.seed) for part in self.job.parts]
 
     @functools.cached_property
@@ -166,18 +167,28 @@ class Collator:
             return {**record, field: self.job.parts[part].name}
         return record
 
-    def transformed(self, part: int, record: Any, epoch: int, number: int) -> Mapping[str, Any]:
-        for place, call in enumerate(self.transforms):
+    def applied(self, places: Iterable[int], part: int, record: Any, epoch: int, number: int) -> Any:
+        """The record after the transforms at these places."""
+        for place in places:
+            call = self.transforms[place]
             if call.random:
-                record = _run(call.name, call.function, record, generator(self._keys[part], epoch, number, place))
+                record = _run(call.name, call.function, record, generator(self.keys[part], epoch, number, place))
             else:
                 record = _run(call.name, call.function, record)
+        return record
+
+    def transformed(self, part: int, record: Any, epoch: int, number: int) -> Mapping[str, Any]:
+        places: Iterable[int] = range(len(self.transforms))
+        if isinstance(record, Begun):
+            record, places = record.resumed()
+        record = self.applied(places, part, record, epoch, number)
         return record if type(record) is dict or isinstance(record, Mapping) else {"record": record}
 
     def fill(self, out: Columns, row: int, forms: Forms, part: int, stored: Any, epoch: int, number: int) -> None:
         """Transforms one record into a row of `out`. Raises `BadRecord`."""
         try:
-            record = self.transformed(part, self.decoded(part, stored), epoch, number)
+            record = stored if isinstance(stored, Begun) else self.decoded(part, stored)
+            record = self.transformed(part, record, epoch, number)
             fitting.check_names(record, forms.records)
             for field, form in forms.records.items():
                 value = record[field]
