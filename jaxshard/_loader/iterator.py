@@ -10,7 +10,7 @@ from typing import Any, Self
 import grain
 
 from jaxshard._errors import Error, advise, log
-from jaxshard._loader import state_file
+from jaxshard._loader import fused, state_file
 from jaxshard._loader.batching import Step, span
 from jaxshard._loader.pipeline import Pipeline, Settings
 from jaxshard._loader.reader import Usage
@@ -109,6 +109,7 @@ class Iterator(grain.DatasetIterator):
                 "mixture's weights": stream.blend.curriculum if stream.blend else None,
                 "position": stream.cursors(self._position),
                 "number of steps": self._left,
+                "JPEG decoder": fused.decoder(self._settings.collator.transforms),
             }
         )
         self._agreed = True
