@@ -16,6 +16,7 @@ from jaxshard._cli.output import Result
 from jaxshard._cli.target import Target
 from jaxshard._errors import Error, require
 from jaxshard._fetch.view import View
+from jaxshard._loader import fused
 from jaxshard._loader.collate import Collator
 from jaxshard._loader.job import Job
 from jaxshard._loader.state import STATE_FILE, seek
@@ -232,6 +233,9 @@ def bench(target: Target, seconds: float) -> Result:
         *([f"waiting on {name}", f"{wait / elapsed:.0%}"] for name, wait in waits.items()),
     ]
     parts = [table, f"The bottleneck is {bottleneck}. {remedy}"]
+    if decoder := fused.status(calls("transforms", arguments.get("transforms", ()))):
+        data["jpeg_decoder"] = decoder
+        parts.append(f"JPEGs are cropped by {decoder}")
     if records > len(target.source):
         parts.append("The run passed the first epoch, so caches may flatter it.")
     return Result(data, parts)
