@@ -11,15 +11,15 @@ unexport PYTHONDONTWRITEBYTECODE
 
 pytest = PATH="$$PATH:$(abspath $(S3))/bin" $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-.PHONY: demo test test-lowest check s3-server
+.PHONY: demo test test-lowest check kernel s3-server
 
-demo: $(DEMO)/installed
+demo: $(DEMO)/installed kernel
 	$(DEMO)/bin/python examples/digits.py
 
-test: $(TEST)/installed s3-server
+test: $(TEST)/installed kernel s3-server
 	$(call pytest,$(TEST))
 
-test-lowest: $(LOWEST)/installed s3-server
+test-lowest: $(LOWEST)/installed kernel s3-server
 	$(call pytest,$(LOWEST))
 
 check: $(TEST)/installed
@@ -46,6 +46,10 @@ $(LOWEST)/installed: pyproject.toml
 		> $(LOWEST)/versions.txt
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/versions.txt -e '.[all,dev]'
 	touch $@
+
+# Without a C compiler or libjpeg-turbo's headers this says so and succeeds, and the kernel's tests skip.
+kernel:
+	@$(PYTHON) jaxshard/_codecs/kernel/build.py
 
 # Without micromamba, the tests that need a real S3 server skip.
 s3-server:

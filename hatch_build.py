@@ -1,0 +1,27 @@
+"""Builds the kernel for JPEGs into a wheel or an editable install. Where it cannot be built, the wheel is pure Python."""
+
+import runpy
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+KERNEL = "jaxshard/_codecs/kernel"
+
+
+class KernelHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        build = runpy.run_path(str(Path(self.root, KERNEL, "build.py")))["build"]
+        self._scratch = tempfile.TemporaryDirectory()
+        if version == "editable":
+            build()  # Beside its sources.
+        elif library := build(Path(self._scratch.name)):
+            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data["force_include"][str(library)] = f"{KERNEL}/{library.name}"
+            build_data["pure_python"] = False
+            build_data["tag"] = f"py3-none-{platform}"  # It uses nothing of Python's.
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self._scratch.cleanup()

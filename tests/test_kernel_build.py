@@ -1,0 +1,113 @@
+"""The kernel is optional: jaxshard is built and runs without it, and says which way JPEGs go."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import jaxshard as js
+from jaxshard._cli.app import app
+from jaxshard._codecs.kernel import build, library
+from support import ROOT, encoded, write_tar
+
+KERNEL = "jaxshard/_codecs/kernel"
+HAS_KERNEL = (build.FOLDER / build.library_name()).exists()
+needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="The kernel has not been built.")
+
+
+@pytest.fixture(autouse=True)
+def _by_default(monkeypatch):
+    monkeypatch.delenv("JAXSHARD_KERNEL", raising=False)
+
+
+def package(folder, hook, into, **environment):
+    """Calls the build backend as pip does."""
+    code = f"import hatchling.build as backend; print(backend.{hook}({str(into)!r}))"
+    environment = os.environ | {"CFLAGS": ""} | environment
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return into / done.stdout.splitlines()[-1], done.stderr
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    with tarfile.open(package(ROOT, "build_sdist", folder)[0]) as tar:
+        tar.extractall(folder, filter="data")
+    return next(path for path in folder.iterdir() if path.is_dir())
+
+
+def libraries(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return [name for name in archive.namelist() if name.endswith(".so")]
+
+
+@needs_kernel
+def test_a_wheel_from_the_sdist_has_the_kernel(sdist, tmp_path):
+    assert not list(sdist.rglob("*.so"))
+    wheel, _ = package(sdist, "build_wheel", tmp_path)
+    assert libraries(wheel) == [f"{KERNEL}/{build.library_name()}"]
+    assert "-py3-none-" in wheel.name and not wheel.name.endswith("-any.whl")
+    with zipfile.ZipFile(wheel) as archive:  # The library is found by a digest of these.
+        assert {f"{KERNEL}/{path.name}" for path in build.FOLDER.glob("*.[ch]")} < set(archive.namelist())
+
+
+@pytest.mark.parametrize("lack", [{"CC": "/absent/cc"}, {"CPPFLAGS": "-nostdinc"}], ids=["compiler", "headers"])
+def test_without_the_means_a_wheel_is_pure(sdist, tmp_path, lack):
+    wheel, said = package(sdist, "build_wheel", tmp_path, **lack)
+    assert (libraries(wheel), wheel.name.endswith("-py3-none-any.whl")) == ([], True)
+    assert "libjpeg-turbo" in said
+
+
+def test_a_build_fails_only_if_the_kernel_is_insisted_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "/absent/cc")
+    assert build.build(tmp_path) is None
+    monkeypatch.setenv("JAXSHARD_KERNEL", "1")
+    with pytest.raises(build.BuildFailed, match="/absent/cc: No such file"):
+        build.build(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def copy_of_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "FOLDER", shutil.copytree(build.FOLDER, tmp_path / "kernel"))
+    library._library.cache_clear()
+    yield build.FOLDER
+    library._library.cache_clear()
+
+
+@pytest.mark.parametrize("fault", ["changed C", "damaged library"])
+def test_a_kernel_that_cannot_be_used_leaves_jpegs_to_python(copy_of_kernel, monkeypatch, fault):
+    (copy_of_kernel / ("resize.c" if fault == "changed C" else build.library_name())).write_text("/* Other. */")
+    record = {"jpg": encoded(np.full((16, 16), 77, np.uint8), "JPEG")}
+    loader = js.Loader([record], batch_size=1, transforms=[js.image.Resize("jpg", 1)])
+    assert loader.read(0)["jpg"].tolist() == [[[[77] * 3]]]
+    assert "Python. The kernel cannot be loaded" in library.status()
+    for switch, message in [("1", "insists on the compiled kernel.*make kernel"), ("off", "must be 0.*not 'off'")]:
+        monkeypatch.setenv("JAXSHARD_KERNEL", switch)
+        with pytest.raises(js.Error, match=message):
+            loader.read(0)
+
+
+@pytest.mark.parametrize(
+    ("switch", "transform", "expected"),
+    [
+        pytest.param("", "Resize, size: 8", "by the compiled kernel.*JAXSHARD_KERNEL=0", marks=needs_kernel),
+        ("0", "Resize, size: 8", "by Python. JAXSHARD_KERNEL=0 .* Unset it"),
+        ("", "RandomFlip", "by Python. The compiled kernel takes only a crop"),
+    ],
+)
+def test_bench_says_which_way_jpegs_go(tmp_path, monkeypatch, switch, transform, expected):
+    monkeypatch.setenv("JAXSHARD_KERNEL", switch)
+    write_tar(tmp_path / "a.tar", [("0.jpg", encoded(np.zeros((16, 16), np.uint8), "JPEG"))])
+    config = f"version: 1\nsource: a.tar\nbatch_size: 1\ntransforms: [{{field: jpg, type: {transform}}}]"
+    (tmp_path / "run.yaml").write_text(config)
+    result = CliRunner().invoke(app, ["bench", str(tmp_path / "run.yaml"), "--seconds", "0.1"])
+    assert re.search(expected, " ".join(result.output.split()))
