@@ -17,6 +17,7 @@ from jaxshard._cli.target import Target
 from jaxshard._errors import Error, require
 from jaxshard._fetch.view import View
 from jaxshard._loader.buckets.order import put_in_buckets
+from jaxshard._loader import fused
 from jaxshard._loader.collate import Collator
 from jaxshard._loader.job import Job
 from jaxshard._plan.footprint import Footprint
@@ -199,6 +200,9 @@ def bench(target: Target, seconds: float) -> Result:
         *([f"waiting on {name}", f"{wait / elapsed:.0%}"] for name, wait in waits.items()),
     ]
     parts = [table, f"The bottleneck is {bottleneck}. {remedy}"]
+    if decoder := fused.status(calls("transforms", arguments.get("transforms", ()))):
+        data["jpeg_decoder"] = decoder
+        parts.append(f"JPEGs are cropped by {decoder}")
     if records > len(target.source):
         parts.append("The run passed the first epoch, so caches may flatter it.")
     return Result(data, parts)

@@ -116,6 +116,7 @@ class Range(Section):
     start: int = 0
     stop: int
     step: pydantic.PositiveInt = 1
+    masks: Names | None = None
 
 
 class Subset(Section):

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from jaxshard._loader import trees
 from jaxshard._loader.buckets import Buckets
 from jaxshard._loader.buckets.padding import check_padded_fields, fitted
 from jaxshard._loader.forms import MASK, FormMismatch, TooNarrow
+from jaxshard._loader.fused import Begun
 from jaxshard._loader.job import Job
 from jaxshard._plan.bucketed import BucketedRows
 from jaxshard._plan.stream import Rows
@@ -129,7 +130,7 @@ class Collator:
         return [self.job.mix.added_values(str(part.name)) if self.job.mix else {} for part in self.job.parts]
 
     @functools.cached_property
-    def _keys(self) -> list[int]:
+    def keys(self) -> list[int]:
         return [_keyed.key("transforms", part.seed) for part in self.job.parts]
 
     @functools.cached_property
@@ -199,18 +200,28 @@ class Collator:
                 argument = "source_field" if form.on_host else "source_id_field"
                 raise Error(f"{argument}={field!r} is already a field of {self.job.parts[part].label}.")
 
-    def transformed(self, part: int, record: Any, epoch: int, number: int) -> Mapping[str, Any]:
-        for place, call in enumerate(self.transforms):
+    def applied(self, places: Iterable[int], part: int, record: Any, epoch: int, number: int) -> Any:
+        """The record after the transforms at these places."""
+        for place in places:
+            call = self.transforms[place]
             if call.random:
-                record = _run(call.name, call.function, record, generator(self._keys[part], epoch, number, place))
+                record = _run(call.name, call.function, record, generator(self.keys[part], epoch, number, place))
             else:
                 record = _run(call.name, call.function, record)
+        return record
+
+    def transformed(self, part: int, record: Any, epoch: int, number: int) -> Mapping[str, Any]:
+        places: Iterable[int] = range(len(self.transforms))
+        if isinstance(record, Begun):
+            record, places = record.resumed()
+        record = self.applied(places, part, record, epoch, number)
         return record if type(record) is dict or isinstance(record, Mapping) else {"record": record}
 
     def fill(self, out: Columns, row: int, forms: Forms, part: int, stored: Any, epoch: int, number: int) -> None:
         """Transforms one record into a row of `out`. Raises `BadRecord`."""
         try:
-            record = self.transformed(part, self.decoded(part, stored), epoch, number)
+            record = stored if isinstance(stored, Begun) else self.decoded(part, stored)
+            record = self.transformed(part, record, epoch, number)
             record = trees.flattened(forms.record_tree, record) if self.nested else record
             fitting.check_names(record, forms.records)
             for field, form in forms.records.items():

@@ -11,7 +11,7 @@ import grain
 
 from jaxshard import _arguments
 from jaxshard._errors import Error, advise, log
-from jaxshard._loader import state_file
+from jaxshard._loader import fused, state_file
 from jaxshard._loader.batching import Step, span
 from jaxshard._loader.job import MAX_POSITION
 from jaxshard._loader.buckets import state as bucket_state
@@ -116,6 +116,7 @@ class Iterator(grain.DatasetIterator):
                 "position": stream.cursors(self._position),
                 "number of steps": self._left,
                 "buckets": bucket_state.facts(stream),
+                "JPEG decoder": fused.decoder(self._settings.collator.transforms),
             }
         )
         self._agreed = True
