@@ -155,10 +155,10 @@ class RandomResizedCrop(_OfField, grain.transforms.RandomMap):
         w = min(width, max(round(height * self.ratio[1]), 1))
         return (height - h) // 2, (width - w) // 2, h, w
 
-    @each_frame
     def _box_and_size(self, height: int, width: int, rng: np.random.Generator) -> tuple[Box, Size]:
         return self._box(height, width, rng), self._sides
 
+    @each_frame
     def random_map(self, record: _Record, rng: np.random.Generator) -> dict[str, Any]:
         """A copy of the record with its image cropped. The same generator state gives the same crop.
 
@@ -245,7 +245,6 @@ class CenterCrop(_OfField, grain.transforms.Map):
         if self.resize is not None:
             _arguments.whole("resize", self.resize, max(_pair(self.size)), _MAX_SIDE)
 
-    @each_frame
     def _box_and_size(self, height: int, width: int, rng: None) -> tuple[Box, Size]:
         if self.resize is None:
             size = min(self._sides[0], height), min(self._sides[1], width)
@@ -253,6 +252,7 @@ class CenterCrop(_OfField, grain.transforms.Map):
         h, w = (side * min(height, width) / self.resize for side in self._sides)
         return ((height - h) / 2, (width - w) / 2, h, w), self._sides
 
+    @each_frame
     def map(self, record: _Record) -> dict[str, Any]:
         """A copy of the record with its image cropped.
 

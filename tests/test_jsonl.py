@@ -6,7 +6,6 @@ import json
 import math
 import os
 import pickle
-import re
 import shutil
 
 import numpy as np

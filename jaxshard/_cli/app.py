@@ -1,8 +1,10 @@
 """The commands and their options. The work is imported only when one runs, so that `--help` is quick."""
 
+import inspect
 import os
 import sys
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -18,11 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Data = Annotated[list[str], typer.Argument(help="Data paths, URLs, globs or brace ranges; or one YAML config.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-Fields = Annotated[str | None, typer.Option(help="The fields to read, separated by commas.")]
-Split = Annotated[str | None, typer.Option(help="Only the files of this split, such as train; or a TFDS split.")]
-IndexDir = Annotated[str | None, typer.Option(help="Where indexes are kept.")]
+Run = Callable[..., None]  # Takes a command's own arguments, and by name those for its `Target`.
 BatchSize = Annotated[int | None, typer.Option(help="The global batch size, if not the config's.")]
 Shuffle = Annotated[str | None, typer.Option(help="true, false or a schedule, such as 'Stratified(64)'.")]
 Seed = Annotated[int | None, typer.Option(help="The seed, if not the config's or 0.")]
@@ -42,107 +40,113 @@ def _jaxshard(
     """Index, inspect, plan, time and write the data for a JAX training run."""
 
 
-def _run(command: str, as_json: bool, target: dict[str, Any], *arguments: Any) -> None:
-    from jaxshard._cli import commands, output
-    from jaxshard._cli.target import Target
+def _run(
+    command: str,
+    arguments: Sequence[Any],
+    settings: dict[str, Any],
+    *,
+    data: Annotated[list[str], typer.Argument(help="Data paths, URLs, globs or brace ranges; or one YAML config.")],
+    format: Annotated[str | None, typer.Option(help="The format, where the suffix does not tell.")] = None,
+    fields: Annotated[str | None, typer.Option(help="The fields to read, separated by commas.")] = None,
+    split: Annotated[str | None, typer.Option(help="Only this split's files, such as train; or a TFDS split.")] = None,
+    index_dir: Annotated[str | None, typer.Option(help="Where indexes are kept.")] = None,
+    options: Annotated[
+        list[str] | None, typer.Option("--set", help="Another option of the source, such as length=1024. Repeatable.")
+    ] = None,
+    scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler to do the work.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+) -> None:
+    """Its keyword arguments are the options that every command takes."""
+    from jaxshard._cli import commands, output, target
 
-    result = getattr(commands, command)(Target(**target), *arguments)
+    named = {"format": format, "fields": fields, "split": split, "index_dir": index_dir}
+    with target.cluster(scheduler) as executor:
+        opened = target.Target(data, target.source_options(named, options or []), executor, **settings)
+        result = getattr(commands, command)(opened, *arguments)
     output.emit(result, as_json)
     if result.failure:
         raise Error(result.failure)
 
 
-@app.command()
-def index(data: Data, split: Split = None, index_dir: IndexDir = None, as_json: Json = False) -> None:
+def _command(function: Callable[..., None]) -> None:
+    """Adds a command that takes the function's options and those of `_run`. The function gets a `Run` first."""
+    own = list(inspect.signature(function).parameters.values())[1:]
+    shared = [each for each in inspect.signature(_run).parameters.values() if each.kind is each.KEYWORD_ONLY]
+
+    def command(**typed: Any) -> None:
+        common = {each.name: typed.pop(each.name) for each in shared}
+        function(lambda *arguments, **settings: _run(function.__name__, arguments, settings, **common), **typed)
+
+    command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    app.command(function.__name__, help=function.__doc__)(command)
+
+
+@_command
+def index(run: Run) -> None:
     """Build the indexes ahead of a job, in parallel."""
-    _run("index", as_json, {"data": data, "split": split, "index_dir": index_dir})
+    run()
 
 
-@app.command()
+@_command
 def inspect(
-    data: Data,
+    run: Run,
     verify: Annotated[bool, typer.Option("--verify", help="Read and decode everything; list bad records.")] = False,
-    fields: Fields = None,
-    split: Split = None,
-    index_dir: IndexDir = None,
-    as_json: Json = False,
 ) -> None:
     """Show records, blocks, fields, sizes and anything odd."""
-    target = {"data": data, "fields": fields, "split": split, "index_dir": index_dir, "lenient": True}
-    _run("inspect", as_json, target, verify)
+    run(verify, lenient=True)
 
 
-@app.command()
+@_command
 def plan(
-    data: Data,
+    run: Run,
     hosts: Annotated[int, typer.Option(help="Hosts, times their worker processes.")] = 1,
     batch_size: BatchSize = None,
     memory: Memory = None,
     label: Annotated[str | None, typer.Option(help="Measure mixing by this field, not by storage position.")] = None,
     plot: Annotated[str | None, typer.Option(help="Draw the schedules into this new image file.")] = None,
-    fields: Fields = None,
-    split: Split = None,
-    index_dir: IndexDir = None,
-    as_json: Json = False,
 ) -> None:
     """Compare the schedules' mixing, cache and reads, and recommend one."""
-    target = {"data": data, "fields": fields, "split": split, "index_dir": index_dir}
-    _run("plan", as_json, target | {"batch_size": batch_size, "memory": memory}, hosts, label, plot)
+    run(hosts, label, plot, batch_size=batch_size, memory=memory)
 
 
-@app.command()
+@_command
 def show(
-    data: Data,
+    run: Run,
     step: Annotated[int, typer.Option(help="The step, counted from 0.")],
     state: Annotated[str | None, typer.Option(help="Count from this saved state: a JSON file or a checkpoint.")] = None,
     text: Annotated[bool, typer.Option("--text", help="Print the text of each document in packed rows.")] = False,
     batch_size: BatchSize = None,
     shuffle: Shuffle = None,
     seed: Seed = None,
-    split: Split = None,
-    index_dir: IndexDir = None,
-    as_json: Json = False,
 ) -> None:
     """List the records, and their files, that made a batch; in packed rows, every document."""
-    target = {"data": data, "split": split, "index_dir": index_dir}
-    _run("show", as_json, target | {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}, step, state, text)
+    run(step, state, text, batch_size=batch_size, shuffle=shuffle, seed=seed)
 
 
-@app.command()
+@_command
 def bench(
-    data: Data,
+    run: Run,
     seconds: Annotated[float, typer.Option(min=0.01, help="How long to measure.")] = 10,
     batch_size: BatchSize = None,
     shuffle: Shuffle = None,
     threads: Annotated[int | None, typer.Option(help="Threads, if not the config's or the cores.")] = None,
     processes: Annotated[int | None, typer.Option(help="Worker processes.")] = None,
     memory: Memory = None,
-    fields: Fields = None,
-    split: Split = None,
-    index_dir: IndexDir = None,
-    as_json: Json = False,
 ) -> None:
     """Measure the pipeline's throughput on this machine, and name its bottleneck."""
-    target = {"data": data, "fields": fields, "split": split, "index_dir": index_dir, "batch_size": batch_size}
-    settings = {"shuffle": shuffle, "threads": threads, "processes": processes, "memory": memory}
-    _run("bench", as_json, target | settings, seconds)
+    run(seconds, batch_size=batch_size, shuffle=shuffle, threads=threads, processes=processes, memory=memory)
 
 
-@app.command()
+@_command
 def write(
-    data: Data,
+    run: Run,
     to: Annotated[str, typer.Option(help="A new or empty folder, or the URL of one.")],
     shuffle: Annotated[bool, typer.Option("--shuffle", help="Write the records in a random order.")] = False,
     seed: Annotated[int, typer.Option(help="The seed of that order.")] = 0,
     memory: Annotated[str | None, typer.Option(help="The memory for records, such as 8GiB.")] = None,
-    fields: Fields = None,
-    split: Split = None,
-    index_dir: IndexDir = None,
-    as_json: Json = False,
 ) -> None:
     """Write the records as Parquet with small row groups. Run it again to carry on."""
-    target = {"data": data, "fields": fields, "split": split, "index_dir": index_dir, "memory": memory}
-    _run("write", as_json, target, to, shuffle, seed)
+    run(to, shuffle, seed, memory=memory)
 
 
 def _complain(kind: str, message: object) -> None:

@@ -16,7 +16,6 @@ from jaxshard._cli.show import show as show
 from jaxshard._cli.target import Target
 from jaxshard._errors import Error, require
 from jaxshard._fetch.view import View
-from jaxshard._loader.buckets.order import put_in_buckets
 from jaxshard._loader import fused
 from jaxshard._loader.collate import Collator
 from jaxshard._loader.job import Job
@@ -209,9 +208,8 @@ def bench(target: Target, seconds: float) -> Result:
 
 
 def write(target: Target, folder: str, shuffle: bool, seed: int) -> Result:
-    written = view_of(
-        js.write(target.source, folder, shuffle=shuffle, seed=seed, memory=target.arguments.get("memory"))
-    )
+    means = {"memory": target.arguments.get("memory"), "executor": target.executor}
+    written = view_of(js.write(target.source, folder, shuffle=shuffle, seed=seed, **means))
     files = written.origin.files
     size = sum(file.size for file in files)
     data = {"records": written.records, "files": len(files), "blocks": len(written.block_sizes), "file_bytes": size}

@@ -1,17 +1,23 @@
 """What a command works on: data paths or a config, with the options typed beside them."""
 
 import ast
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxshard import _arguments
 from jaxshard import shuffle as schedules
 from jaxshard._config import build, schema
-from jaxshard._errors import Error
+from jaxshard._errors import Error, require
 from jaxshard._fetch.view import View
 from jaxshard._sources import opening
 from jaxshard._sources.mixture import mix_of
 from jaxshard._sources.source import view_of
+from jaxshard._storage.file import redact
+
+_LISTS = {"fields", "suffixes", "skip_decoding"}
+_FOR_CONFIGS = {"path", "where", "fill_null", "types", "storage_options", *build.VIEWS}
 
 
 def _schedule(text: str) -> Any:
@@ -32,33 +38,60 @@ def _schedule(text: str) -> Any:
     return build.schedule(entry)
 
 
+def source_options(named: Mapping[str, str | None], pairs: Sequence[str]) -> dict[str, Any]:
+    """The arguments for `js.open`. `pairs` are as typed after --set, and take the keys and values of a config."""
+    typed: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        typed[name.strip().replace("-", "_")] = value
+        if not equals:
+            raise Error(f"--set needs a name and a value, as in --set length=1024, not {pair!r}.")
+    for name in typed.keys() & _LISTS:
+        typed[name] = [each.strip() for each in typed[name].split(",") if each.strip()]
+    for name in typed.keys() & _FOR_CONFIGS:
+        raise Error(f"--set cannot give {name}. Write a config, which has a key for it.")
+    return schema.validated("--set", {"source": {"path": "-", **typed}}).source.given("path")  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def cluster(address: str | None) -> Iterator[Any]:
+    """A client of the Dask scheduler at that address, if there is one."""
+    if address is None:
+        yield None
+        return
+    distributed = require("distributed", "dask", "--scheduler")
+    try:
+        client = distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise Error(f"No Dask scheduler answers at {redact(address)}: {error}") from error
+    with client:
+        yield client
+
+
 class Target:
     """`arguments` are those of `Loader`. With `lenient`, tars open in spite of their faults, and note them."""
 
     def __init__(
-        self,
-        data: list[str],
-        fields: str | None = None,
-        split: str | None = None,
-        index_dir: str | None = None,
-        lenient: bool = False,
-        **typed: Any,
+        self, data: list[str], options: dict[str, Any], executor: Any = None, lenient: bool = False, **typed: Any
     ) -> None:
+        self.executor = executor
         overrides = {name: value for name, value in typed.items() if value is not None}
         if "shuffle" in overrides:
             overrides["shuffle"] = _schedule(overrides["shuffle"])
-        names = fields and [name.strip() for name in fields.split(",") if name.strip()]
-        given = {"fields": names, "split": split, "index_dir": index_dir}
-        options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         self.is_config = any(path.lower().endswith((".yaml", ".yml")) for path in data)
         if self.is_config:
             if len(data) > 1 or options:
                 raise Error("A config stands alone: put its paths, fields, split and index_dir in the file.")
-            self.arguments = build.loader_arguments(data[0], overrides)
+            self.arguments = build.loader_arguments(data[0], overrides, executor)
             return
-        self.format, paths = opening.identify(data[0] if len(data) == 1 else data, options)
+        options = options | {"executor": executor}
+        paths: Any = data[0] if len(data) == 1 else data
+        if "format" in options:
+            self.format = _arguments.choice("--format", options.pop("format"), opening.FORMATS)
+        else:
+            self.format, paths = opening.identify(paths, options)
         if self.format == "tar" and (lenient or not typed):
-            options |= {"missing": "none"} | ({"allow_truncated": True} if lenient else {})
+            options = {"missing": "none"} | ({"allow_truncated": True} if lenient else {}) | options
         self.arguments = {"source": opening.open_as(self.format, paths, options), "epochs": None} | overrides
 
     @property

@@ -20,7 +20,7 @@ from jaxshard._sources.packed import Packed
 from jaxshard._sources.source import view_of
 from jaxshard._storage.stores import PathLike, is_url
 
-_VIEWS = ("join", "windows", "subset", "pack")  # The keys that make a source of a source, in the order that they apply.
+VIEWS = ("join", "windows", "subset", "pack")  # The keys that make a source of a source, in the order that they apply.
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TFDS_NAME = re.compile(r"\w+(/[\w.=,-]+)?(/[\d.]+|:[\d.*]+)?")
 _SCHEDULES = [name for name in shuffle.__all__ if name != "Schedule"]
@@ -60,7 +60,8 @@ def _transform(entry: schema.Transform) -> Any:
 
 
 class _Builder:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, executor: Any) -> None:
+        self._executor = executor
         self._name = path
         self._folder = os.path.dirname(os.path.abspath(os.path.expanduser(path)))
         self._opened: dict[str, Any] = {}  # So that subsets of the same files share their blocks.
@@ -78,7 +79,8 @@ class _Builder:
 
     def _open(self, entry: schema.Source) -> Any:
         shared = {name: value for name, value in self.config.given().items() if name in schema.Storage.model_fields}
-        options = shared | entry.given("path", "format", *_VIEWS)
+        options = shared | entry.given("path", "format", *VIEWS)
+        options["executor"] = self._executor
         options |= {
             name: self._path(options[name]) for name in ("index_dir", "cache_dir", "data_dir") if name in options
         }
@@ -89,7 +91,7 @@ class _Builder:
                 raise Error(f"where must be a list of [column, operator, value]: {error}") from error
         kind = entry.format and _arguments.choice("format", entry.format, opening.FORMATS)
         paths: Any = [self._path(path) for path in entry.path]
-        named = entry.data_dir is not None or (_TFDS_NAME.fullmatch(entry.path[0]) and not os.path.exists(paths[0]))
+        named = entry.data_dir is not None or (_TFDS_NAME.fullmatch(entry.path[0]) and not _is_here(paths[0]))
         if kind == "tfds" or (kind is None and entry.split is not None and named):
             if entry.split is None or len(paths) != 1:
                 raise Error("A TFDS source needs one path and a split, such as `split: train`.")
@@ -102,7 +104,7 @@ class _Builder:
         return opening.open_as(kind, paths, options)
 
     def _source(self, place: str, entry: schema.Source) -> Any:
-        files = repr(entry.given(*_VIEWS))
+        files = repr(entry.given(*VIEWS))
         if files not in self._opened:
             with self.key(place):
                 self._opened[files] = self._open(entry)
@@ -143,6 +145,11 @@ class _Builder:
             return Mixture(sources, weights, **entry.given("sources", "weights", "curriculum"))
 
 
+def _is_here(path: str) -> bool:
+    """As itself, or as the prefix of Megatron's files."""
+    return os.path.exists(path) or os.path.exists(f"{path}.idx")
+
+
 def _tokenizer(path: str) -> Any:
     tokenizers = require("tokenizers", "text", "A config's tokenizer")
     try:
@@ -161,8 +168,8 @@ def _tokenizer(path: str) -> Any:
         ) from error
 
 
-def loader_arguments(path: PathLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    builder = _Builder(os.fspath(path))
+def loader_arguments(path: PathLike, overrides: Mapping[str, Any], executor: Any = None) -> dict[str, Any]:
+    builder = _Builder(os.fspath(path), executor)
     config = builder.config
     arguments = config.given("version", "source", "mixture", *schema.Storage.model_fields)
     arguments["epochs"] = config.epochs

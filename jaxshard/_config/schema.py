@@ -169,6 +169,11 @@ class Source(Storage):
     split: str | None = None
     data_dir: str | None = None
     skip_decoding: Names | None = None
+    nested: bool | None = None
+    length: Count | None = None
+    dtype: str | None = None
+    field: str | None = None
+    suffixes: Names | None = None
     windows: Windows | None = None
     subset: Subset | None = None
     join: "Join | None" = None

@@ -99,7 +99,10 @@ class ArrayRecord(FullFormat):
 
     def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
         remote = any(file.store.remote for file in files)
-        tasks = [IndexTask(f"array-record-{file.place}", functools.partial(self.index, file)) for file in files]
+        tasks = [
+            IndexTask(f"array-record-{file.place}", functools.partial(self.index, file), subject=file.name)
+            for file in files
+        ]
         found = runner.run(tasks, store, f"Counting the records in {len(files):,} files", remote=remote)
         surveys = [(index.summary["records"], index.summary["digest"]) for index in found]
         wanted = self._runs or [(0, count) for count, _ in surveys]

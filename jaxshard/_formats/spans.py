@@ -46,7 +46,9 @@ def index_files(kind: str, index: Callable[[File], Index], files: Sequence[File]
 
     def task(file: File) -> IndexTask:
         name = digest(file.base_name, file.size, file.read(0, 4096)) if store.portable else file.place
-        return IndexTask(f"{kind}-{name}", functools.partial(_build, index, file), functools.partial(_fits, file))
+        return IndexTask(
+            f"{kind}-{name}", functools.partial(_build, index, file), functools.partial(_fits, file), file.name
+        )
 
     remote = any(file.store.remote for file in files)
     tasks = parallel(task, files, REMOTE_THREADS if remote and store.portable else 1)

@@ -28,7 +28,7 @@ def file_tasks(kind: str, files: Sequence[File], build: Callable[[File], Index],
 
     def task(file: File) -> IndexTask:
         name = digest(file.base_name, file.size, file.samples()) if store.portable else file.place
-        return IndexTask(f"{kind}-{name}", functools.partial(build, file), functools.partial(_fits, file))
+        return IndexTask(f"{kind}-{name}", functools.partial(build, file), functools.partial(_fits, file), file.name)
 
     remote = any(file.store.remote for file in files)
     return parallel(task, files, REMOTE_THREADS if remote and store.portable else 1)

@@ -14,7 +14,7 @@ class IndexTask:
     name: str
     build: Callable[[], Index]
     fits: Callable[[Index], bool] = bool  # Whether a kept index still serves. By default, any of that name does.
-    subject: str = ""  # For messages: the file, or the run of blocks.
+    subject: str = "a task"  # For messages: the file, or the run of blocks.
 
     def run(self) -> Index:
         return with_second_try(self.build)

@@ -8,9 +8,9 @@ from jaxshard._formats.own import Own
 from jaxshard._loader.job import Job, Part
 from jaxshard._loader.memory import HEADROOM, MOST_LANES, finer_blocks, floor_power
 from jaxshard._plan.blend import BY_SOURCE, Blend
+from jaxshard._plan.bucketed import RECORDS_PER_GROUP, BucketedStream
 from jaxshard._plan.placement import hosts_of_a_lane
 from jaxshard._plan.stream import Stream
-from jaxshard._plan.bucketed import RECORDS_PER_GROUP, BucketedStream
 from jaxshard.shuffle import Block, Buffer, Global, Sequential, Sliding, Stratified
 from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._stratified import BLOCKS_PER_LANE

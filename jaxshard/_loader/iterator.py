@@ -13,8 +13,8 @@ from jaxshard import _arguments
 from jaxshard._errors import Error, advise, log
 from jaxshard._loader import fused, state_file
 from jaxshard._loader.batching import Step, span
-from jaxshard._loader.job import MAX_POSITION
 from jaxshard._loader.buckets import state as bucket_state
+from jaxshard._loader.job import MAX_POSITION
 from jaxshard._loader.pipeline import Pipeline, Settings
 from jaxshard._loader.reader import Usage
 from jaxshard._loader.state import STATE_FILE, Start, State, resume, state_at

@@ -8,22 +8,21 @@ from typing import Any
 
 from jaxshard import _arguments
 from jaxshard._errors import Error, unknown
-from jaxshard._formats import splits, tfds
-from jaxshard._formats.array_record import ArrayRecord
-from jaxshard._formats.arrow.format import Arrow
 from jaxshard._formats.format import Format
-from jaxshard._formats.parquet.format import Parquet
-from jaxshard._formats.tar.format import Tar
-from jaxshard._formats.tfrecord.format import TfRecord
+from jaxshard._formats.tokens.megatron import listing_by_prefix
+from jaxshard._sources import recognising
 from jaxshard._sources.files.array_record import ArrayRecordSource
 from jaxshard._sources.files.arrow import ArrowSource
 from jaxshard._sources.files.custom import CustomSource
+from jaxshard._sources.files.folder import FolderSource
+from jaxshard._sources.files.jsonl import JsonlSource
 from jaxshard._sources.files.parquet import ParquetSource
 from jaxshard._sources.files.tar import TarSource
 from jaxshard._sources.files.tfds import TfdsSource
 from jaxshard._sources.files.tfrecord import TfRecordSource
+from jaxshard._sources.files.tokens import TokenSource
 from jaxshard._sources.source import Source, as_source
-from jaxshard._storage.listing import Listing, Paths, listing
+from jaxshard._storage.listing import Paths
 from jaxshard._storage.stores import Network, Stores
 
 FORMATS: dict[str, Any] = {
@@ -33,30 +32,10 @@ FORMATS: dict[str, Any] = {
     "tfds": TfdsSource,
     "tfrecord": TfRecordSource,
     "arrow": ArrowSource,
+    "jsonl": JsonlSource,
+    "tokens": TokenSource,
+    "folder": FolderSource,
 }
-_SUFFIXES = {"tar": Tar.suffix, "parquet": Parquet.suffix, "array_record": ArrayRecord.suffix}
-_LATER_SUFFIXES = {"tfrecord": TfRecord.suffix, "arrow": Arrow.suffix}  # What opened before still opens as it did.
-
-
-def _format(found: Listing, options: dict[str, Any]) -> str:
-    names = [file.base_name for file, _ in found.named]
-    formats = [kind for kind, suffix in _SUFFIXES.items() if any(map(suffix.search, names))]
-    formats = formats or [kind for kind, suffix in _LATER_SUFFIXES.items() if any(map(suffix.search, names))]
-    # Hugging Face's folders have a dataset_info.json too, but no features.json.
-    has_split = options.get("split") is not None
-    if formats in (["array_record"], ["tfrecord"]) and tfds.INFO in names and (has_split or "features.json" in names):
-        if not has_split:
-            known = filter(None, splits.Splits([file for file, _ in found.named], found).groups)
-            raise Error(f"{found.given} is a TFDS data set, so say which split= to open: {', '.join(sorted(known))}.")
-        return "tfds"
-    if len(formats) > 1:
-        raise Error(f"{found.given} holds several formats ({', '.join(formats)}). Name one kind, as in '*.tar'.")
-    if not formats:
-        raise Error(
-            f"No file in {found.given} ends in .tar, .parquet or .array_record; there is {names[0]}. "
-            "If it has one of those formats, use js.TarSource, js.ParquetSource or js.ArrayRecordSource."
-        )
-    return formats[0]
 
 
 def open_as(kind: str, paths: Any, options: dict[str, Any]) -> Source:
@@ -72,9 +51,12 @@ def identify(paths: Paths, options: dict[str, Any]) -> tuple[str, Any]:
     """The format, and the paths in a form that saves listing them again."""
     network: Any = {name: options[name] for name in Network.__annotations__ if name in options}
     paths = _arguments.listed(paths)
-    found = listing(paths, Stores(options.get("storage_options"), network))
-    kind = _format(found, options)
-    if kind == "tfds":
+    stores = Stores(options.get("storage_options"), network)
+    if recognising.is_known_folder(paths, options, stores):
+        return "folder", paths
+    found = listing_by_prefix(paths, stores)
+    kind = recognising.format_of(found, options)
+    if kind in ("tfds", "folder"):  # They find their own files.
         return kind, paths[0] if isinstance(paths, list) and len(paths) == 1 else paths
     return kind, found
 
@@ -97,7 +79,9 @@ def open(paths: Paths | Any, **options: Any) -> Source:
       paths: A path, URL, folder, glob or brace range, or a list of them. Or a source of your own, anything with
         `__len__` and `__getitem__`, which then gets `select`, `split` and the rest.
       **options: Those of the format's source, such as `split`, `fields` and `index_dir`, and these:
-        format: A `js.Format`; or `"tar"`, `"parquet"`, `"array_record"` or `"tfds"`, where the suffix does not tell.
+        format: A `js.Format`; or, where the suffix does not tell, `"tar"`, `"parquet"`, `"array_record"`, `"tfds"`,
+          `"tfrecord"`, `"arrow"`, `"jsonl"`, `"tokens"` or `"folder"`.
+        executor: A `concurrent.futures.Executor` or a Dask client, to build the indexes of this source and its views.
         storage_options: For the fsspec file system: credentials, endpoint, headers.
         cache_dir, cache_bytes: A local folder for the disk cache, and its limit; by default none, and 50 GiB.
         timeout, retries: Seconds to wait for a byte, and tries after the first; by default 30 and 8.

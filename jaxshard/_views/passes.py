@@ -78,6 +78,11 @@ def requests(view: View, blocks: range) -> Iterator[Request]:
             start = stop
 
 
+def _subject(view: View, blocks: range) -> str:
+    ids = ids_of(view, blocks)
+    return f"the records {ids[0]:,} to {ids[-1]:,} of the {view.label}"
+
+
 def run(
     view: View,
     name: str,
@@ -90,6 +95,9 @@ def run(
     """Calls `build` on runs of the view's blocks, and gives the results in order. `title` is as in "Filtering"."""
     view.check_fixed()
     runs = runs_of(view, most_blocks)
-    tasks = [IndexTask(f"{name}-{blocks.start}", functools.partial(build, blocks), fits) for blocks in runs]
+    tasks = [
+        IndexTask(f"{name}-{blocks.start}", functools.partial(build, blocks), fits, _subject(view, blocks))
+        for blocks in runs
+    ]
     remote = any(file.store.remote for file in view.origin.files)
     return runner.run(tasks, store, f"{title} {len(view.block_sizes):,} blocks", remote=remote)

@@ -58,8 +58,8 @@ def build(folder: File, suffixes: Sequence[str] | None) -> Index:
         blocks[number] = stop - start, len(page), zlib.crc32(page), sizes[start:stop].sum()
     body = b"".join(pages)
 
-    names = (entry.name for files in tree.files.values() for entry in files)
-    others = list(itertools.islice(itertools.filterfalse(records.is_media, names), _MOST_OTHER_NAMES + 1))
+    names = [entry.name for files in tree.files.values() for entry in files if not entry.name.startswith(".")]
+    others = sorted(itertools.filterfalse(records.is_media, names))
     summary = {
         "stamps": tree.stamps,
         "version": digest(body),
@@ -67,6 +67,7 @@ def build(folder: File, suffixes: Sequence[str] | None) -> Index:
         "classes": chosen.classes,
         "skipped": dict(chosen.skipped),
         "warnings": chosen.warnings,
-        "other_names": others if len(others) <= _MOST_OTHER_NAMES else None,  # Of the files that are not media.
+        "media": len(names) - len(others),  # By these two, `js.open` tells the format.
+        "other_names": others if len(others) <= _MOST_OTHER_NAMES else None,
     }
     return Index(summary, blocks.tobytes(), body)

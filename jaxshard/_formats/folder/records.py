@@ -16,7 +16,7 @@ _LITTER = re.compile(
 _IMAGES = ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "avif", "jp2"]
 _SOUNDS = ["wav", "flac", "mp3", "ogg", "opus", "m4a", "aif", "aiff", "au", "sph"]
 _MEDIA = dict.fromkeys(_IMAGES, "images") | dict.fromkeys(_SOUNDS, "sounds")
-_MEDIA_WEIGHT = 3  # So that images and sounds win over the captions and labels that lie beside them.
+MEDIA_WEIGHT = 3  # So that images and sounds win over the captions and labels that lie beside them.
 
 
 @dataclasses.dataclass
@@ -40,7 +40,7 @@ def is_media(name: str) -> bool:
 def _commonest_kind(names: Iterable[str]) -> str:
     counts = collections.Counter(map(_kind, names))
     for kind in counts.keys() & _MEDIA.values():
-        counts[kind] *= _MEDIA_WEIGHT
+        counts[kind] *= MEDIA_WEIGHT
     return max(sorted(counts), key=counts.__getitem__, default="")
 
 

@@ -103,7 +103,7 @@ class FooterHandle:
         only reading a copy could tell that it is one.
         """
         name = digest(self.digest, self.file.place, self.table, *settings)
-        return IndexTask(f"{kind}-{name}", build, functools.partial(_fits, self.file))
+        return IndexTask(f"{kind}-{name}", build, functools.partial(_fits, self.file), self.file.name)
 
 
 def read_footers(
@@ -112,7 +112,7 @@ def read_footers(
     """Each file's footer, in order. Remote ones are fetched concurrently, and kept as indexes."""
     remote = [file for file in files if file.store.remote and file.version]
     tasks = [
-        IndexTask(f"footer-{file.place}", functools.partial(build, file), functools.partial(_fits, file))
+        IndexTask(f"footer-{file.place}", functools.partial(build, file), functools.partial(_fits, file), file.name)
         for file in remote
     ]
     found = runner.run(tasks, store, f"Reading {len(tasks):,} Parquet footers", remote=True, threads=REMOTE_THREADS)

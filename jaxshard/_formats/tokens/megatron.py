@@ -31,7 +31,7 @@ _TYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7
 _AT_ONCE = 1 << 20  # Sequences or documents. An .idx can have gigabytes.
 
 
-def _listing_by_prefix(paths: Paths | Listing, stores: Stores) -> Listing:
+def listing_by_prefix(paths: Paths | Listing, stores: Stores) -> Listing:
     """Megatron names a pair by what its two names start with."""
     paths = listed(paths)
     try:
@@ -55,7 +55,7 @@ def _beside(file: File, suffix: str) -> File | None:
 
 def find_pairs(paths: Paths | Listing, stores: Stores) -> tuple[Listing, dict[str, File]]:
     """The listing with each pair as its .bin, however it was named; and the listed .idx files, by their paths."""
-    found = _listing_by_prefix(paths, stores)
+    found = listing_by_prefix(paths, stores)
     listed_files = {file.path: file for file, _ in found.named}
     named = []
     for file, in_folder in found.named:

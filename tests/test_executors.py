@@ -1,0 +1,142 @@
+"""Index tasks and js.write on other processes: a real Dask cluster on loopback, and Python's own pool."""
+
+import concurrent.futures
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import pytest
+import s3fs
+
+import jaxshard as js
+from support import write_parquet, write_tars
+
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+@pytest.fixture(scope="module")
+def dask(tmp_path_factory):
+    """Every address is given, since Dask would otherwise look for its own by pointing a socket outside."""
+    import distributed
+
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
+    sizes = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": 0}
+    folder = str(tmp_path_factory.mktemp("dask"))
+    with (
+        distributed.LocalCluster(**addresses, **sizes, local_directory=folder, silence_logs=50) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def logged(log, kill_at=None):
+    """A function of a record that notes which process runs it. At `kill_at` it kills that process, once."""
+
+    def function(record):
+        if record["id"] == kill_at and not os.path.exists(f"{log}.killed"):
+            open(f"{log}.killed", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        with open(log, "a") as file:
+            print(json.dumps([os.getpid(), record["id"]]), file=file)
+        return record["id"] % 3 == 0
+
+    return function
+
+
+def calls(log):
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def contents(url, options):
+    client = s3fs.S3FileSystem(**options, skip_instance_cache=True)
+    return {path.rpartition("/")[2]: data for path, data in client.cat(client.find(url)).items()}
+
+
+def test_indexes_from_a_cluster_that_loses_a_worker_are_a_local_runs(tmp_path, s3, dask):
+    options, upload = s3
+    write_tars(tmp_path / "data/tars", [30, 0, 20, 5])
+    write_parquet(tmp_path / "data/rows", [40, 60])
+    url = upload(tmp_path / "data")
+    kept = {}
+    for name, executor, kill_at in [("here", None, None), ("cluster", dask, 55)]:
+        common = {"index_dir": f"{url}/{name}", "storage_options": options, "executor": executor}
+        assert len(js.open(f"{url}/tars", **common)) == 55
+        rows = js.open(f"{url}/rows", block_bytes=100, **common)
+        chosen = rows.filter(logged(tmp_path / name, kill_at), version=1, fields=["id"])
+        assert [record["id"] for record in pickle.loads(pickle.dumps(chosen))] == list(range(0, 100, 3))
+        assert len(js.Packed(chosen, "x", length=3)) == 34
+        kept[name] = contents(f"{url}/{name}", options)
+    assert kept["cluster"] == kept["here"]
+    assert {name.partition("-")[0] for name in kept["here"]} == {"tar", "footer", "slices", "filter", "packed"}
+    assert (tmp_path / "cluster.killed").exists()
+    assert os.getpid() not in {process for process, _ in calls(tmp_path / "cluster")}
+
+
+def test_a_write_on_a_cluster_that_loses_a_worker_is_a_local_runs(tmp_path, s3, dask):
+    options, upload = s3
+    url = upload(write_parquet(tmp_path / "data", [40, 60]), "s3://bucket/for-writing/rows").removesuffix("/rows")
+    rows = js.open(f"{url}/rows", storage_options=options)
+    for name, executor, kill_at in [("here", None, None), ("cluster", dask, 90)]:
+        note = logged(tmp_path / name, kill_at)
+        me = os.getpid()
+        source = rows.map(
+            lambda row, note=note, me=me: row | {"y": os.getpid() == me or note(row) in (0, 1)}, version=1
+        )
+        js.write(source, f"{url}/{name}", shuffle=True, executor=executor, storage_options=options)
+    assert contents(f"{url}/cluster", options) == contents(f"{url}/here", options)
+    assert (tmp_path / "cluster.killed").exists()
+
+
+def test_failures_come_together_and_a_rerun_does_only_the_rest(tmp_path, dask):
+    folder = write_tars(tmp_path / "tars", [3] * 5)
+    whole = {name: (folder / name).read_bytes() for name in ("001.tar", "003.tar")}
+    for name in whole:
+        (folder / name).write_bytes(b"<html>" * 200)
+    options = {"index_dir": tmp_path / "indexes", "executor": dask}
+    with pytest.raises(
+        js.Error, match=r"2 of 5 tasks failed.*\n- .*001\.tar is not a tar.*\n- .*003\.tar is not a tar"
+    ):
+        js.open(folder, **options)
+    done = {path: path.stat().st_mtime_ns for path in (tmp_path / "indexes").glob("*.jsidx")}
+    assert len(done) == 3
+    for name, data in whole.items():
+        (folder / name).write_bytes(data)
+    assert len(js.open(folder, **options)) == 15
+    assert done == {path: path.stat().st_mtime_ns for path in done}
+
+
+def test_the_command_takes_a_scheduler(tmp_path, dask):
+    folder = write_tars(tmp_path / "tars", [3, 4])
+    before = dask.cluster.scheduler.n_tasks
+    command = [sys.executable, "-m", "jaxshard", "index", folder, "--index-dir", tmp_path / "indexes", "--scheduler"]
+    done = subprocess.run([*command, dask.scheduler.address], capture_output=True, text=True)
+    assert "7 records in 2 files" in done.stdout, done.stderr
+    assert dask.cluster.scheduler.n_tasks > before
+
+
+def test_a_pool_whose_worker_dies_loses_only_the_work_in_hand(tmp_path):
+    folder = write_parquet(tmp_path / "rows", [100])
+
+    def filtered():
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return js.open(folder, executor=pool).filter(logged(tmp_path / "log", 70), version=1)
+
+    with pytest.raises(
+        js.Error, match=r"3 of 10 tasks failed.*\n- .*records 70 to 79 of the ParquetSource: Its worker was lost"
+    ):
+        filtered()
+    assert len(filtered()) == 34
+    assert [number for _, number in calls(tmp_path / "log")] == list(range(100))
+
+
+def test_workers_that_cannot_save_are_an_error(tmp_path):
+    folder = write_tars(tmp_path / "tars", [3])
+    (tmp_path / "file").touch()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, pytest.raises(js.Error, match="every worker can write"):
+        js.open(folder, index_dir=tmp_path / "file/indexes", executor=pool)
+    with pytest.raises(js.Error, match="executor must be"):
+        js.open(folder, executor="tcp://127.0.0.1:8786")
