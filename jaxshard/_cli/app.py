@@ -1,6 +1,6 @@
 """The commands and their options. The work is imported only when one runs, so that `--help` is quick."""
 
-import inspect
+from inspect import Signature, signature
 import os
 import sys
 import warnings
@@ -70,14 +70,14 @@ def _run(
 
 def _command(function: Callable[..., None]) -> None:
     """Adds a command that takes the function's options and those of `_run`. The function gets a `Run` first."""
-    own = list(inspect.signature(function).parameters.values())[1:]
-    shared = [each for each in inspect.signature(_run).parameters.values() if each.kind is each.KEYWORD_ONLY]
+    own = list(signature(function).parameters.values())[1:]
+    shared = [each for each in signature(_run).parameters.values() if each.kind is each.KEYWORD_ONLY]
 
     def command(**typed: Any) -> None:
         common = {each.name: typed.pop(each.name) for each in shared}
         function(lambda *arguments, **settings: _run(function.__name__, arguments, settings, **common), **typed)
 
-    command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    command.__signature__ = Signature([*own, *shared])  # type: ignore[attr-defined]
     app.command(function.__name__, help=function.__doc__)(command)
 
 
