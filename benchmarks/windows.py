@@ -77,7 +77,7 @@ def speed(folder: Path) -> None:
     contenders = {
         "NumPy gather from memory": lambda: gather(table),
         "Global()": lambda: epoch(shuffle=js.shuffle.Global()),
-        "Stratified(8), a quarter in memory": lambda: epoch(shuffle=js.shuffle.Stratified(8), memory=table.nbytes // 4),
+        "Stratified(2), a quarter in memory": lambda: epoch(shuffle=js.shuffle.Stratified(2), memory=table.nbytes // 4),
     }
     rates = medians(contenders, 3)
     rows = [[name, f"{rate:,.0f}", f"{rate / rates['NumPy gather from memory']:.2f}"] for name, rate in rates.items()]
@@ -116,7 +116,7 @@ def main() -> None:
     numbers = make(arguments.data / "windows-numbers", 1_000_000, 1000)
     images = make(arguments.data / "windows-images", 100_000, 100, image_bytes=3000)
     if "speed" in arguments.parts:
-        speed(numbers)
+        speed(make(arguments.data / "windows-few", 256_000, 1000))
     if "bytes" in arguments.parts:
         both = {"action": range(HORIZON), "image": [-1, 0]}
         reads({"Numbers": (numbers, {"action": range(HORIZON)}), "Numbers and images": (images, both)})

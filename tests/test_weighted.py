@@ -233,7 +233,11 @@ def test_weights_as_users_hold_them():
 
 def test_the_draw_the_blocks_and_the_identity_never_change():
     weighted = js.open(InBlocks([3, 1, 1, 1, 4, 2, 5])).weighted(np.arange(17) % 5 + 0.1, length=11)
-    assert draws(weighted, 3).tolist() == [[1, 2, 3, 4, 6, 8, 9, 12, 13, 14, 15], [2, 3, 4, 6, 7, 8, 9, 12, 13, 14, 14], [1, 3, 4, 4, 6, 8, 9, 11, 13, 14, 14]]
+    assert draws(weighted, 3).tolist() == [
+        [1, 2, 3, 4, 6, 8, 9, 12, 13, 14, 15],
+        [2, 3, 4, 6, 7, 8, 9, 12, 13, 14, 14],
+        [1, 3, 4, 4, 6, 8, 9, 11, 13, 14, 14],
+    ]
     assert weighted.block_sizes.tolist() == [2, 5, 4]
     assert repr(weighted) == "InBlocks.weighted(records=11, blocks=3, digest='21fe29bf015f3ad8')"
     assert [row["id"] for row in numbers(2).weighted([1, 2], length=6)] == [0, 1, 0, 1, 1, 1]
