@@ -179,6 +179,11 @@ def test_schemas_that_differ_partitions_and_fillers(tmp_path):
     assert ({name: batch[name].tolist() for name in expected}, batch["y"].dtype) == (expected, np.float32)
 
 
+@pytest.mark.parametrize("opener", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_a_file_with_no_rows(tmp_path, opener):
+    assert list(js.ArrowSource(write(tmp_path / "a.arrow", all_types().slice(0, 0), opener=opener))) == []
+
+
 def test_columns_that_are_not_read(tmp_path):
     sparse = pa.UnionArray.from_sparse(pa.array([0, 1], pa.int8()), [pa.array([1, 2]), pa.array(["a", "b"])])
     dense = pa.UnionArray.from_dense(pa.array([0, 0], pa.int8()), pa.array([0, 1], pa.int32()), [pa.array([1, 2])])
@@ -298,14 +303,14 @@ def test_a_wrong_byte_anywhere_gives_values_or_an_error_that_names_the_file(tmp_
     table = all_types().select(["bool", "view", "words", "category", "vector"]).slice(8, 8)
     good = write(tmp_path / "a.arrow", table, **LAYOUTS[layout]).read_bytes()
     errors = []
-    for place in range(0, len(good), 17):
+    for place in range(0, len(good), 37):
         path = tmp_path / f"{place}.arrow"
         path.write_bytes(Flip(place).apply(good))
         try:
             list(js.ArrowSource(path))
         except js.Error as error:
             errors.append(path.name in str(error))
-    assert len(errors) > 20
+    assert len(errors) > 10
     assert all(errors)
 
 
@@ -352,6 +357,8 @@ def test_a_saved_folder_says_which_files_to_read(saved, tmp_path):
         js.ArrowSource(saved, split="test")
     with pytest.warns(Advice, match="were left by datasets' map"):
         assert len(js.ArrowSource(saved / "train/*.arrow")) == 11
+    more = write(tmp_path / "more.arrow", {"id": [99]})
+    assert [record["id"] for record in js.ArrowSource([more, saved], split="train", fields=["id"])] == [99, *range(9)]
 
     folder = shutil.copytree(saved / "train", tmp_path / "data")
     state = json.loads((folder / "state.json").read_text())

@@ -1,5 +1,6 @@
 """The folders of Hugging Face's datasets, saved or cached. They say which files hold the data."""
 
+import collections
 import dataclasses
 import json
 import re
@@ -35,23 +36,26 @@ def _json(file: File) -> dict[str, Any]:
 
 
 class _Folders:
-    """The files that the folders' own descriptions name, in their order."""
+    """The files that the folders' own descriptions name, and those that the user does, in order."""
 
     def __init__(self, found: Listing) -> None:
         self._files = {file.name: file for file, in_folder in found.named if in_folder}
         self.described: set[str] = set()  # Folders.
         self.files: list[tuple[str, File]] = []  # Each with its split.
-        for file in self._named(_DICT):
-            self._add_dict(file)
-        for file in self._named(_STATE):
-            if _folder(file) not in self.described and "_data_files" in (state := _json(file)):
-                self._add_dataset(file, state, None)
-        for file in self._named(_INFO):
-            if _folder(file) not in self.described:
+        named = [file for file, in_folder in found.named if not in_folder]
+        groups = splits.Splits(named, found).groups
+        split_of = {file.name: split or "train" for split, files in groups.items() for file in files}
+        for file, in_folder in found.named:
+            folder = _folder(file)
+            if not in_folder:
+                self.files.append((split_of[file.name], file))
+            elif file.base_name == _DICT:
+                self._add_dict(file)
+            elif file.base_name == _STATE and f"{folder.rpartition('/')[0]}/{_DICT}" not in self._files:
+                if "_data_files" in (state := _json(file)):
+                    self._add_dataset(file, state, None)
+            elif file.base_name == _INFO and f"{folder}/{_STATE}" not in self._files:
                 self._add_cache(file)
-
-    def _named(self, name: str) -> list[File]:
-        return [file for file in self._files.values() if file.base_name == name]
 
     def _listed(self, by: File, name: str) -> File:
         if (file := self._files.get(f"{_folder(by)}/{name}")) is None:
@@ -111,9 +115,7 @@ def choose_files(format: FullFormat, found: Listing, split: str | None) -> Choic
     if not folders.files:
         raise Error(f"The data set in {found.given} lists no Arrow files, so it has no records.")
 
-    counts: dict[str, int] = {}
-    for name, _ in folders.files:
-        counts[name] = counts.get(name, 0) + 1
+    counts = dict(collections.Counter(name for name, _ in folders.files))
     files = [file for _, file in folders.files] if split is None else _pick(folders.files, split, found.given)
     warnings = []
     if split is None and len(counts) > 1:

@@ -119,7 +119,7 @@ class Shards(FullFormat):
         return Costs(contents.block_bytes + 32 * self._sizes, contents.block_bytes, np.ones_like(self._sizes))
 
     def _page(self, block: int) -> Page:
-        """For each record that is taken: its frame's offset in the block, its size and its checksum. There are no keys."""
+        """For each record that is taken: its frame's offset in the block, its size and its checksum."""
         shard = self._shard_of[block]
         count, _, checksum = self._blocks[block].tolist()
         width = indexing.RECORD.itemsize
