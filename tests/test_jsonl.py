@@ -319,7 +319,7 @@ def test_identity_is_the_content_alone(tmp_path):
     content = dumped({"id": n, "text": "x" * (n % 1000)} for n in range(9000))
     plain = js.JsonlSource(write(tmp_path / "a.jsonl", content))
     assert plain.block_sizes.tolist() == [4010, 3990, 1000]
-    assert repr(plain) == "JsonlSource(records=9000, blocks=3, digest='')"
+    assert repr(plain) == "JsonlSource(records=9000, blocks=3, digest='08db8231559ada4f')"
     for name, packed in [
         ("b.json.gz", gzip.compress(content, 1)),
         ("c.zst", pa.compress(content, "zstd", asbytes=True)),
