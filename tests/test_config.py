@@ -129,6 +129,11 @@ def recipes(tmp_path_factory):
         columns |= dict.fromkeys(["C1", "C2", "C3"], ("68fd1e64", None, "05db9164", "f0000000"))
         pq.write_table(pa.table({k: list(v) for k, v in columns.items()}), folder / f"data/criteo/day_{day}.parquet")
     write_tfds(folder / "data/tfds").parent.rename(folder / "data/tfds/cifar10")
+    (folder / "data/c4/en").mkdir(parents=True)
+    (folder / "data/c4/en/c4-train.00000-of-00001.json").write_text('{"text": "one more document"}\n' * 99)
+    bpe(["one more document"], 3).save(str(folder / "tokenizer.json"))
+    (folder / "data/openwebtext").mkdir()
+    np.arange(9000, dtype=np.uint16).tofile(folder / "data/openwebtext/train.bin")
     return folder
 
 
@@ -138,6 +143,8 @@ RECIPES = {
     "criteo": (Stratified(512), "C1", (8,), 11),
     "criteo-validation": (Sequential(), "C1", (8,), 1),
     "tfds": (Global(), "image", (8, 32, 32, 3), 68),
+    "c4": (Global(), "text", (8, 2048), 1),
+    "nanogpt": (Global(), "tokens", (8, 1025), None),
     "like-dali": (Buffer(10_000, 8, False), "jpg", (8,), None),
     "like-mosaic": (Sliding(250_000, 8), "jpg", (8,), None),
     "like-ray": (Buffer(100_000, 8), "label", (8,), None),

@@ -135,6 +135,8 @@ class Source(Storage):
     missing: str | None = None
     allow_truncated: bool | None = None
     max_unpacked: Size | None = None
+    length: Count | None = None
+    dtype: str | None = None
     fill_null: dict[str, Any] | None = None
     types: dict[str, str] | None = None
     block_bytes: Size | None = None
