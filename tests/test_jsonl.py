@@ -6,7 +6,6 @@ import json
 import math
 import os
 import pickle
-import re
 import shutil
 
 import numpy as np
@@ -225,7 +224,7 @@ def test_the_sample_reaches_every_block_and_the_last_line(opened):
 
 def test_a_misspelt_field_is_refused(opened):
     for records, fields in [(RECORDS, ["id", "txet"]), ([{"text": ""}] * 1200, ["txet"])]:
-        with pytest.raises(js.Error, match="Unknown field 'txet'. Did you mean 'text'"):
+        with pytest.raises(js.Error, match=r"Unknown field 'txet'. Did you mean 'text'"):
             opened(records, fields=fields)
 
 
@@ -291,10 +290,10 @@ def test_doubtful_files_get_a_warning(opened, tmp_path):
 
 
 def test_the_limits(opened, small_blocks, monkeypatch):
-    with pytest.raises(js.Error, match="unpacks to more than 100 bytes. Raise max_unpacked"):
+    with pytest.raises(js.Error, match=r"unpacks to more than 100 bytes. Raise max_unpacked"):
         opened(gzip.compress(dumped(RECORDS)), max_unpacked=100)
     wide = [{str(key): key for key in range(5000)}]
-    with pytest.raises(js.Error, match="more than 4,096 different keys. Choose some with fields="):
+    with pytest.raises(js.Error, match=r"more than 4,096 different keys. Choose some with fields="):
         opened(wide)
     assert opened(wide, fields=["4999"])[0] == {"4999": 4999}
     monkeypatch.setattr(scan, "MAX_RECORD", 500)
