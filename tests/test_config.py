@@ -137,6 +137,11 @@ def recipes(tmp_path_factory):
     saved = pa.table({"image": [{"bytes": picture, "path": "a.png"}] * 16, "label": [1] * 16})
     datasets = import_datasets()
     datasets.DatasetDict(train=datasets.Dataset(saved, fingerprint="given")).save_to_disk(folder / "data/saved")
+    (folder / "data/c4/en").mkdir(parents=True)
+    (folder / "data/c4/en/c4-train.00000-of-00001.json").write_text('{"text": "one more document"}\n' * 99)
+    bpe(["one more document"], 3).save(str(folder / "tokenizer.json"))
+    (folder / "data/openwebtext").mkdir()
+    np.arange(9000, dtype=np.uint16).tofile(folder / "data/openwebtext/train.bin")
     return folder
 
 
@@ -148,6 +153,8 @@ RECIPES = {
     "tfds": (Global(), "image", (8, 32, 32, 3), 68),
     "imagenet-tfrecord": (Global(), "image/encoded", (8, 224, 224, 3), 180),
     "saved-dataset": (Global(), "image", (8, 224, 224, 3), 20),
+    "c4": (Global(), "text", (8, 2048), 1),
+    "nanogpt": (Global(), "tokens", (8, 1025), None),
     "like-dali": (Buffer(10_000, 8, False), "jpg", (8,), None),
     "like-mosaic": (Sliding(250_000, 8), "jpg", (8,), None),
     "like-ray": (Buffer(100_000, 8), "label", (8,), None),

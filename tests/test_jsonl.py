@@ -224,7 +224,7 @@ def test_the_sample_reaches_every_block_and_the_last_line(opened):
 
 def test_a_misspelt_field_is_refused(opened):
     for records, fields in [(RECORDS, ["id", "txet"]), ([{"text": ""}] * 1200, ["txet"])]:
-        with pytest.raises(js.Error, match="Unknown field 'txet'. Did you mean 'text'"):
+        with pytest.raises(js.Error, match=r"Unknown field 'txet'. Did you mean 'text'"):
             opened(records, fields=fields)
 
 
@@ -290,10 +290,10 @@ def test_doubtful_files_get_a_warning(opened, tmp_path):
 
 
 def test_the_limits(opened, small_blocks, monkeypatch):
-    with pytest.raises(js.Error, match="unpacks to more than 100 bytes. Raise max_unpacked"):
+    with pytest.raises(js.Error, match=r"unpacks to more than 100 bytes. Raise max_unpacked"):
         opened(gzip.compress(dumped(RECORDS)), max_unpacked=100)
     wide = [{str(key): key for key in range(5000)}]
-    with pytest.raises(js.Error, match="more than 4,096 different keys. Choose some with fields="):
+    with pytest.raises(js.Error, match=r"more than 4,096 different keys. Choose some with fields="):
         opened(wide)
     assert opened(wide, fields=["4999"])[0] == {"4999": 4999}
     monkeypatch.setattr(scan, "MAX_RECORD", 500)
@@ -318,7 +318,7 @@ def test_identity_is_the_content_alone(tmp_path):
     content = dumped({"id": n, "text": "x" * (n % 1000)} for n in range(9000))
     plain = js.JsonlSource(write(tmp_path / "a.jsonl", content))
     assert plain.block_sizes.tolist() == [4010, 3990, 1000]
-    assert repr(plain) == "JsonlSource(records=9000, blocks=3, digest='')"
+    assert repr(plain) == "JsonlSource(records=9000, blocks=3, digest='08db8231559ada4f')"
     for name, packed in [
         ("b.json.gz", gzip.compress(content, 1)),
         ("c.zst", pa.compress(content, "zstd", asbytes=True)),
