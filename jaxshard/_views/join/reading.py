@@ -10,7 +10,7 @@ from jaxshard._threads import default_memory
 
 _MOST_SIDE_BYTES = 256 << 20
 _SIDE_READERS = 32  # The threads of a pass, each with a block that it leaves and one that it enters.
-_WORTH_KEEPING = 1.1  # Times the bytes of both sides, that reading a block again for every use would take.
+_WORTH_KEEPING = 1.3  # Times the bytes of both sides, that reading a block again for every use would take.
 _WASTEFUL = 2.0  # Likewise.
 _SCATTERED = 8  # The uses of the other's blocks, over the blocks of both sides. In the same order, it is about 1.
 _SMALL_BYTES = 64 << 20
