@@ -74,13 +74,29 @@ def summary(record):
     return {"sum": int(np.dot(value, np.arange(1, len(value) + 1)))}
 
 
+def joined(source):
+    keyed = source.map(lambda record: record | summary(record), version=1)
+    sums = js.ArraySource({"sum": np.unique(keyed.column("sum"))[1:]}).map(lambda record: record | {"more": 0})
+    return keyed.join(sums, on="sum", missing="skip")
+
+
+VIEWS = {
+    "map": lambda source: source.map(lambda record: record | {"mapped": True}),
+    "filter": lambda source: source.filter(lambda record: summary(record)["sum"] % 3, version=1),
+    "join": joined,
+}
+
+
 def draw_source(draw, formats):
     source = formats[name := draw(st.sampled_from(list(formats)))]
     subset = draw(st.sampled_from(["all"] if name == "own" else ["all", "split", "select"]))
+    if name != "own":
+        for view in draw(st.lists(st.sampled_from(list(VIEWS)), max_size=2, unique=True)):
+            source = VIEWS[view](source)
     if subset == "split":
         source = source.split({"a": 0.6, "b": 0.4}, draw(st.integers(0, 3)))["a"]
     if subset == "select":
-        source = source.select(draw(st.lists(st.integers(0, RECORDS - 1), min_size=1, max_size=50)))
+        source = source.select(draw(st.lists(st.integers(0, len(source) - 1), min_size=1, max_size=50)))
     if name != "array_record" and (mode := draw(st.sampled_from([None, "concat", "best_fit"]))):
         source = js.Packed(source, "values" if name == "format" else "npy", length=draw(st.integers(3, 12)), mode=mode)
     return source
