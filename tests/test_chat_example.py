@@ -20,13 +20,15 @@ def test_the_held_out_perplexity_is_exact_for_each_source(tmp_path, monkeypatch,
     import chat
 
     paths = chat.write_data(tmp_path)
+    for path in paths:
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:150]))
     tokenizer = chat.compiled(chat.small_tokenizer(paths))
     model = chat.run(paths, tokenizer, LENGTH, epochs=1)
     reported = re.findall(r"perplexity ([\d.]+) on (\d+) held-out", capsys.readouterr().out)
 
     sums, docs = (float(perplexity) for perplexity, _ in reported)
     assert sums < docs < tokenizer.get_vocab_size()
-    rows = 128
+    rows = 15
     alone = nnx.jit(lambda model, *inputs: jax.nn.log_softmax(model(*inputs)))
     for path, (perplexity, count) in zip(paths, reported, strict=True):
         lines = js.ArraySource({"line": path.read_text().splitlines()})

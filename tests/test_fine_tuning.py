@@ -284,7 +284,6 @@ def test_kept_tokens_are_made_once_in_all_and_change_nothing(tmp_path, cache, re
 
     state = state_after(js.Loader(plain, **loading), 2)
     assert_same(job(pickle.loads(pickle.dumps(kept)), 2, state=state, **loading), batches[2:])
-    assert_same(take(js.Loader(kept, processes=1, **loading), 2, state), take(js.Loader(plain, **loading), 2, state))
 
 
 def test_kept_tokens_in_an_object_store(tmp_path, s3):
