@@ -340,6 +340,14 @@ def test_tokens_that_cannot_outlast_the_run_are_kept_in_memory_with_a_warning(tm
     assert not tokenize.calls
 
 
+def test_kept_tokens_follow_fill_null(tmp_path, cache):
+    parquet(tmp_path / "a.parquet", text=["a"] * 39 + [None])
+    for fill in "yz":
+        source = js.open(tmp_path / "a.parquet", fill_null={"text": fill})
+        packed = js.Packed(source, "text", length=40, tokenize=lambda text: list(text.encode()), keep_tokens=True)
+        assert packed[0]["text"][-1] == ord(fill)
+
+
 def test_another_mask_is_other_data(tmp_path):
     source = parquet(tmp_path / "a.parquet", messages=chats(30))
     state = state_after(js.Loader(js.Packed(source, "messages", length=32, tokenize=chat), batch_size=1), 1)

@@ -47,7 +47,7 @@ def _run(packer: Packer, first: Columns, settings: str, version: object, store: 
     most_blocks = max(int(_TASK_BYTES // block_bytes), 1)
     # Kept tokens are never held against the documents again, so their name covers more of what could change.
     stamps = [file.stamp for file in source.origin.files]
-    name = digest(pages.VERSION, name, most_blocks, tokenizer.code_mark(documents), *stamps)
+    name = digest(pages.VERSION, name, most_blocks, tokenizer.code_mark(documents), *stamps, *source.field_settings())
     return passes.run(source, f"tokens-{name}", count, store, "Keeping the tokens of", fits, most_blocks)
 
 
