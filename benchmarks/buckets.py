@@ -74,12 +74,12 @@ def padding(folder: Path) -> None:
 
 
 def speed(folder: Path) -> None:
-    source = js.open(folder / "text.parquet")
+    source = js.open(folder / "text.parquet").select(range(RECORDS // 8))
     pad = js.Pad("tokens", LONGEST)
 
     def rate(**options: Any) -> float:
         loader = js.Loader(source, batch_size=BATCH, shuffle=js.shuffle.Stratified(64), **options)
-        return RECORDS / seconds(lambda: drain(loader))
+        return len(source) / seconds(lambda: drain(loader))
 
     contenders = {
         "ragged, with no padding": functools.partial(rate, ragged=["tokens"]),
@@ -100,7 +100,8 @@ def passes(folder: Path) -> None:
         return {"audio": soundfile.read(io.BytesIO(record["flac"]), dtype="float32")[0]}
 
     def first_use(source: Any, by: str | None) -> float:
-        return seconds(lambda: js.Loader(source, batch_size=16, buckets=js.Buckets("audio", SAMPLES, by=by)))
+        buckets = js.Buckets("audio", SAMPLES, by=by)
+        return seconds(lambda: js.Loader(source, batch_size=16, transforms=[decode] if by else [], buckets=buckets))
 
     with tempfile.TemporaryDirectory() as indexes:
         source = js.open(folder / "speech.parquet", index_dir=indexes)

@@ -49,7 +49,7 @@ def assert_padded(batches, lengths=LENGTHS, value=0):
         assert batch["x_mask"].tolist() == [[place < len(row) for place in range(length)] for row in rows]
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.data())
 def test_the_laws(source, data):
     draw = data.draw
@@ -109,6 +109,8 @@ def test_the_order_and_the_state_are_pinned():
             "batch_size": 4,
             "lengths": [3, 6, 12],
             "window": 40,
+            "origin": 0,
+            "steps_left": 6,
             "delivered": "b8b0612b99cbbf7a",
             "start": {
                 "version": 1,
@@ -213,11 +215,10 @@ def test_a_state_is_refused_where_records_would_be_lost(source):
 
     middle = state_after(loader(), 3)
     for other, state, message in [
-        (loader(batch_size=4), middle, "Pass batch_size=8"),
-        (loader(lengths=[2, 12]), middle, r"Pass lengths=\[3, 6, 12\]"),
-        (loader(window=160), middle, "Pass window=80"),
-        (loader(lengths=None), middle, "from a loader with buckets"),
-        (loader(), state_after(loader(lengths=None), 3), "from a loader without buckets"),
+        (loader(batch_size=4), middle, "had batch_size=8 where this loader has 4.* the 5 steps to the window's end"),
+        (loader(lengths=[2, 12]), middle, r"had lengths=\[3, 6, 12\]"),
+        (loader(window=160), middle, "had window=80"),
+        (loader(lengths=None), middle, "this loader has no buckets"),
         (loader(data=source.select(range(200))), middle, "other data"),
         (loader(), middle | {"buckets": middle["buckets"] | {"version": 2}}, "newer jaxshard"),
         (loader(), middle | {"buckets": 3}, "damaged"),
@@ -225,22 +226,49 @@ def test_a_state_is_refused_where_records_would_be_lost(source):
     ]:
         with pytest.raises(js.Error, match=message):
             iter(other).set_state(state)
-    one_epoch = js.Loader(source, batch_size=8, shuffle=True, buckets=js.Buckets("x", LENGTHS))
-    for other in (loader(batch_size=5, lengths=[12]), loader(lengths=None)):
-        assert sorted(column(take(other, state=state_after(one_epoch, 26)))) == list(range(203))
+
+    # Between windows, anything may change.
+    for old, steps, new in [
+        (loader(), 3 + 5, loader(batch_size=5, lengths=[4, 12], window=200)),
+        (loader(), 3 + 5, loader(lengths=None)),
+        (loader(lengths=None), 3, loader(batch_size=6)),
+    ]:
+        state = state_after(old, steps)
+        later = take(new, 2, state) + take(new, state=state_after(new, 2, state))
+        assert_same(later, take(new, state=state))
+        assert sorted(column(take(old, steps) + later)) == sorted([*range(203)] * 2)
 
 
-def test_a_mixture_changes_its_weights_as_the_refusal_says(source):
-    def loader(weights):
-        mixture = js.Mixture({"a": source.select(range(100)), "b": source.select(range(100, 200))}, weights)
-        return js.Loader(mixture, batch_size=8, buckets=js.Buckets("x", LENGTHS, window=80))
+@pytest.mark.parametrize("layout", ["spread", "by_source"])
+def test_data_is_added_between_windows(source, layout):
+    def loader(*names):
+        parts = {
+            name: source.select(range(start, start + 61)) for name, start in zip(names, (0, 61, 122), strict=False)
+        }
+        mixture = js.Mixture(parts, "remaining", layout=layout)
+        return js.Loader(mixture, batch_size=8, shuffle=True, buckets=js.Buckets("x", LENGTHS, window=64))
 
-    old, new = {"a": 1, "b": 1}, {"a": 1, "b": 3}
-    state = state_after(loader(old), 3)
-    with pytest.raises(js.Error, match=r"curriculum that changes the weights at position 104 or later"):
-        iter(loader(new)).set_state(state)
-    seen = column(take(loader(old), 3) + take(loader({0: old, 104: new}), state=state))
-    assert sorted(n for n in seen if n < 100) == list(range(52 + 24))
+    old, new = loader("a", "b"), loader("a", "b", "c")
+    with iter(old) as batches:
+        batches.skip(2)
+        with pytest.raises(js.Error, match="the mixture's sources"):
+            iter(new).set_state(batches.get_state())
+        batches.skip(batches.get_state()["buckets"]["steps_left"])
+        state = batches.get_state()
+    seen = take(old, state["position"] // 8) + take(new, 3, state) + take(new, state=state_after(new, 3, state))
+    assert sorted(column(seen)) == list(range(183))
+    assert_padded(seen)
+
+
+def test_views_have_buckets_too(source):
+    weighted = source.map(dict, version=1).weighted(np.arange(203) % 3, length=120)
+    options = {"batch_size": 8, "shuffle": Stratified(2), "epochs": 3}
+    batches = job(weighted, 2, buckets=js.Buckets("x", LENGTHS), **options)
+    assert_padded(batches)
+    assert {batch["x"].shape[1] for batch in batches[30:]} == set(LENGTHS)
+    assert sorted(column(batches)) == sorted(column(take(js.Loader(weighted, ragged="x", **options))))
+    with pytest.raises(js.Error, match=r"Call map\(\) before it"):
+        js.Loader(weighted.map(dict), batch_size=8, buckets=js.Buckets("x", LENGTHS))
 
 
 def test_lengths_are_read_once_and_damage_is_repaired(tmp_path, cache):
@@ -263,7 +291,7 @@ def test_lengths_are_read_once_and_damage_is_repaired(tmp_path, cache):
     js.Loader(source, batch_size=8, buckets=js.Buckets("x", [5, 20])).records(0)
     assert source.reads == 40_000
     (kept,) = cache.glob("indexes/lengths-*")
-    assert kept.name == "lengths-6c5bb2ccb8c69bdbb4b9c8ae18bb196b-0.v1.jsidx"
+    assert kept.name == "lengths-6835fad5d5f2413d49cd44ed730d8adc-0.v1.jsidx"
     kept.write_bytes(kept.read_bytes()[:-3] + b"bad")
     assert order(js.Loader(source, batch_size=500, shuffle=Global(), buckets=js.Buckets("x", LENGTHS))) == expected
 

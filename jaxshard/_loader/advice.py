@@ -126,7 +126,7 @@ def advise_on_buckets(job: Job, readers: int) -> None:
     if not isinstance(stream, BucketedStream):
         return
     lanes = min(stream.lanes, readers)
-    if stream.groups < lanes and sum(part.footprint.block_bytes.sum() for part in job.parts) >= 64 << 20:
+    if stream.groups < lanes and sum(part.footprint.block_bytes.sum() for part in job.parts) >= _MUCH_DATA:
         needed = RECORDS_PER_GROUP * floor_power(2 * lanes - 1) + job.batch_size
         remedy = f"Pass Buckets(window={needed})" if needed <= job.epoch_length else "Use threads in place of processes"
         advise(

@@ -60,6 +60,8 @@ class BucketedStream(Stream):
     identity: Sequence[str]  # Of the records' lengths.
     window: int  # The most records in a window.
     epoch_length: int
+    epoch_end: int = 0  # Any position at which an epoch ends. Only a mixture that was steered has another than 0.
+    origin: int = 0  # Where these windows began, if a run had others before.
 
     @property
     def window_steps(self) -> int:
@@ -67,7 +69,8 @@ class BucketedStream(Stream):
 
     @property
     def lanes(self) -> int:
-        return max(order.lanes for order in self.orders)
+        """Or, where rows are sorted by source first, as many as there are rows."""
+        return self.batch_size if self.by_source else max(order.lanes for order in self.orders)
 
     @property
     def groups(self) -> int:
@@ -77,8 +80,8 @@ class BucketedStream(Stream):
 
     def bounds(self, position: int) -> tuple[int, int]:
         """The first position, and the count of steps, of the window of the step at `position`."""
-        within = position % self.epoch_length
-        before = within // self.batch_size
+        within = (position - self.epoch_end) % self.epoch_length
+        before = min(within, position - self.origin) // self.batch_size
         ahead = (self.epoch_length - within) // self.batch_size
         if not ahead:
             return position, 1
@@ -99,7 +102,7 @@ class BucketedStream(Stream):
     def _sorted(self, bounds: tuple[int, int]) -> Window:
         start, steps = bounds
         size = self.batch_size
-        past_the_end = self.steps(start) == 0  # A state may come from a longer run.
+        past_the_end = self.end is not None and start >= self.end  # A state may come from a longer run.
         plain = Stream.rows(
             dataclasses.replace(self, end=None) if past_the_end else self, start, steps, np.arange(size)
         )

@@ -142,7 +142,8 @@ class HostPlan:
             steps_left = np.arange(len(rows))[::-1] // len(self.rows)
             self._last_uses = window.start, {}
             for part, where in groups(rows.part):
-                blocks, last = np.unique(self.footprints[part].view.blocks_of(rows.ids[where])[::-1], return_index=True)
+                view = self.footprints[part].view
+                blocks, last = np.unique(view.blocks_of(rows.ids[where] % view.records)[::-1], return_index=True)
                 self._last_uses[1][part] = blocks, steps_left[where][::-1][last]
         stop = stream.after(window.start, window.steps)
         left = -((position - stop) // stream.batch_size)

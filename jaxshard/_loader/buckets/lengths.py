@@ -16,15 +16,13 @@ from jaxshard._columns import records_of, values_of
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, unknown
 from jaxshard._fetch.request import Request
-from jaxshard._fetch.view import View
+from jaxshard._fetch.view import Derived, View
 from jaxshard._indexes.file import Index
-from jaxshard._indexes.store import IndexStore
 from jaxshard._loader.buckets.argument import Buckets
 from jaxshard._loader.collate import is_io
 from jaxshard._loader.job import Part
 from jaxshard._lru import LruCache
 from jaxshard._storage.listing import REMOTE_THREADS
-from jaxshard._storage.stores import Stores
 from jaxshard._threads import Stopped, parallel
 from jaxshard._transforms.padding import MAX_LENGTH
 from jaxshard._views import passes
@@ -104,9 +102,9 @@ class _Measurer:
         sound = all(type(value) is list or (type(value) is np.ndarray and value.ndim) for value in values)
         return np.fromiter(map(len, values), np.int64, len(values)) if sound else None
 
-    def _of_block(self, block: int) -> np.ndarray:
-        ids = self.view.block_starts[block] + np.arange(self.view.block_sizes[block])
-        columns = Request(self.view, ids).fetch()
+    def _of_request(self, request: Request) -> np.ndarray:
+        ids = request.ids
+        columns = request.fetch()
         if not self.view.decode and columns.keys() >= set(self.fields):
             found = [self._of_column(columns[field]) for field in self.fields]
             if all(lengths is not None for lengths in found):
@@ -125,7 +123,7 @@ class _Measurer:
         return lengths
 
     def __call__(self, blocks: range) -> Index:
-        lengths = np.concatenate(list(map(self._of_block, blocks))).astype("<u4")
+        lengths = np.concatenate(list(map(self._of_request, passes.requests(self.view, blocks)))).astype("<u4")
         known = np.where(lengths == _UNKNOWN, 0, lengths)
         summary = {
             "longest": int(known.max()),
@@ -160,9 +158,8 @@ class _Kept:
 
     def __init__(self, measurer: _Measurer, limits: tuple[int, ...]) -> None:
         view = measurer.view
-        store = (view.origin.indexes or IndexStore(None, Stores())) if view.origin.lasting else None
-        settings = measurer.stated, measurer.masking, *measurer.fields
-        name = digest(VERSION, view.state_data()["digest"], *settings, *passes.versions(view, store))
+        store = passes.store_of(view)
+        name = passes.name_of(view, VERSION, measurer.stated, measurer.masking, *measurer.fields)
         self._indexes = passes.run(view, f"lengths-{name}", measurer, store, "Reading the lengths in")
         self._label = measurer.label
         self._limits = limits
@@ -205,6 +202,12 @@ class Lengths:
 
     def __init__(self, part: Part, buckets: Buckets, masking: bool) -> None:
         view = part.view
+        self._draws = None
+        if view.redrawn:  # The lengths are those of the records that it draws from.
+            if not isinstance(view, Derived) or view.source.redrawn:
+                raise Error(f"For buckets, weighted() must come last in {part.label}. Call map() before it.")
+            self._draws = view
+            view = view.source
         fields = buckets.fields if buckets.by is None else (buckets.by,)
         if view.forms:
             _check_fields(fields, view.forms, part.label)
@@ -220,11 +223,12 @@ class Lengths:
             kept.discard()
             dataclasses.replace(measurer, masking=False)(range(1))
         if kept.longest > buckets.lengths[-1] and not buckets.cut:
+            place = dataclasses.replace(view.locate(kept.longest_record), source=part.name)
             raise Error(
-                f"The last of Buckets' lengths is {buckets.lengths[-1]:,}, but {part.locate(kept.longest_record)} has "
+                f"The last of Buckets' lengths is {buckets.lengths[-1]:,}, but {place} has "
                 f"the length {kept.longest:,}. Add a length that holds it, pass cut=True, or leave such records out "
                 "with source.filter()."
             )
 
     def __call__(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray:
-        return self._table(ids)
+        return self._table(self._draws.needs(ids, epochs)[0].ids if self._draws else ids)

@@ -1,7 +1,7 @@
 """The state under buckets. Inside a window, the records that were delivered are not those before the position.
 
 So the state holds the plain state at the window's start, and a digest of the records that the window has delivered. A
-loader may continue from it if its own window has delivered the same.
+loader may continue from it if its own window has delivered the same. Between windows, any loader may.
 """
 
 import dataclasses
@@ -36,7 +36,9 @@ def _settings(stream: BucketedStream) -> dict[str, Any]:
 
 def facts(stream: Stream) -> dict[str, Any] | None:
     """What hosts must agree on."""
-    return _settings(stream) | {"records' lengths": stream.identity} if isinstance(stream, BucketedStream) else None
+    if not isinstance(stream, BucketedStream):
+        return None
+    return _settings(stream) | {"origin": stream.origin, "records' lengths": stream.identity}
 
 
 def saving(plain_state_at: F) -> F:
@@ -48,7 +50,15 @@ def saving(plain_state_at: F) -> F:
         plain: dict[str, Any] = plain_state_at(job, start, _window_start(stream, position))
         if not isinstance(stream, BucketedStream):
             return plain
-        ours = {"version": VERSION, **_settings(stream), "delivered": _delivered(stream, position), "start": plain}
+        first, steps = stream.bounds(position)
+        ours = {
+            "version": VERSION,
+            **_settings(stream),
+            "origin": stream.origin,
+            "steps_left": steps - (position - first) // stream.batch_size,
+            "delivered": _delivered(stream, position),
+            "start": plain,
+        }
         return {"version": plain["version"], "position": position, "seed": plain["seed"], "buckets": ours}
 
     return cast(F, state_at)
@@ -63,10 +73,20 @@ def resuming(plain_resume: F) -> F:
         start = plain_resume(job, saved["start"] if saved else state, *options)
         stream = start.stream
         position = state["position"] if saved else start.position
+        if isinstance(stream, BucketedStream):
+            run_out = start.carried and start.carried.remaining
+            epoch_end = run_out.position if run_out else 0
+            stream = dataclasses.replace(stream, epoch_end=epoch_end, origin=saved["origin"] if saved else 0)
+            if position == start.position != _window_start(stream, position):
+                stream = dataclasses.replace(stream, origin=position)
         delivered = saved["delivered"] if saved else _NOTHING
         if _window_start(stream, position) != start.position or _delivered(stream, position) != delivered:
-            raise Error(f"{_difference(saved, stream, position)} Going on would lose some records and repeat others.")
-        return dataclasses.replace(start, position=position)
+            raise Error(
+                f"The state is from the middle of a window of buckets, and {_difference(saved, stream)}, so going on "
+                "would lose some records and repeat others. Restore it with the old settings. To change them, first "
+                f"take or skip() the {saved['steps_left']:,} steps to the window's end, and get the state there."
+            )
+        return dataclasses.replace(start, stream=stream, position=position)
 
     return cast(F, resume)
 
@@ -79,30 +99,22 @@ def _saved(state: Any) -> Any:
     version = saved.get("version") if isinstance(saved, Mapping) else None
     if type(version) is int and version > VERSION:
         raise Error(f"The state's buckets have version {version}, from a newer jaxshard. Upgrade it to restore them.")
-    kinds = {"batch_size": int, "lengths": list, "window": int, "delivered": str, "start": Mapping}
+    kinds = {"batch_size": int, "lengths": list, "window": int, "origin": int, "steps_left": int}
+    kinds |= {"delivered": str, "start": Mapping}
     if version != VERSION or not all(isinstance(saved.get(key), kind) for key, kind in kinds.items()):
         raise Error(f"The state is damaged: its 'buckets' is {repr(saved)[:80]}.")
     if type(state.get("position")) is not int or not 0 <= state["position"] <= MAX_POSITION:
         raise Error(f"The state is damaged: its 'position' is {repr(state.get('position'))[:80]}.")
+    if not 0 <= saved["origin"] <= state["position"]:
+        raise Error("The state is damaged: the 'origin' of its buckets is past its 'position'.")
     return saved
 
 
-def _difference(saved: Any, stream: Stream, position: int) -> str:
-    elsewhere = "or restore a state from the end of an epoch"
-    if not saved:
-        return f"The state is from a loader without buckets. Leave them out, {elsewhere}."
+def _difference(saved: Any, stream: Stream) -> str:
     if not isinstance(stream, BucketedStream):
-        return f"The state is from a loader with buckets of the lengths {saved['lengths']}. Pass them, {elsewhere}."
+        return "this loader has no buckets"
     for name, value in _settings(stream).items():
         if saved[name] != value:
-            return (
-                f"The state has buckets and {name}={saved[name]}, where this loader has {value}. "
-                f"Pass {name}={saved[name]}, {elsewhere}."
-            )
-    causes = "Buckets has other fields or another by=, or the records' lengths have changed."
-    if stream.blend:
-        causes += (
-            " Or the mixture has other sources, weights or length: give it the old ones, with a curriculum that "
-            f"changes the weights at position {position + stream.window_steps * stream.batch_size:,} or later."
-        )
-    return f"The state is from the middle of a window of buckets, which this loader sorts otherwise. {causes}"
+            return f"had {name}={saved[name]} where this loader has {value}"
+    mixture = "the mixture's sources, weights, layout or length, or " if stream.blend else ""
+    return f"{mixture}the records' lengths have changed"
