@@ -1,5 +1,6 @@
 """From a field's bytes to its value, by the field's extension. Nothing here unpickles."""
 
+import codecs
 import gzip
 import io
 import json
@@ -16,7 +17,7 @@ MAX_UNPACKED = 1 << 30
 
 
 def text(data: bytes) -> str:
-    return data.decode("utf-8-sig")
+    return data.removeprefix(codecs.BOM_UTF8).decode()  # As "utf-8-sig" does, but that codec is in Python.
 
 
 def integer(data: bytes) -> int:

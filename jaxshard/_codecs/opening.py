@@ -1,5 +1,6 @@
 """An image's bytes and its header, before any pixel is decoded."""
 
+import functools
 import io
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG200
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
+@functools.cache
 def library(name: str) -> Any:
     return require(name, "image", "Decoding and resizing images")
 
