@@ -1,5 +1,6 @@
 """`js.Decode`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -23,6 +24,12 @@ def _structs_decoded(value: Any, codec: _Codec) -> Any:
     if isinstance(value, list) and any(map(is_struct, value)):
         return [_structs_decoded(item, codec) for item in value]
     return value
+
+
+@functools.lru_cache(256)  # Most records have the same fields as the one before.
+def _codecs_for(chosen: tuple[str, ...], raw: tuple[str, ...]) -> Mapping[str, _Codec]:
+    codecs = {field: codec for field in chosen if (codec := extensions.codec(field))}
+    return codecs | {field: extensions.raw_codec(field) for field in raw}
 
 
 class Decode(grain.transforms.Map):
@@ -53,16 +60,12 @@ class Decode(grain.transforms.Map):
             arguments.append(f"raw={list(self._raw)}")
         return f"Decode({', '.join(arguments)})"
 
-    def _codecs(self, fields: Iterable[str]) -> dict[str, _Codec]:
+    def _codecs(self, fields: Iterable[str]) -> Mapping[str, _Codec]:
         """For bytes, by field."""
         for field in self._named:
             if field not in fields:
                 raise Error(unknown("field", field, fields))
-        chosen = fields if self._fields is None else self._fields
-        codecs = {field: codec for field in chosen if (codec := extensions.codec(field))}
-        for field in self._raw:
-            codecs[field] = extensions.raw_codec(field)
-        return codecs
+        return _codecs_for(tuple(fields) if self._fields is None else self._fields, self._raw)
 
     def map(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """A copy of the record with its fields decoded. An error names the field.
