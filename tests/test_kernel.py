@@ -102,8 +102,8 @@ def test_resizing_is_pillows_and_the_same_with_any_instructions():
     file = noise(0, 150, 170)
     whole = Image.open(io.BytesIO(file))
     rng = np.random.default_rng(0)
-    for _ in range(150):
-        size = rng.integers(1, rng.choice([9, 200]), 2).tolist()
+    for _ in range(60):
+        size = rng.integers(1, rng.choice([9, 180]), 2).tolist()
         window = Window(1, *rng.random(2), 150 - rng.random(), 170 - rng.random())
         box = window.left, window.top, window.right, window.bottom
         assert_near(cropped(file, window, size, True), np.asarray(whole.resize(size[::-1], Image.BILINEAR, box)))

@@ -12,7 +12,7 @@ import numpy as np
 from jaxshard._codecs.opening import library
 
 Size = tuple[int, int]  # Height and width.
-Box = tuple[float, float, float, float]  # Top, left, height and width.
+Box = tuple[float, float, float, float]  # Top, left, height and width: all ints, or all floats.
 
 
 class Window(NamedTuple):
@@ -30,6 +30,8 @@ def reduction(box: Box, size: Size) -> float:
 
 def window_of(box: Box, stored: Size, factor: int, antialias: bool) -> Window:
     top, left, height, width = box
+    if factor == 1 and type(top) is int:  # A box of whole pixels is its own window.
+        return Window(1, top, left, top + height, left + width)
     top, bottom = _edges(top, height, stored[0], factor, antialias)
     left, right = _edges(left, width, stored[1], factor, antialias)
     return Window(factor, top, left, bottom, right)

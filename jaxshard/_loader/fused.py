@@ -135,15 +135,14 @@ class Fusion:
             pause()
             record = self._collator.decoded(part, stored)
             begun.record = self._collator.applied(self._before, part, record, begun.epoch, begun.number)
-            if not any(crop.file(begun.record) for crop in self._crops):
-                return False
-            if (
-                self._before or record is not stored
-            ):  # The user's code may use the same dict or buffer for the next record.
-                begun.record = owned(begun.record)
+            for crop in self._crops:
+                if crop.file(begun.record):
+                    # The user's code may fill the same dict or buffer with the next record.
+                    begun.record = owned(begun.record) if self._before or record is not stored else record
+                    return True
         except BaseException as error:
             begun.error = error
-        return begun.error is None
+        return False
 
     def _cropped(self, out: Columns, part: int, waiting: Sequence[Begun]) -> list[_Row]:
         try:

@@ -12,6 +12,7 @@
 #include <string.h>
 
 #define AVX2 __attribute__((target("avx2")))
+#define INLINED inline __attribute__((always_inline))
 
 AVX2 static __m256i add_products(__m256i sums, __m256i values, __m256i weights) {
     return _mm256_add_epi32(sums, _mm256_madd_epi16(values, weights));
@@ -22,14 +23,14 @@ AVX2 static __m256i narrowed(__m256i low, __m256i high) {
     return _mm256_packs_epi32(_mm256_srai_epi32(low, BITS), _mm256_srai_epi32(high, BITS));
 }
 
-AVX2 int blend_lines_avx2(const uint8_t *const *lines, const struct filter *filter, int y, int bytes,
-                          uint8_t *restrict blended) {
+AVX2 static INLINED int blend_lines(const uint8_t *const *lines, const struct filter *filter, int pairs, int y,
+                                    int bytes, uint8_t *restrict blended) {
     const __m256i zero = _mm256_setzero_si256();
     const __m256i half = _mm256_set1_epi32(HALF);
     int at = 0;
     for (; at + 32 <= bytes; at += 32) {
         __m256i sums[4] = {half, half, half, half};
-        for (int pair = 0; pair < filter->pairs; pair++) {
+        for (int pair = 0; pair < pairs; pair++) {
             int32_t both;
             memcpy(&both, weights_of(filter, pair, y), sizeof both);
             __m256i weights = _mm256_set1_epi32(both);
@@ -49,38 +50,37 @@ AVX2 int blend_lines_avx2(const uint8_t *const *lines, const struct filter *filt
     return at;
 }
 
-/* The two pixels from `start` on. */
-static long long two_pixels(const uint8_t *line, int start) {
-    long long pixels;
-    memcpy(&pixels, line + start * PIXEL, sizeof pixels);
-    return pixels;
+enum { O = -1 }; /* In a shuffle, it gives a byte of 0. */
+
+AVX2 static __m256i in_both_halves(__m128i half) {
+    return _mm256_broadcastsi128_si256(half);
+}
+
+/* In each half, the two pixels from its start on, as 16-bit red, red, green, green, blue and blue. */
+AVX2 static __m256i colours(const uint8_t *line, int lower_start, int upper_start) {
+    __m256i by_colour = in_both_halves(_mm_setr_epi8(0, O, 4, O, 1, O, 5, O, 2, O, 6, O, O, O, O, O));
+    __m256i lower = _mm256_broadcastq_epi64(_mm_loadl_epi64((const __m128i *)(line + lower_start * PIXEL)));
+    __m256i upper = _mm256_broadcastq_epi64(_mm_loadl_epi64((const __m128i *)(line + upper_start * PIXEL)));
+    return _mm256_shuffle_epi8(_mm256_blend_epi32(lower, upper, 0xF0), by_colour);
 }
 
 /* Four outputs at a time: a and b in the lower half of each vector, and c and d in the upper. */
-AVX2 int blend_columns_avx2(const uint8_t *line, const struct filter *filter, uint8_t *restrict out) {
-    enum { O = -1 }; /* In a shuffle, it gives a byte of 0. */
-    /* Each turns two pixels into 16-bit values in the order red, red, green, green, blue, blue. */
-    const __m256i colours_of_a_c =
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, O, 4, O, 1, O, 5, O, 2, O, 6, O, O, O, O, O));
-    const __m256i colours_of_b_d =
-        _mm256_broadcastsi128_si256(_mm_setr_epi8(8, O, 12, O, 9, O, 13, O, 10, O, 14, O, O, O, O, O));
-    const __m256i weights_of_a_c = _mm256_setr_epi32(0, 0, 0, 0, 2, 2, 2, 2);
-    const __m256i weights_of_b_d = _mm256_setr_epi32(1, 1, 1, 1, 3, 3, 3, 3);
+AVX2 static INLINED int blend_columns(const uint8_t *line, const struct filter *filter, int pairs,
+                                      uint8_t *restrict out) {
+    /* Of the weights of all four, these repeat bytes 0 to 3 and 8 to 11, and bytes 4 to 7 and 12 to 15. */
+    const __m256i of_a_c = _mm256_setr_m128i(_mm_set1_epi32(0x03020100), _mm_set1_epi32(0x0B0A0908));
+    const __m256i of_b_d = _mm256_setr_m128i(_mm_set1_epi32(0x07060504), _mm_set1_epi32(0x0F0E0D0C));
     const __m128i without_unused = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, O, O, O, O);
     int x = 0;
     for (; x + 4 <= filter->outputs; x += 4) {
         const int *starts = filter->starts + x;
         __m256i a_c = _mm256_set1_epi32(HALF);
         __m256i b_d = a_c;
-        for (int pair = 0; pair < filter->pairs; pair++) {
+        for (int pair = 0; pair < pairs; pair++) {
             const uint8_t *shifted = line + 2 * pair * PIXEL;
-            __m256i pixels = _mm256_setr_epi64x(two_pixels(shifted, starts[0]), two_pixels(shifted, starts[1]),
-                                                two_pixels(shifted, starts[2]), two_pixels(shifted, starts[3]));
-            __m256i weights = _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)weights_of(filter, pair, x)));
-            a_c = add_products(a_c, _mm256_shuffle_epi8(pixels, colours_of_a_c),
-                               _mm256_permutevar8x32_epi32(weights, weights_of_a_c));
-            b_d = add_products(b_d, _mm256_shuffle_epi8(pixels, colours_of_b_d),
-                               _mm256_permutevar8x32_epi32(weights, weights_of_b_d));
+            __m256i weights = in_both_halves(_mm_loadu_si128((const __m128i *)weights_of(filter, pair, x)));
+            a_c = add_products(a_c, colours(shifted, starts[0], starts[2]), _mm256_shuffle_epi8(weights, of_a_c));
+            b_d = add_products(b_d, colours(shifted, starts[1], starts[3]), _mm256_shuffle_epi8(weights, of_b_d));
         }
         __m256i a_b_c_d = narrowed(a_c, b_d);
         __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(a_b_c_d), _mm256_extracti128_si256(a_b_c_d, 1));
@@ -88,6 +88,21 @@ AVX2 int blend_columns_avx2(const uint8_t *line, const struct filter *filter, ui
         memcpy(out + 3 * x, &rgb, 4 * 3);
     }
     return x;
+}
+
+/* Most filters have one or two pairs. Where the compiler knows the number, it unrolls the loop over them. */
+
+AVX2 int blend_lines_avx2(const uint8_t *const *lines, const struct filter *filter, int y, int bytes,
+                          uint8_t *restrict blended) {
+    return filter->pairs == 1   ? blend_lines(lines, filter, 1, y, bytes, blended)
+           : filter->pairs == 2 ? blend_lines(lines, filter, 2, y, bytes, blended)
+                                : blend_lines(lines, filter, filter->pairs, y, bytes, blended);
+}
+
+AVX2 int blend_columns_avx2(const uint8_t *line, const struct filter *filter, uint8_t *restrict out) {
+    return filter->pairs == 1   ? blend_columns(line, filter, 1, out)
+           : filter->pairs == 2 ? blend_columns(line, filter, 2, out)
+                                : blend_columns(line, filter, filter->pairs, out);
 }
 
 #else /* Other processors leave it all to the plain forms. */

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_double, c_int, c_size_t, c_void_p
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,19 +21,15 @@ class _File(ctypes.Structure):
     _fields_ = (("bytes", c_char_p), ("length", c_size_t))
 
 
-class _Size(ctypes.Structure):
-    _fields_ = (("height", c_int), ("width", c_int))
-
-
-class _Window(ctypes.Structure):
-    _fields_ = (("factor", c_int), ("top", c_double), ("left", c_double), ("bottom", c_double), ("right", c_double))
-
-
 class _Row(ctypes.Structure):
+    """With its inner structs spelt out, since ctypes fills a flat one far sooner."""
+
     _fields_ = (
-        ("file", _File),
-        ("window", _Window),
-        ("size", _Size),
+        *_File._fields_,
+        ("factor", c_int),
+        *((edge, c_double) for edge in ("top", "left", "bottom", "right")),
+        ("height", c_int),
+        ("width", c_int),
         ("antialias", c_bool),
         ("flip", c_bool),
         ("out", c_void_p),
@@ -102,9 +98,9 @@ def crop(rows: Sequence[Row], *, portable: bool = False) -> list[bool]:
     return done[:]
 
 
-def _struct(row: Row) -> Any:
-    """A `_Row`, as the tuple that ctypes makes one of."""
+def _struct(row: Row) -> _Row:
     file, window, antialias, flip, out = row
-    assert out.dtype == np.uint8 and out.shape[2:] == (3,)
+    height, width, colours = out.shape
+    assert colours == 3 and out.itemsize == 1
     start = ctypes.c_char.from_buffer(out.data)  # It refuses an array that is empty, read-only or not contiguous.
-    return (file, len(file)), window, out.shape[:2], antialias, flip, ctypes.addressof(start)
+    return _Row(file, len(file), *window, height, width, antialias, flip, ctypes.addressof(start))
