@@ -1,5 +1,6 @@
 """`js.Decode`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -31,6 +32,12 @@ def _is_listed_window(record: Mapping[str, Any], field: str) -> bool:
     return isinstance(record[field], list) and is_window(record, field)
 
 
+@functools.lru_cache(256)  # Most records have the same fields as the one before.
+def _codecs_for(chosen: tuple[str, ...], raw: tuple[str, ...]) -> Mapping[str, _Codec]:
+    codecs = {field: codec for field in chosen if (codec := extensions.codec(field))}
+    return codecs | {field: extensions.raw_codec(field) for field in raw}
+
+
 class Decode(grain.transforms.Map):
     """Decodes the fields that hold bytes, by their extensions. Nothing is ever unpickled.
 
@@ -60,16 +67,12 @@ class Decode(grain.transforms.Map):
             arguments.append(f"raw={list(self._raw)}")
         return f"Decode({', '.join(arguments)})"
 
-    def _codecs(self, fields: Iterable[str]) -> dict[str, _Codec]:
+    def _codecs(self, fields: Iterable[str]) -> Mapping[str, _Codec]:
         """For bytes, by field."""
         for field in self._named:
             if field not in fields:
                 raise Error(unknown("field", field, fields))
-        chosen = fields if self._fields is None else self._fields
-        codecs = {field: codec for field in chosen if (codec := extensions.codec(field))}
-        for field in self._raw:
-            codecs[field] = extensions.raw_codec(field)
-        return codecs
+        return _codecs_for(tuple(fields) if self._fields is None else self._fields, self._raw)
 
     def map(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """A copy of the record with its fields decoded. An error names the field.
