@@ -1,6 +1,7 @@
 # `make demo` and `make test` each create their own environment. `make test PYTHON=python3.12` picks the Python.
 PYTHON ?= python3
 ENVS ?= .venv
+DATA ?= $(ENVS)/bench
 DEMO := $(ENVS)/demo
 TEST := $(ENVS)/test
 LOWEST := $(ENVS)/lowest
@@ -11,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 pytest = PATH="$$PATH:$(abspath $(S3))/bin" $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-.PHONY: demo test test-lowest check kernel s3-server
+.PHONY: bench demo test test-lowest check kernel s3-server
 
 demo: $(DEMO)/installed kernel
 	$(DEMO)/bin/python examples/digits.py
@@ -21,6 +22,10 @@ test: $(TEST)/installed kernel s3-server
 
 test-lowest: $(LOWEST)/installed kernel s3-server
 	$(call pytest,$(LOWEST))
+
+# It installs the peers and makes the data under DATA, which takes about 30 GiB.
+bench: $(TEST)/installed kernel
+	$(TEST)/bin/python benchmarks/loaders.py $(DATA) $(ARGS)
 
 check: $(TEST)/installed
 	$(TEST)/bin/ruff check .

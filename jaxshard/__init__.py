@@ -1,4 +1,4 @@
-"""jaxshard feeds JAX training from tars, Parquet, ArrayRecord and TFDS, in place.
+"""jaxshard feeds JAX training from tars, Parquet, JSON Lines and the other files that people have, in place.
 
 What is trained on is a pure function of the data, the seed and one integer, the position.
 """

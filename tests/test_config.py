@@ -49,6 +49,11 @@ remainder: drop
     assert_same(take(overridden), take(js.Loader(source, batch_size=4, sharding=host(1, 2), **options)))
 
 
+def test_a_config_weighs_records_by_a_field(load):
+    drawn = column(take(load("{source: {path: rows, weighted: {field: id, length: 4950}}, batch_size: 990}")))
+    assert np.bincount(drawn).tolist() == list(range(100))
+
+
 @pytest.mark.parametrize(
     ("count", "size", "expected"),
     [

@@ -20,7 +20,8 @@ from jaxshard._sources.packed import Packed
 from jaxshard._sources.source import view_of
 from jaxshard._storage.stores import PathLike, is_url
 
-VIEWS = ("join", "windows", "subset", "pack")  # The keys that make a source of a source, in the order that they apply.
+# The keys that make a source of a source, in the order that they apply.
+VIEWS = ("join", "windows", "subset", "pack", "weighted")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TFDS_NAME = re.compile(r"\w+(/[\w.=,-]+)?(/[\d.]+|:[\d.*]+)?")
 _SCHEDULES = [name for name in shuffle.__all__ if name != "Schedule"]
@@ -132,6 +133,9 @@ class _Builder:
                 if view_of(source).origin.indexes is None and (folder := entry.index_dir or self.config.index_dir):
                     options["index_dir"] = self._path(folder)
                 source = Packed(source, **options)
+        if entry.weighted:
+            with self.key(f"{place}.weighted"):
+                source = source.weighted(source.column(entry.weighted.field), length=entry.weighted.length)
         return source
 
     def source(self) -> Any:

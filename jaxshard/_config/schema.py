@@ -130,6 +130,11 @@ class Windows(Section):
     within: str | None = None
 
 
+class Weighted(Section):
+    field: str
+    length: Count | None = None
+
+
 class Pack(Section):
     field: str
     length: Count
@@ -172,14 +177,13 @@ class Source(Storage):
     data_dir: str | None = None
     skip_decoding: Names | None = None
     nested: bool | None = None
-    length: Count | None = None
-    dtype: str | None = None
     field: str | None = None
     suffixes: Names | None = None
     windows: Windows | None = None
     subset: Subset | None = None
     join: "Join | None" = None
     pack: Pack | None = None
+    weighted: Weighted | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
