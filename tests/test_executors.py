@@ -4,11 +4,11 @@ import concurrent.futures
 import json
 import multiprocessing
 import os
-import pickle
 import signal
 import subprocess
 import sys
 
+import cloudpickle
 import pytest
 import s3fs
 
@@ -67,7 +67,7 @@ def test_indexes_from_a_cluster_that_loses_a_worker_are_a_local_runs(tmp_path, s
         assert len(js.open(f"{url}/tars", **common)) == 55
         rows = js.open(f"{url}/rows", block_bytes=100, **common)
         chosen = rows.filter(logged(tmp_path / name, kill_at), version=1, fields=["id"])
-        assert [record["id"] for record in pickle.loads(pickle.dumps(chosen))] == list(range(0, 100, 3))
+        assert [record["id"] for record in cloudpickle.loads(cloudpickle.dumps(chosen))] == list(range(0, 100, 3))
         assert len(js.Packed(chosen, "x", length=3)) == 34
         kept[name] = contents(f"{url}/{name}", options)
     assert kept["cluster"] == kept["here"]
@@ -87,7 +87,9 @@ def test_a_write_on_a_cluster_that_loses_a_worker_is_a_local_runs(tmp_path, s3, 
             lambda row, note=note, me=me: row | {"y": os.getpid() == me or note(row) in (0, 1)}, version=1
         )
         js.write(source, f"{url}/{name}", shuffle=True, executor=executor, storage_options=options)
-    assert contents(f"{url}/cluster", options) == contents(f"{url}/here", options)
+    written = [contents(f"{url}/{name}", options) for name in ("cluster", "here")]
+    assert [len(files) for files in written] == [2, 2]  # The other is the receipt, which is named for the function.
+    assert written[0]["part-00000.parquet"] == written[1]["part-00000.parquet"]
     assert (tmp_path / "cluster.killed").exists()
 
 

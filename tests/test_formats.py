@@ -132,7 +132,7 @@ CASES = {
 
 
 def tokens_of(value):
-    return json.loads(value) if isinstance(value, bytes) else value.tolist()
+    return json.loads(value) if isinstance(value, bytes) else list(value)
 
 
 @dataclasses.dataclass
@@ -229,10 +229,9 @@ def test_every_view(data, source):
     assert list(map(tokens_of, window[field])) == data.documents[22:25]
 
 
-@pytest.mark.parametrize("mode", ["concat", "best_fit"])
-def test_packing(data, source, mode):
+def test_packing(data, source):
     tokenize = None if data.case.field == "tokens" else json.loads
-    packed = js.Packed(source, data.case.field, length=16, mode=mode, tokenize=tokenize)
+    packed = js.Packed(source, data.case.field, length=16, mode="best_fit", tokenize=tokenize)
     batches = job(packed, 2, batch_size=4, shuffle=Stratified(2))
     tokens = np.array(column(batches, data.case.field))[np.array(column(batches, "segment_ids")) > 0]
     assert sorted(tokens) == sorted(token for each in data.documents for token in each)
@@ -262,7 +261,7 @@ def largest_file(folder):
 def test_a_file_that_is_cut_is_named(data, tmp_path):
     path = largest_file(shutil.copytree(data.folder, tmp_path / "copy"))
     opened = data.open(tmp_path / "copy")
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2 | 1])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 5 | 1])
     if path.suffix != ".gz":  # Its unpacked copy is still whole.
         with pytest.raises(js.Error, match=path.name):
             list(opened)

@@ -133,7 +133,7 @@ def test_the_sampler_show_and_errors_name_the_record_that_was_drawn(source, weig
         need = arguments.get
 
     Target.source = weighted
-    shown = show(Target, 7, None).data["records"]
+    shown = show(Target, 7, None, False).data["records"]
     assert [record["index"] for record in shown] == [source.locate(n).index for n in drawn[70:80]]
 
     late = next(n for n in drawn[30:] if n not in drawn[:30])

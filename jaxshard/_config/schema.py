@@ -98,6 +98,7 @@ class Transform(Call):
     ratio: tuple[float, float] | None = None
     antialias: bool | None = None
     probability: float | None = None
+    masks: Names | None = None
     length: Count | None = None
     value: int | float | None = None
     cut: bool | None = None
@@ -116,7 +117,6 @@ class Range(Section):
     start: int = 0
     stop: int
     step: pydantic.PositiveInt = 1
-    masks: Names | None = None
 
 
 class Subset(Section):
