@@ -7,9 +7,10 @@ from typing import Any
 
 from jaxshard._errors import Error, OutOfRange
 from jaxshard._loader import steering
-from jaxshard._loader.buckets import state as bucket_state
+from jaxshard._loader.buckets.state import SavedBuckets
 from jaxshard._loader.job import MAX_POSITION, Job
 from jaxshard._loader.saved import SavedMixture, SavedSource, get, get_seed
+from jaxshard._plan.bucketed import BucketedStream
 from jaxshard._plan.stream import Stream
 
 VERSION = 2  # The newest. A state is written in the oldest that can hold it.
@@ -26,8 +27,16 @@ class Start:
     carried: SavedMixture | None = None  # What a mixture's states keep from the one that was restored.
 
 
-@bucket_state.saving
 def state_at(job: Job, start: Start, position: int) -> State:
+    if not isinstance(start.stream, BucketedStream):
+        return _plain_state_at(job, start, position)
+    window_start, _ = start.stream.bounds(position)
+    plain = _plain_state_at(job, start, window_start)
+    buckets = SavedBuckets.at(start.stream, position, plain)
+    return {"version": plain["version"], "position": position, "seed": job.seed, "buckets": buckets.to_json()}
+
+
+def _plain_state_at(job: Job, start: Start, position: int) -> State:
     state: State = {"version": 1, "position": position, "seed": job.seed}
     if (blend := start.stream.blend) is None:
         return state | {"schedule": repr(job.parts[0].schedule), "data": dict(job.parts[0].data)}
@@ -53,16 +62,38 @@ def seek(job: Job, step: int, state: State | None) -> tuple[Stream, int]:
     return start.stream, start.stream.after(start.position, step)
 
 
-@bucket_state.resuming
 def resume(job: Job, state: Any, restart: Collection[str] = ()) -> Start:
     """Where a state points. None is the beginning."""
     if state is None:
         return Start(job.stream)
-    version = get(state, "version", int)
+    _version_of(state)
+    position = get(state, "position", int)
+    saved = SavedBuckets.read(get(state, "buckets", Mapping), position) if "buckets" in state else None
+    start = _resume_plain(job, saved.start if saved else state, restart)
+    stream = start.stream
+    if isinstance(stream, BucketedStream):
+        run_out = start.carried and start.carried.remaining
+        stream = stream.with_windows(saved.origin if saved else 0, run_out.position if run_out else 0)
+        if position == start.position:
+            stream = stream.with_window_from(position)
+    if saved and position > start.position:
+        carried = start.carried
+        has_new_source = carried is not None and any(part.name not in carried.sources for part in job.parts)
+        saved.check_inside_window(stream, position, has_new_source)
+    return Start(stream, position, start.carried)
+
+
+def _version_of(state: Any) -> int:
+    version: int = get(state, "version", int)
     if version > VERSION:
         raise Error(f"The state has version {version}, from a newer jaxshard. Upgrade jaxshard to restore it.")
     if not version:
         raise Error("The state is damaged: there is no version 0.")
+    return version
+
+
+def _resume_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) -> Start:
+    version = _version_of(state)
     position = get(state, "position", int)
     if (seed := get_seed(state)) != job.seed:
         raise Error(f"The state has another seed: {seed}, where this loader has {job.seed}. Pass seed={seed}.")

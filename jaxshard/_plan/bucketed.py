@@ -92,6 +92,16 @@ class BucketedStream(Stream):
         first = number * steps // windows
         return position - (before - first) * self.batch_size, (number + 1) * steps // windows - first
 
+    def with_windows(self, origin: int, epoch_end: int) -> "BucketedStream":
+        """If nothing changes it is this one, which holds the windows that it has sorted."""
+        if (origin, epoch_end) == (self.origin, self.epoch_end):
+            return self
+        return dataclasses.replace(self, origin=origin, epoch_end=epoch_end)
+
+    def with_window_from(self, position: int) -> "BucketedStream":
+        """One in which a window starts at `position`."""
+        return self if self.bounds(position)[0] == position else self.with_windows(position, self.epoch_end)
+
     @functools.cached_property
     def _windows(self) -> LruCache[tuple[int, int], Window]:
         return LruCache(_HELD_WINDOWS * self.window_steps + _HELD_WINDOWS, _steps_in)

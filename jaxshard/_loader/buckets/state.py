@@ -5,29 +5,86 @@ loader may continue from it if its own window has delivered the same. Between wi
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Mapping
+from typing import Any
 
 from jaxshard._errors import Error
-from jaxshard._loader.job import MAX_POSITION
+from jaxshard._loader.saved import get
 from jaxshard._plan.bucketed import BucketedStream
 from jaxshard._plan.stream import Stream
 
-F = TypeVar("F", bound=Callable[..., Any])
 VERSION = 1
-_NOTHING = f"{0:016x}"
 
 
-def _window_start(stream: Stream, position: int) -> int:
-    return stream.bounds(position)[0] if isinstance(stream, BucketedStream) else position
+@dataclasses.dataclass(frozen=True)
+class SavedBuckets:
+    batch_size: int
+    lengths: list[int]
+    window: int
+    origin: int
+    steps_left: int
+    delivered: str
+    start: Mapping[str, Any]  # The plain state at the window's start.
+
+    @classmethod
+    def at(cls, stream: BucketedStream, position: int, start: Mapping[str, Any]) -> "SavedBuckets":
+        first, steps = stream.bounds(position)
+        return cls(
+            **_settings(stream),
+            origin=stream.origin,
+            steps_left=steps - (position - first) // stream.batch_size,
+            delivered=_delivered(stream, position),
+            start=start,
+        )
+
+    @classmethod
+    def read(cls, state: Mapping[str, Any], position: int) -> "SavedBuckets":
+        version = get(state, "version", int)
+        if version > VERSION:
+            raise Error(f"The state's buckets have version {version}, from a newer jaxshard. Upgrade it to restore.")
+        saved = cls(
+            batch_size=get(state, "batch_size", int),
+            lengths=get(state, "lengths", list),
+            window=get(state, "window", int),
+            origin=get(state, "origin", int),
+            steps_left=get(state, "steps_left", int),
+            delivered=get(state, "delivered", str),
+            start=get(state, "start", Mapping),
+        )
+        if not version or not saved.origin <= get(saved.start, "position", int) <= position:
+            raise Error("The state is damaged: its 'buckets' do not agree with its 'position'.")
+        return saved
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": VERSION, **vars(self)}
+
+    def check_inside_window(self, stream: Stream, position: int, has_new_source: bool) -> None:
+        """Refuses to go on where a record would be lost or repeated."""
+        if has_new_source or not isinstance(stream, BucketedStream) or not self._is_reached_by(stream, position):
+            raise Error(
+                f"The state is from the middle of a window of buckets, and {self._difference(stream)}, so going on "
+                "would lose some records and repeat others. Restore it with the old settings. To change them, first "
+                f"take or skip() the {self.steps_left:,} steps to the window's end, and get the state there."
+            )
+
+    def _is_reached_by(self, stream: BucketedStream, position: int) -> bool:
+        first, _ = stream.bounds(position)
+        return first == self.start["position"] and _delivered(stream, position) == self.delivered
+
+    def _difference(self, stream: Stream) -> str:
+        if not isinstance(stream, BucketedStream):
+            return "this loader has no buckets"
+        for name, value in _settings(stream).items():
+            if getattr(self, name) != value:
+                return f"had {name}={getattr(self, name)} where this loader has {value}"
+        mixture = "the mixture's sources, weights, layout or length, or " if stream.blend else ""
+        return f"{mixture}the records' lengths have changed"
 
 
-def _delivered(stream: Stream, position: int) -> str:
-    steps = (position - _window_start(stream, position)) // stream.batch_size
-    if not steps or not isinstance(stream, BucketedStream):
-        return _NOTHING
-    return f"{stream.window_at(position).digests[steps]:016x}"
+def _delivered(stream: BucketedStream, position: int) -> str:
+    first, _ = stream.bounds(position)
+    steps = (position - first) // stream.batch_size
+    return f"{stream.window_at(position).digests[steps] if steps else 0:016x}"
 
 
 def _settings(stream: BucketedStream) -> dict[str, Any]:
@@ -39,82 +96,3 @@ def facts(stream: Stream) -> dict[str, Any] | None:
     if not isinstance(stream, BucketedStream):
         return None
     return _settings(stream) | {"origin": stream.origin, "records' lengths": stream.identity}
-
-
-def saving(plain_state_at: F) -> F:
-    """Makes `state_at` give a state with buckets where the stream has them."""
-
-    @functools.wraps(plain_state_at)
-    def state_at(job: Any, start: Any, position: int) -> dict[str, Any]:
-        stream = start.stream
-        plain: dict[str, Any] = plain_state_at(job, start, _window_start(stream, position))
-        if not isinstance(stream, BucketedStream):
-            return plain
-        first, steps = stream.bounds(position)
-        ours = {
-            "version": VERSION,
-            **_settings(stream),
-            "origin": stream.origin,
-            "steps_left": steps - (position - first) // stream.batch_size,
-            "delivered": _delivered(stream, position),
-            "start": plain,
-        }
-        return {"version": plain["version"], "position": position, "seed": plain["seed"], "buckets": ours}
-
-    return cast(F, state_at)
-
-
-def resuming(plain_resume: F) -> F:
-    """Makes `resume` take a state with buckets, and refuse to go on where a record would be lost or repeated."""
-
-    @functools.wraps(plain_resume)
-    def resume(job: Any, state: Any, *options: Any) -> Any:
-        saved = _saved(state)
-        start = plain_resume(job, saved["start"] if saved else state, *options)
-        stream = start.stream
-        position = state["position"] if saved else start.position
-        if isinstance(stream, BucketedStream):
-            run_out = start.carried and start.carried.remaining
-            epoch_end = run_out.position if run_out else 0
-            stream = dataclasses.replace(stream, epoch_end=epoch_end, origin=saved["origin"] if saved else 0)
-            if position == start.position != _window_start(stream, position):
-                stream = dataclasses.replace(stream, origin=position)
-        delivered = saved["delivered"] if saved else _NOTHING
-        if _window_start(stream, position) != start.position or _delivered(stream, position) != delivered:
-            raise Error(
-                f"The state is from the middle of a window of buckets, and {_difference(saved, stream)}, so going on "
-                "would lose some records and repeat others. Restore it with the old settings. To change them, first "
-                f"take or skip() the {saved['steps_left']:,} steps to the window's end, and get the state there."
-            )
-        return dataclasses.replace(start, stream=stream, position=position)
-
-    return cast(F, resume)
-
-
-def _saved(state: Any) -> Any:
-    """A state's buckets, checked, or None."""
-    if not isinstance(state, Mapping) or "buckets" not in state:
-        return None
-    saved = state["buckets"]
-    version = saved.get("version") if isinstance(saved, Mapping) else None
-    if type(version) is int and version > VERSION:
-        raise Error(f"The state's buckets have version {version}, from a newer jaxshard. Upgrade it to restore them.")
-    kinds = {"batch_size": int, "lengths": list, "window": int, "origin": int, "steps_left": int}
-    kinds |= {"delivered": str, "start": Mapping}
-    if version != VERSION or not all(isinstance(saved.get(key), kind) for key, kind in kinds.items()):
-        raise Error(f"The state is damaged: its 'buckets' is {repr(saved)[:80]}.")
-    if type(state.get("position")) is not int or not 0 <= state["position"] <= MAX_POSITION:
-        raise Error(f"The state is damaged: its 'position' is {repr(state.get('position'))[:80]}.")
-    if not 0 <= saved["origin"] <= state["position"]:
-        raise Error("The state is damaged: the 'origin' of its buckets is past its 'position'.")
-    return saved
-
-
-def _difference(saved: Any, stream: Stream) -> str:
-    if not isinstance(stream, BucketedStream):
-        return "this loader has no buckets"
-    for name, value in _settings(stream).items():
-        if saved[name] != value:
-            return f"had {name}={saved[name]} where this loader has {value}"
-    mixture = "the mixture's sources, weights, layout or length, or " if stream.blend else ""
-    return f"{mixture}the records' lengths have changed"
