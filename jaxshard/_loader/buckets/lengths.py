@@ -1,4 +1,4 @@
-"""Each record's length, which every host must know without reading the record: from the view, or from a kept pass.
+"""Each record's length, which every host must know without reading the record: from a kept pass.
 
 docs/formats.md gives the layout of the kept lengths.
 """
@@ -76,7 +76,7 @@ def _check_fields(fields: tuple[str, ...], known: Any, label: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Measurer:
-    """The pass."""
+    """The pass. It reads no record whose lengths the view has at hand."""
 
     view: View
     label: str
@@ -104,6 +104,9 @@ class _Measurer:
 
     def _of_request(self, request: Request) -> np.ndarray:
         ids = request.ids
+        at_hand = [None if self.stated else self.view.lengths(field, ids) for field in self.fields]
+        if all(lengths is not None for lengths in at_hand):
+            return np.array(at_hand).max(0)
         columns = request.fetch()
         if not self.view.decode and columns.keys() >= set(self.fields):
             found = [self._of_column(columns[field]) for field in self.fields]
@@ -137,22 +140,6 @@ class _Measurer:
         return Index(summary, np.array(table, _PAGE).tobytes(), b"".join(pages))
 
 
-def _buckets(limits: tuple[int, ...], lengths: np.ndarray) -> np.ndarray:
-    return np.searchsorted(limits[:-1], lengths).astype(np.uint8)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Known:
-    """Buckets from lengths that the view has at hand."""
-
-    view: View
-    fields: tuple[str, ...]
-    limits: tuple[int, ...]
-
-    def __call__(self, ids: np.ndarray) -> np.ndarray:
-        return _buckets(self.limits, np.array([self.view.lengths(field, ids) for field in self.fields]).max(0))
-
-
 class _Kept:
     """Buckets from the pass, whose pages are read as they are needed."""
 
@@ -184,7 +171,7 @@ class _Kept:
         data = self._indexes[self._owners[page]].page(int(self._offsets[page]), size, checksum)
         if data is None:
             raise StorageError(f"The lengths in {self._label} have changed since the loader was made. Make it anew.")
-        return _buckets(self._limits, np.frombuffer(zlib.decompress(data), "<u4"))
+        return np.searchsorted(self._limits[:-1], np.frombuffer(zlib.decompress(data), "<u4")).astype(np.uint8)
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
         buckets = np.empty(len(ids), np.uint8)
@@ -198,7 +185,7 @@ class _Kept:
 
 
 class Lengths:
-    """The buckets of one part's records. Making it runs the pass, if that is needed and not kept."""
+    """The buckets of one part's records. Making it runs the pass, unless that is kept."""
 
     def __init__(self, part: Part, buckets: Buckets, masking: bool) -> None:
         view = part.view
@@ -211,13 +198,8 @@ class Lengths:
         fields = buckets.fields if buckets.by is None else (buckets.by,)
         if view.forms:
             _check_fields(fields, view.forms, part.label)
-        self._table: _Known | _Kept
-        if buckets.by is None and all(view.lengths(field, np.arange(1)) is not None for field in fields):
-            self._table = _Known(view, fields, buckets.lengths)
-            self.identity = ""  # The data's own covers them.
-            return
         measurer = _Measurer(view.narrowed(fields), part.label, fields, buckets.by is not None, masking)
-        self._table = kept = _Kept(measurer, buckets.lengths)
+        self._kept = kept = _Kept(measurer, buckets.lengths)
         self.identity = kept.identity
         if kept.bad == view.records:  # Then the fault is not the records'. The same pass without masking names it.
             kept.discard()
@@ -231,4 +213,4 @@ class Lengths:
             )
 
     def __call__(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray:
-        return self._table(self._draws.needs(ids, epochs)[0].ids if self._draws else ids)
+        return self._kept(self._draws.needs(ids, epochs)[0].ids if self._draws else ids)
