@@ -329,6 +329,8 @@ def test_kept_tokens_follow_an_edit_of_the_function_or_of_the_file(tmp_path, cac
     assert last_token(b"y", lambda text: [{"y": 2, "z": 3}.get(text, 1)]) == 2
     assert last_token(b"z", lambda text: [{"y": 2, "z": 3}.get(text, 1)]) == 3
     assert last_token(None, lambda text: [{"y": 2, "z": 4}.get(text, 1)]) == 4
+    for number in (5, 6):
+        assert last_token(None, lambda text, number=number: [number if text == "z" else 1]) == number
 
 
 def test_tokens_that_cannot_outlast_the_run_are_kept_in_memory_with_a_warning(tmp_path, cache):

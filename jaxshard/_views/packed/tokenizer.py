@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxshard._columns import Columns, fresh, objects
 from jaxshard._digest import digest
+from jaxshard._views.functions import Function
 from jaxshard._views.packed.documents import Documents
 from jaxshard._views.packed.tokenizing import are_tokens, is_from_tokenizers
 
@@ -41,7 +42,7 @@ def finer_mark(documents: Documents, first: Columns) -> str:
 
 
 def code_mark(documents: Documents) -> str:
-    """It changes when the function is edited, or a function or a chat template that it refers to."""
+    """It changes with the code and constants of the function or of one that it refers to, or with a chat template."""
     return digest(*_code(documents.tokenize, _DEPTH))
 
 
@@ -57,17 +58,9 @@ def _trial(documents: Documents, first: Columns, text: str) -> list[np.ndarray]:
 def _code(value: Any, depth: int) -> Iterator[Any]:
     if hasattr(value, "backend_tokenizer"):
         yield getattr(value, "chat_template", None)
-    elif inspect.iscode(value):
-        yield value.co_code, value.co_names
-        for constant in value.co_consts:
-            if inspect.iscode(constant):
-                yield from _code(constant, depth)
-            else:  # The order of a set differs from process to process.
-                yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
     elif depth:
-        function = value if inspect.isroutine(value) or not callable(value) else type(value).__call__
-        if inspect.isfunction(function) or inspect.ismethod(function):
-            yield from _code(getattr(function, "__code__", None), 0)
+        if callable(value) and not hasattr(getattr(value, "__self__", None), "backend_tokenizer"):
+            yield Function("tokenize", value).mark()
         for other in _near(value):
             yield from _code(other, depth - 1)
 
