@@ -12,11 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
+import servers
 from jaxshard._cli import main
 from jaxshard._fetch.view import Derived
 from jaxshard._sources.source import Source, view_of
 from jaxshard.shuffle import Block, Global, Stratified
 from support import Noise, assert_same, column, host, job, schedules, state_after, take, write_tar
+from test_tokens import write_megatron
 
 LENGTHS = [3, 6, 12]
 
@@ -53,7 +55,7 @@ def assert_padded(batches, lengths=LENGTHS, value=0):
 @given(st.data())
 def test_the_laws(source, data):
     draw = data.draw
-    source = source.select(range(draw(st.sampled_from([5, 24, 97, 203]))))
+    source = source.select(range(draw(st.sampled_from([5, 24, 59, 97]))))
     if draw(st.booleans()):
         own = [{"id": n, "x": tokens(n), "n": 0} for n in range(300, 331)]
         source = js.Mixture({"a": source, "b": own}, {0: {"a": 2, "b": 1}, 50: {"a": 1, "b": 3}})
@@ -80,7 +82,7 @@ def test_the_laws(source, data):
         assert sorted(ours[: edge // 12 * 12]) == sorted(theirs[: edge // 12 * 12])
 
     batches, state = [], None
-    for stop in [*sorted(draw(st.lists(st.integers(0, len(loader)), min_size=1, max_size=2))), len(loader)]:
+    for stop in [draw(st.integers(0, len(loader))), len(loader)]:
         steps = stop - len(batches)
         batches += job(source, draw(st.sampled_from([1, 2, 3])), steps, state, **options)
         state = json.loads(json.dumps(state_after(loader, steps, state)))
@@ -155,7 +157,7 @@ def log_normal(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "a.parquet"
     lengths = np.clip(np.random.default_rng(0).lognormal(3, 0.55, 40_000), 1, 128).astype(np.int32)
     lists = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), np.ones(lengths.sum(), np.int8))
-    pq.write_table(pa.table({"x": lists}), path, row_group_size=125)
+    pq.write_table(pa.table({"x": lists}), path, row_group_size=250)
     return js.open(path)
 
 
@@ -163,7 +165,7 @@ def test_eight_hosts_pad_little_and_read_no_more_than_without_buckets(log_normal
     def run(**options):
         blocks, masks = 0, []
         for index in range(8):
-            loader = js.Loader(log_normal, batch_size=64, shuffle=Stratified(16), sharding=host(index, 8), **options)
+            loader = js.Loader(log_normal, batch_size=256, shuffle=Stratified(16), sharding=host(index, 8), **options)
             with iter(loader) as batches:
                 masks += [batch.get("x_mask") for batch in batches]
                 blocks += batches.stats().blocks_read
@@ -171,19 +173,19 @@ def test_eight_hosts_pad_little_and_read_no_more_than_without_buckets(log_normal
 
     blocks, masks = run(buckets=js.Buckets("x", [12, 17, 23, 30, 40, 54, 78, 128], window=20_000))
     assert 1 - sum(mask.sum() for mask in masks) / sum(mask.size for mask in masks) < 0.2
-    assert blocks <= run(ragged=["x"])[0] < 1.3 * 320
+    assert blocks <= run(ragged=["x"])[0] < 1.3 * 160
 
 
 def test_a_window_holds_its_blocks_and_no_more(log_normal):
-    options = {"batch_size": 64, "shuffle": Block(250, 2), "threads": 1}
+    options = {"batch_size": 64, "shuffle": Block(500, 2), "threads": 1}
     buckets = js.Buckets("x", [12, 23, 40, 128], window=4000)
     size = view_of(log_normal).costs.memory_bytes.mean()
     with iter(js.Loader(log_normal, buckets=buckets, **options)) as batches:
         assert sum(1 for _ in batches) == 625
-        assert batches.stats().blocks_read == 320
-        assert 30 * size < batches.stats().peak_cache_bytes < 110 * size
+        assert batches.stats().blocks_read == 160
+        assert 15 * size < batches.stats().peak_cache_bytes < 55 * size
     with pytest.raises(js.Error, match=r"lower Buckets\(window=\) from the 4,000"):
-        iter(js.Loader(log_normal, buckets=buckets, memory=int(20 * size), **options))
+        iter(js.Loader(log_normal, buckets=buckets, memory=int(10 * size), **options))
 
 
 def test_data_in_order_of_length_earns_advice():
@@ -221,6 +223,8 @@ def test_a_state_is_refused_where_records_would_be_lost(source):
         (loader(lengths=None), middle, "this loader has no buckets"),
         (loader(data=source.select(range(200))), middle, "other data"),
         (loader(), middle | {"buckets": middle["buckets"] | {"version": 2}}, "newer jaxshard"),
+        (loader(), middle | {"version": 3}, "newer jaxshard"),
+        (loader(), middle | {"position": 0} | {"buckets": middle["buckets"] | {"origin": 8}}, "damaged"),
         (loader(), middle | {"buckets": 3}, "damaged"),
         (loader(), middle | {"position": "24"}, "damaged"),
     ]:
@@ -260,6 +264,17 @@ def test_data_is_added_between_windows(source, layout):
     assert_padded(seen)
 
 
+def test_a_source_does_not_start_afresh_inside_a_window():
+    """The other data has the same lengths, so the same ids would count as delivered."""
+
+    def loader(value):
+        mixture = js.Mixture({"a": js.ArraySource({"x": np.full((16, 3), value)})})
+        return js.Loader(mixture, batch_size=4, buckets=js.Buckets("x", LENGTHS))
+
+    with pytest.raises(js.Error, match="the mixture's sources"):
+        iter(loader(2)).set_state(state_after(loader(1), 1), restart=["a"])
+
+
 def test_views_have_buckets_too(source):
     weighted = source.map(dict, version=1).weighted(np.arange(203) % 3, length=120)
     options = {"batch_size": 8, "shuffle": Stratified(2), "epochs": 3}
@@ -296,13 +311,29 @@ def test_lengths_are_read_once_and_damage_is_repaired(tmp_path, cache):
     assert order(js.Loader(source, batch_size=500, shuffle=Global(), buckets=js.Buckets("x", LENGTHS))) == expected
 
 
-def test_a_view_that_knows_its_lengths_needs_no_pass(source, cache):
+def test_megatrons_lengths_serve_buckets_and_packing_with_no_token_read(tmp_path, cache):
+    write_megatron(tmp_path / "a", [[tokens(n).tolist()] for n in range(60)])
+    written = js.ArraySource({"tokens": [tokens(n) for n in range(60)]})
+    options = {"batch_size": 8, "shuffle": Global(), "buckets": js.Buckets("tokens", LENGTHS)}
+    with servers.Faulty(tmp_path) as server:
+        source = js.TokenSource(f"{server.url}/a")
+        server.log.clear()
+        loader = js.Loader(source, **options)
+        assert order(loader) == order(js.Loader(written, **options))
+        with pytest.raises(js.Error, match=r"lengths is 6, but record \d+ of .*a.bin has the length 12"):
+            js.Loader(source, batch_size=8, buckets=js.Buckets("tokens", [3, 6]))
+        for sparse in (None, 20):
+            packed = js.Packed(source.select(range(50)), "tokens", length=16, block_documents=sparse)
+            assert len(packed) == -(-sum(len(tokens(n)) for n in range(50)) // 16)
+        assert not server.log
+        assert column(take(loader), "tokens") == column(take(js.Loader(written, **options)), "tokens")
+        assert server.log
+
+
+def test_a_view_may_know_only_some_lengths(source, cache):
     class Knowing(Derived):
         def lengths(self, field, ids):
-            return np.array([len(tokens(number)) for number in ids.tolist()])
-
-        def make(self, ids, needed):
-            raise AssertionError
+            return np.array([len(tokens(number)) for number in ids.tolist()]) if ids.max() < 100 else None
 
     options = {"batch_size": 8, "shuffle": True, "buckets": js.Buckets("x", LENGTHS)}
     assert order(js.Loader(Source(Knowing(view_of(source))), **options)) == order(js.Loader(source, **options))

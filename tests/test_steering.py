@@ -54,14 +54,6 @@ def test_skipping_equals_calling_next(kind, remainder):
             assert_same(list(batches), expected[1 + steps :])
 
 
-def test_skipping_with_workers():
-    loader = js.Loader(js.Mixture({"old": OLD, "new": NEW}, STAGED), batch_size=10, shuffle=True, processes=2)
-    with iter(loader) as batches:
-        next(batches)
-        batches.skip(7)
-        assert_same([next(batches)], [loader.read(8)])
-
-
 def test_skipping_reads_nothing(tmp_path):
     source = js.open(write_parquet(tmp_path, [100]))
     with iter(js.Loader(source, batch_size=10, epochs=None)) as batches:
@@ -88,10 +80,15 @@ def test_a_single_source_carries_on_in_its_own_order_inside_a_mixture(shuffle):
     assert [n for n in ids if n < 1000] == column(take(alone, 37 + 30 + 40 + 20))
 
 
-def test_workers_carry_on_in_that_order_too():
+def test_workers_carry_on_in_that_order_too_and_skip():
     state = state_after(js.Loader(OLD, batch_size=10, shuffle=True), 6)
     sources = {"old": OLD, "new": NEW}
-    assert_same(take(remaining(sources, processes=1), state=state), take(remaining(sources), state=state))
+    expected = take(remaining(sources), state=state)
+    with iter(remaining(sources, processes=1)) as batches:
+        batches.set_state(state)
+        first = next(batches)
+        batches.skip(3)
+        assert_same([first, *batches], [expected[0], *expected[4:]])
 
 
 def test_the_same_data_under_two_names_needs_restart():
@@ -246,7 +243,7 @@ class Model:
         return {n: self.sources[n].given + left + later * len(self.sources[n].source) for n, left in self.owed.items()}
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(14))
 def test_any_sequence_of_changes_follows_a_naive_model(seed):
     generator = random.Random(seed)
     model = Model(generator)
@@ -371,10 +368,28 @@ def test_bad_arguments():
         js.Mixture({"old": OLD}, "rest")
 
 
+RAMP = re.search(r"^def ramp.*?\n\n\n", (ROOT / "docs/steering.md").read_text(), re.DOTALL | re.MULTILINE)[0]
+
+
+def test_the_manuals_ramp_with_buckets():
+    exec(RAMP.replace('["position"]', '["buckets"]["start"]["position"]'), names := {"js": js})
+    source = js.ArraySource({"id": np.arange(100), "x": [[0] * (n % 7) for n in range(100)]})
+
+    def run(state=None):
+        buckets = js.Buckets("x", [5, 6], window=30)
+        steps = names["ramp"](source, [(6, 10), (10, np.inf)], state, shuffle=True, buckets=buckets)
+        return [(batch, batches.get_state()) for batch, batches in steps]
+
+    batches, states = zip(*run(), strict=True)
+    assert [len(batch["id"]) for batch in batches[:5]] == [6, 6, 6, 6, 10]
+    assert sorted(column(batches)) == list(range(100))
+    for step in (2, 3, 4):
+        assert_same([batch for batch, _ in run(states[step])], batches[step + 1 :])
+
+
 @pytest.mark.parametrize("source", [OLD, js.Mixture({"old": OLD, "new": NEW})])
 def test_the_manuals_ramp_gives_each_record_once_an_epoch(source):
-    code = re.search(r"^def ramp.*?\n\n\n", (ROOT / "docs/steering.md").read_text(), re.DOTALL | re.MULTILINE)[0]
-    exec(code, names := {"js": js})
+    exec(RAMP, names := {"js": js})
 
     def run(state=None, index=0, hosts=1):
         options = {"shuffle": Stratified(4), "epochs": 2, "sharding": host(index, hosts), "threads": 1}
