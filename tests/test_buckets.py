@@ -103,7 +103,7 @@ def test_the_order_and_the_state_are_pinned():
         [61, 22, 128, 66],
     ]
     assert state_after(loader, 10) == {
-        "version": 1,
+        "version": 2,
         "position": 40,
         "seed": 0,
         "buckets": {

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
+from jaxshard._loader.job import Job
 from jaxshard._plan import interleave
 from jaxshard._plan.blend import Blend
 from jaxshard.shuffle import Stratified
@@ -247,3 +248,9 @@ def test_a_curriculum_pays_only_for_the_positions_that_it_passes(monkeypatch):
     loader.records(51)
     assert 10 <= len(laid) <= 12
     assert max(laid) == 1024
+
+
+def test_a_chunk_holds_few_epochs_of_a_tiny_source():
+    mixture = js.Mixture({"tiny": numbers(2), "large": numbers(1000)}, {"tiny": 1, "large": 1})
+    ours = Job(mixture, True, 0, 16, None, pad=True)
+    assert ours.host_plan(ours.stream, np.arange(8), 2**30).read_ahead(1).chunk_steps == 4

@@ -33,7 +33,7 @@ def state_at(job: Job, start: Start, position: int) -> State:
     window_start, _ = start.stream.bounds(position)
     plain = _plain_state_at(job, start, window_start)
     buckets = SavedBuckets.at(start.stream, position, plain)
-    return {"version": plain["version"], "position": position, "seed": job.seed, "buckets": buckets.to_json()}
+    return {"version": 2, "position": position, "seed": job.seed, "buckets": buckets.to_json()}
 
 
 def _plain_state_at(job: Job, start: Start, position: int) -> State:

@@ -19,6 +19,7 @@ Keep = Callable[[Block], bool]
 
 _CHUNK_BYTES = 32 << 20
 _CHUNK_ROWS = 1 << 18
+_CHUNK_EPOCHS = 16  # Of any source of a mixture. Planning pays a fixed price for each.
 _SINGLE_READS = 1 << 14  # Rows in a chunk of records that are read one by one.
 _TRANSFORMED_ROWS = 1 << 10
 _AHEAD_ROWS = 1 << 22
@@ -81,6 +82,10 @@ class HostPlan:
             chunk_rows = min(chunk_rows, chunk_bytes / max(footprint.view.record_bytes, padded_bytes, 1))
             if len(self.footprints) == 1:
                 chunk_rows = min(chunk_rows, records * len(self.rows) / self.stream.batch_size)
+            elif blend := self.stream.blend:
+                share = max(shares[part] / sum(shares) for _, shares in blend.curriculum)
+                epoch_rows = records / share * len(self.rows) / self.stream.batch_size if share else math.inf
+                chunk_rows = min(chunk_rows, _CHUNK_EPOCHS * epoch_rows)
             if not footprint.cached:
                 chunk_rows = min(chunk_rows, _SINGLE_READS)
                 continue
