@@ -15,6 +15,7 @@ from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File
 
 BLOCK_BYTES = 2 << 20  # Of formats that have no blocks of their own. It shapes released orders.
+KEY = "__key__"  # The field with a record's name, in formats whose records have one.
 
 
 class Format(abc.ABC):

@@ -24,8 +24,7 @@ from jaxshard._formats.columnar.format import Columnar, Convert
 from jaxshard._formats.columnar.partitions import Partitions
 from jaxshard._formats.files import blame
 from jaxshard._formats.format import Contents
-from jaxshard._indexes import runner
-from jaxshard._indexes.by_file import file_tasks
+from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._lru import LruCache
@@ -67,10 +66,9 @@ class Arrow(Columnar):
     def index(self, file: File) -> Index:
         return indexing.build(file)
 
-    def _index_all(self, files: Sequence[File], store: IndexStore, remote: bool) -> list[dict[str, Any]]:
+    def _index_all(self, files: Sequence[File], store: IndexStore) -> list[dict[str, Any]]:
         """Sets the catalog and each file's schema, and gives the summaries."""
-        tasks = file_tasks("arrow", files, indexing.build, store)
-        indexes = runner.run(tasks, store, f"Indexing {len(files):,} Arrow files", remote=remote)
+        indexes = index_files("arrow", indexing.build, files, store, "Arrow files")
         tables = []
         schemas: dict[tuple[bytes, tuple[int, ...]], _Schema] = {}
         self._schemas = []
@@ -88,7 +86,7 @@ class Arrow(Columnar):
     def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
         assert store
         remote = any(file.store.remote for file in files)
-        summaries = self._index_all(files, store, remote)
+        summaries = self._index_all(files, store)
         sizes = [self._catalog.block_sizes(number) for number in range(len(files))]
         self._first_blocks = bounds(list(map(len, sizes)))
         self._block_bounds = bounds(np.concatenate(sizes))

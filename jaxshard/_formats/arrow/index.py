@@ -11,7 +11,6 @@ from jaxshard._formats.arrow import layout
 from jaxshard._formats.arrow.layout import Node
 from jaxshard._formats.arrow.messages import DICTIONARY_BATCH, RECORD_BATCH, Message, Messages
 from jaxshard._formats.files import blame
-from jaxshard._indexes.by_file import marks
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import KeptIndex
 from jaxshard._storage.file import File
@@ -138,10 +137,8 @@ def build(file: File) -> Index:
     with blame(file.name):
         found = builder.tables()
     table = b"".join(each.tobytes() for each in found)
-    known_by = marks(file)
     summary = {
-        **known_by,
-        "digest": digest(known_by["samples"], table, *_content(file, found.buffers)),
+        "digest": digest(file.samples(), table, *_content(file, found.buffers)),
         "ended": messages.ended,
         "dictionary_ids": messages.dictionary_ids,
         "counts": [len(each) for each in found],

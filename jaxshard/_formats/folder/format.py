@@ -12,8 +12,7 @@ from jaxshard._columns import HOST, Columns, Form, objects
 from jaxshard._errors import advise
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.folder import index as indexing
-from jaxshard._formats.format import Contents, FullFormat
-from jaxshard._formats.tar.catalog import KEY
+from jaxshard._formats.format import KEY, Contents, FullFormat
 from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore

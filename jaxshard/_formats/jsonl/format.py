@@ -18,11 +18,13 @@ from jaxshard._formats.format import Contents, FullFormat
 from jaxshard._formats.jsonl import fields as sampling
 from jaxshard._formats.jsonl import index as indexing
 from jaxshard._formats.jsonl import parsing
-from jaxshard._formats.spans import Spans, index_files, read_ranges
+from jaxshard._formats.spans import Spans
+from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
+from jaxshard._storage.scattered import read_ranges
 from jaxshard._storage.unpacking import unpacked
 from jaxshard._threads import cores, parallel
 from jaxshard.shuffle._order import groups

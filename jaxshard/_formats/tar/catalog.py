@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxshard._digest import digest
 from jaxshard._errors import Error, unknown
+from jaxshard._formats.format import KEY
+from jaxshard._formats.numbering import Numbering
 from jaxshard._formats.tar import index, members
 from jaxshard._indexes.store import KeptIndex
 from jaxshard._storage.file import File
-
-KEY = "__key__"
 
 
 def _choices(names: Sequence[str] | None, known: list[str]) -> dict[str, list[str]]:
@@ -41,11 +41,11 @@ class Catalog:
         self.choices = _choices(names, list(dict.fromkeys(f for each in indexes for f in each.summary["fields"])))
         tables = [index.tables(each) for each in indexes]
         self.blocks = np.frombuffer(b"".join([blocks.tobytes() for blocks, _ in tables]), index.BLOCK)
-        counts = np.array([len(blocks) for blocks, _ in tables])
-        self.first_blocks = np.cumsum(counts) - counts  # By shard.
-        self.shard_of = np.repeat(np.arange(len(counts)), counts)
-        self._page_offsets = self._starts_in_shard("page_size")
-        self.first_records = self._starts_in_shard("records")
+        numbering = Numbering([len(blocks) for blocks, _ in tables])
+        self.first_blocks = numbering.first_blocks
+        self.shard_of = numbering.file_of
+        self._page_offsets = numbering.starts_in_file(self.blocks["page_size"])
+        self.first_records = numbering.starts_in_file(self.blocks["records"])
 
         self.lacking = np.zeros(len(self.blocks), np.int64)  # By block, the records that lack a field.
         identity = []
@@ -59,10 +59,6 @@ class Catalog:
                     identity += [number] if skip else []
         self.identity = digest(*identity)
         self.sizes = self.blocks["records"] - self.lacking * skip
-
-    def _starts_in_shard(self, column: str) -> np.ndarray:
-        starts = np.cumsum(self.blocks[column], dtype=np.int64) - self.blocks[column]
-        return np.asarray(starts - starts[self.first_blocks[self.shard_of]])
 
     def page(self, block: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A block's entries for every chosen field, its keys, and its records' places among the block's own."""

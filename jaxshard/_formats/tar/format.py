@@ -1,6 +1,5 @@
 """WebDataset tars. A file's `index`, as `read` gets it back, is the number of its first block in the catalog."""
 
-import functools
 import re
 from collections.abc import Sequence
 
@@ -9,18 +8,17 @@ import numpy as np
 from jaxshard._columns import HOST, Columns, objects
 from jaxshard._errors import Error, StorageError, advise
 from jaxshard._fetch.view import Costs
-from jaxshard._formats.format import Contents, FullFormat
+from jaxshard._formats.format import KEY, Contents, FullFormat
+from jaxshard._formats.page_table import Page, PageTable
 from jaxshard._formats.tar import index as indexing
 from jaxshard._formats.tar import members
-from jaxshard._formats.tar.catalog import KEY, Catalog
-from jaxshard._indexes import runner
+from jaxshard._formats.tar.catalog import Catalog
+from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
-from jaxshard._indexes.task import IndexTask
 from jaxshard._lru import LruCache
 from jaxshard._storage.file import File
 from jaxshard._storage.kept import with_second_try
-from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._storage.unpacking import unpacked
 from jaxshard._threads import cores, parallel
 from jaxshard.shuffle._order import groups
@@ -50,17 +48,6 @@ class Tar(FullFormat):
     def index(self, file: File) -> Index:
         return indexing.build(file, self._max_unpacked, self._allow_truncated, self._nested)
 
-    def _index_all(self, files: Sequence[File], store: IndexStore) -> list[KeptIndex]:
-        def task(file: File) -> IndexTask:
-            name = ("nested-" if self._nested else "") + indexing.index_name(file, store.portable)
-            return IndexTask(
-                name, functools.partial(self.index, file), functools.partial(indexing.fits, file), file.name
-            )
-
-        remote = any(file.store.remote for file in files)
-        tasks = parallel(task, files, REMOTE_THREADS if remote and store.portable else 1)
-        return runner.run(tasks, store, f"Indexing {len(files):,} tars", remote=remote)
-
     def _unpack_all(self, files: Sequence[File], indexes: Sequence[KeptIndex]) -> list[File]:
         """Each shard, or its unpacked copy."""
         plain = list(files)
@@ -74,7 +61,8 @@ class Tar(FullFormat):
 
     def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
         assert store
-        indexes = self._index_all(files, store)
+        kind = "nested-tar" if self._nested else "tar"
+        indexes = index_files(kind, self.index, files, store, self.plural, indexing.first_units)
         cuts = [
             f"{file.name} is cut short: {each.summary['cut']}."
             for file, each in zip(files, indexes, strict=True)
@@ -94,7 +82,7 @@ class Tar(FullFormat):
         if lacking and self._missing == "error":
             raise catalog.lacking_error()
         key_width = max(each.summary["longest_key"] for each in indexes) if self._keys else 0
-        self._pages = members.PageTable(catalog.sizes, len(catalog.choices), key_width)
+        self._pages = PageTable(catalog.sizes, len(catalog.choices), key_width)
         self._located: LruCache[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = LruCache(8)
 
         remote = any(file.store.remote for file in self._plain)
@@ -135,7 +123,7 @@ class Tar(FullFormat):
     def field_settings(self) -> list[str]:
         return [repr(self._catalog.choices)]
 
-    def _page(self, block: int) -> members.Page:
+    def _page(self, block: int) -> Page:
         return self._catalog.page(block)[:2]
 
     def _columns(self, shards: np.ndarray, entries: np.ndarray, keys: np.ndarray, fields: Sequence[str]) -> Columns:

@@ -205,9 +205,6 @@ def build(file: File, max_unpacked: int | None, allow_truncated: bool, nested: b
     tallies = np.rec.fromarrays([pairs >> 32, pairs & 0xFFFFFFFF, counts], dtype=TALLY)
     shape = np.stack([record, field, size]).astype("<i8").tobytes()
     summary = {
-        "place": file.place,
-        "stamp": file.stamp,
-        "samples": file.samples(),
         "unpacked": plain.size if compressed else None,
         "digest": digest(b"\0".join(keys), *found.fields, shape, *found.content),
         "cut": found.scan.cut,
@@ -221,15 +218,9 @@ def build(file: File, max_unpacked: int | None, allow_truncated: bool, nested: b
     return Index(summary, blocks.tobytes() + tallies.tobytes(), b"".join(pages))
 
 
-def fits(file: File, index: Index) -> bool:
-    if file.version and index.summary["place"] == file.place:
-        return bool(index.summary["stamp"] == file.stamp)
-    return bool(index.summary["samples"] == file.samples())
-
-
-def index_name(file: File, portable: bool) -> str:
-    """A portable index is named for the shard's content, and any other for its place."""
-    return f"tar-{digest(file.base_name, file.size, file.read(0, 8 * UNIT)) if portable else file.place}"
+def first_units(file: File) -> bytes:
+    """What a portable index is named for, as in the first release."""
+    return file.read(0, 8 * UNIT)
 
 
 def tables(index: KeptIndex) -> tuple[np.ndarray, np.ndarray]:

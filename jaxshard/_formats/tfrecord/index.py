@@ -9,7 +9,6 @@ from jaxshard._digest import digest
 from jaxshard._formats.format import BLOCK_BYTES
 from jaxshard._formats.tfrecord import frames
 from jaxshard._formats.tfrecord.survey import Survey
-from jaxshard._indexes.by_file import marks
 from jaxshard._indexes.file import Index
 from jaxshard._storage.compression import is_compressed, is_zlib
 from jaxshard._storage.file import File
@@ -21,9 +20,8 @@ RECORD = np.dtype([("size", "<u4"), ("checksum", "<u4")])
 
 def _is_packed(file: File) -> bool:
     head = file.read(0, frames.HEAD)
-    return not frames.starts_with_frame(head) and (
-        is_compressed(head) or is_zlib(head)
-    )  # A length can look like either.
+    looks_packed = is_compressed(head) or is_zlib(head)  # So can a record's length.
+    return looks_packed and not frames.starts_with_frame(head)
 
 
 def _blocks(records: np.ndarray) -> np.ndarray:
@@ -52,7 +50,6 @@ def build(file: File, max_unpacked: int | None, allow_truncated: bool, surveyed:
             survey.add(run)
     body = b"".join(pieces)
     summary = {
-        **marks(file),
         "unpacked": plain.size if packed else None,
         "digest": digest(body),
         "cut": scan.cut,

@@ -11,12 +11,12 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.format import Contents, FullFormat
-from jaxshard._formats.tar.members import Page, PageTable
+from jaxshard._formats.numbering import Numbering
+from jaxshard._formats.page_table import Page, PageTable
 from jaxshard._formats.tfrecord import frames
 from jaxshard._formats.tfrecord import index as indexing
 from jaxshard._formats.tfrecord.slab import Slab, slabs
-from jaxshard._indexes import runner
-from jaxshard._indexes.by_file import file_tasks
+from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._storage.file import File
@@ -59,10 +59,9 @@ class Shards(FullFormat):
 
     def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
         assert store
-        tasks = file_tasks("examples" if self._surveyed else "tfrecord", files, self.index, store)
-        title = f"Indexing {len(files):,} TFRecord files"
+        kind = "examples" if self._surveyed else "tfrecord"
         self._files = files
-        self._indexes = runner.run(tasks, store, title, remote=any(file.store.remote for file in files))
+        self._indexes = index_files(kind, self.index, files, store, "TFRecord files")
         pairs = list(zip(files, self._indexes, strict=True))
         cuts = [f"{file.name} is cut short: {cut}." for file, index in pairs if (cut := index.summary["cut"])]
         if cuts and not self._allow_truncated:
@@ -92,16 +91,11 @@ class Shards(FullFormat):
     def _number_blocks(self, tables: Sequence[np.ndarray]) -> None:
         """Counts the blocks through all shards, and finds where each starts in its own."""
         self._blocks = np.frombuffer(b"".join([table.tobytes() for table in tables]), indexing.BLOCK)
-        counts = np.array([len(table) for table in tables])
-        self._first_blocks = np.cumsum(counts) - counts
-        self._shard_of = np.repeat(np.arange(len(tables)), counts)
-
-        def starts_in_shard(column: str) -> np.ndarray:
-            starts = np.cumsum(self._blocks[column], dtype=np.int64) - self._blocks[column]
-            return np.asarray(starts - starts[self._first_blocks[self._shard_of]])
-
-        self._offsets = starts_in_shard("bytes")
-        self._first_records = starts_in_shard("records")
+        numbering = Numbering(list(map(len, tables)))
+        self._first_blocks = numbering.first_blocks
+        self._shard_of = numbering.file_of
+        self._offsets = numbering.starts_in_file(self._blocks["bytes"])
+        self._first_records = numbering.starts_in_file(self._blocks["records"])
 
     def _choose_records(self, counts: Sequence[int]) -> None:
         """Sets how many records of each block are passed over, and how many are then taken."""

@@ -11,13 +11,14 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.format import Contents, FullFormat
-from jaxshard._formats.spans import index_files, read_ranges
 from jaxshard._formats.tokens import headers, megatron
 from jaxshard._formats.tokens.headers import Header
 from jaxshard._formats.tokens.records import Documents, Rows
+from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._storage.file import File
+from jaxshard._storage.scattered import read_ranges
 
 FIELD = "tokens"
 MAX_LENGTH = 2**24

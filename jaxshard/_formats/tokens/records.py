@@ -62,4 +62,5 @@ class Documents:
 
     def column(self, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         pieces = map(tokens.copy().__getitem__, map(slice, starts.tolist(), (starts + lengths).tolist()))
-        return objects(pieces, len(starts))
+        has_repeats = len(np.unique(starts)) < len(starts)  # A transform may change one of them in place.
+        return objects(map(np.copy, pieces) if has_repeats else pieces, len(starts))

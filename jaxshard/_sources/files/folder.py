@@ -9,7 +9,7 @@ from jaxshard._formats.choice import Choice
 from jaxshard._formats.files import open_files
 from jaxshard._formats.folder import root as roots
 from jaxshard._formats.folder.format import LABEL, Folder
-from jaxshard._formats.tar.catalog import KEY
+from jaxshard._formats.format import KEY
 from jaxshard._indexes.store import IndexStore
 from jaxshard._sources.source import Source
 from jaxshard._storage.stores import Network, PathLike, Stores
