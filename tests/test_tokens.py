@@ -250,3 +250,31 @@ def test_wrong_arguments_and_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(spans, "MAX_RECORD", 7)
     with pytest.raises(js.Error, match="has a document past the limit"):
         js.TokenSource(write_megatron(tmp_path / "a", DOCUMENTS))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1234567\n", "Git LFS pointer"),
+        (b"\n<!DOCTYPE html><title>Not found</title>", "web page"),
+        (gzip.compress(TOKENS.tobytes()), "is compressed"),
+    ],
+    ids=["pointer", "page", "gzip"],
+)
+def test_what_a_download_left_is_not_read_as_tokens(tmp_path, content, words):
+    (tmp_path / "train.bin").write_bytes(content)
+    with pytest.raises(js.Error, match=rf"train\.bin .*{words}"):
+        js.TokenSource(tmp_path / "train.bin", length=2, dtype="uint8")
+
+
+def test_tokens_may_start_as_gzip_does(tmp_path):
+    tokens = np.append(np.array([0x8B1F, 8], np.uint16), TOKENS)
+    tokens.tofile(tmp_path / "train.bin")
+    assert js.TokenSource(tmp_path / "train.bin", length=105, dtype="uint16")[0]["tokens"].tolist() == tokens.tolist()
+
+
+def test_a_document_that_is_read_twice_shares_no_memory(tmp_path):
+    write_megatron(tmp_path / "a", DOCUMENTS)
+    first, second = js.TokenSource(tmp_path / "a").__getitems__([0, 0])
+    first["tokens"][:] = 0
+    assert second["tokens"].tolist() == [1, 2, 3]

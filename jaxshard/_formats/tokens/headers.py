@@ -5,6 +5,7 @@ import math
 import re
 import struct
 import tokenize
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ _NPY_MAGIC = b"\x93NUMPY"
 _HEAD = 4096
 _ARCHIVE = re.compile(r"\.(gz|bz2|xz|zst|zstd|lz4|zip|npz|pt|pth|pkl|safetensors)$", re.IGNORECASE)
 _ZIP_MAGIC = b"PK\x03\x04"
+_FAILED_DOWNLOAD = re.compile(rb"version https://git-lfs|\s*<(!doctype html|html[ >]|\?xml version)", re.IGNORECASE)
 
 
 class Header(NamedTuple):
@@ -67,13 +69,23 @@ def _npy(file: File, head: bytes) -> Header:
     return Header(dtype.str, stream.tell(), shape[1] if len(shape) == 2 else None)
 
 
+def _is_gzip(head: bytes) -> bool:
+    """Two tokens can look like its signature, but what follows them will not unpack."""
+    try:
+        return bool(zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head))
+    except zlib.error:
+        return False
+
+
 def read(file: File) -> Header:
     head = file.read(0, _HEAD)
     if head.startswith(_NPY_MAGIC):
         return _npy(file, head)
     if int.from_bytes(head[:4], "little") in _LLMC_MAGICS:
         return _llmc(file, head)
-    if _ARCHIVE.search(file.base_name) or (head.startswith(_ZIP_MAGIC) and b"/data.pkl" in head):
+    if _FAILED_DOWNLOAD.match(head):
+        raise Error(f"{file.name} is a Git LFS pointer or a web page, not tokens. Run git lfs pull, or fetch it again.")
+    if _ARCHIVE.search(file.base_name) or _is_gzip(head) or (head.startswith(_ZIP_MAGIC) and b"/data.pkl" in head):
         raise Error(
             f"{file.name} is compressed, or an archive such as torch.save writes, and tokens are read in place. "
             "Unpack it, or save the array with np.save."
