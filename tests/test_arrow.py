@@ -384,3 +384,10 @@ def test_the_cache_of_datasets(tmp_path):
     assert list(js.ArrowSource(path)) == list(loaded["train"])
     for name in names:
         assert list(js.ArrowSource(os.path.dirname(path), split=name)) == list(loaded[name])
+
+
+def test_kept_counts_of_tokens_tell_types_apart(tmp_path):
+    write(tmp_path / "a.arrow", {"tokens": [[1, 2]], "weights": [[0.1, 0.2]]})
+    for types, dtype in [({"weights": "float32"}, np.float32), (None, np.float64)]:
+        rows = js.Packed(js.ArrowSource(tmp_path, types=types), "tokens", aligned=["weights"], length=2)
+        assert rows[0]["weights"].tolist() == np.array([0.1, 0.2], dtype).tolist()

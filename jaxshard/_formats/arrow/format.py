@@ -116,7 +116,7 @@ class Arrow(Columnar):
             type_names={name: str(kind) for name, kind in self._types.items()},
             notes=notes,
             alarming=bool(notes),
-            settings=repr(sorted((name, str(fill)) for name, fill in self.fillers.items())) if self.fillers else "",
+            settings=", ".join([*self.field_settings(), *map(repr, sorted(self._given_types.items()))]),
         )
 
     def _find_alike(self, partitions: Partitions) -> None:
