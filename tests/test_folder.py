@@ -226,3 +226,12 @@ def test_blocks_and_identity_are_pinned(tmp_path):
     source = js.FolderSource(write_files(tmp_path, {f"{n % 3}/{n}.jpg": bytes(n * 7000) for n in range(40)}))
     assert source.block_sizes.tolist() == [17, 16, 7]
     assert repr(source) == "FolderSource(records=40, blocks=3, digest='9e91f71848d991b9')"
+
+
+def test_files_that_are_not_images_get_a_note_about_their_field(tmp_path, caplog):
+    write_files(tmp_path, {"yes/0.wav": b"RIFF"})
+    caplog.set_level("INFO", "jaxshard")
+    js.FolderSource(tmp_path, field="audio")
+    assert "field=" not in caplog.text
+    js.FolderSource(tmp_path)
+    assert "yes/0.wav are given as 'image'" in caplog.text

@@ -12,6 +12,7 @@ from jaxshard._columns import HOST, Columns, Form, objects
 from jaxshard._errors import advise
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.folder import index as indexing
+from jaxshard._formats.folder.records import is_image
 from jaxshard._formats.format import KEY, Contents, FullFormat
 from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
@@ -55,6 +56,11 @@ class Folder(FullFormat):
         self.classes = list(summary["classes"])
         self._class_stops = np.cumsum(list(summary["classes"].values()))
 
+        notes = list(summary["warnings"])
+        if self._field == "image" and not is_image(first := self._pages.get(0, self._page)[0][0]):
+            notes.append(
+                f"Files such as {first} are given as 'image', and --verify takes them so. Name them with field=."
+            )
         forms = {self._field: HOST}
         if self.classes:
             forms[LABEL] = Form(np.dtype(np.int64))
@@ -70,7 +76,7 @@ class Folder(FullFormat):
             cached=False,
             remote=remote,
             skipped=collections.Counter(summary["skipped"]),
-            notes=list(summary["warnings"]),
+            notes=notes,
         )
 
     def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:

@@ -37,6 +37,10 @@ def is_media(name: str) -> bool:
     return name.rpartition(".")[2].lower() in _MEDIA
 
 
+def is_image(name: str) -> bool:
+    return _kind(name) == "images"
+
+
 def _commonest_kind(names: Iterable[str]) -> str:
     counts = collections.Counter(map(_kind, names))
     for kind in counts.keys() & _MEDIA.values():

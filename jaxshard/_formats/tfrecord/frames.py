@@ -111,7 +111,9 @@ class Scan:
 
     def _damaged(self, record: int, offset: int, part: str) -> Error:
         if not offset and part == "its length":
-            return Error(f"{self._name} is not a TFRecord file, or its first bytes are damaged. Check the paths.")
+            return Error(
+                f"{self._name} is not a TFRecord file, or its first bytes are damaged. Check the paths and format=."
+            )
         return Error(
             f"Record {record:,} of {self._name}, at byte {offset:,}, is damaged: {part} fails its checksum. "
             "Fetch the file again."
