@@ -217,6 +217,64 @@ def test_a_number_that_the_sample_did_not_foresee_is_neither_rounded_nor_masked(
         take(js.Loader(opened(late(n=value)), batch_size=600, on_error="mask"))
 
 
+def test_what_takes_a_fields_name_tells_how_to_get_a_late_key(opened):
+    source = opened(late(extra=[1]))
+    for use in (
+        lambda: source.column("extra"),
+        lambda: source.filter(bool, version=1, fields=["extra"]),
+        lambda: js.Packed(source, "extra", length=4),
+        lambda: js.JsonlSource(source.locate(0).file, fields=["extra"]),
+        lambda: js.JsonlSource(source.locate(0).file, fill_null={"extra": 0}),
+    ):
+        with pytest.raises(js.Error, match=r"Unknown field 'extra'.*fields=\['n', 'extra'\]"):
+            use()
+
+
+def test_kept_passes_tell_the_options_apart(tmp_path):
+    path = write(tmp_path / "a.jsonl", late(n=None, extra="x"))
+    for fields, count in [(None, 1), (["n"], 0)]:
+        assert len(js.JsonlSource(path, fields=fields).filter(lambda record: "extra" in record, version=1)) == count
+    for value in (-1, -2):
+        assert js.JsonlSource(path, fill_null={"n": value}).column("n")[1100] == value
+
+
+FILLED = [
+    ([1, None], np.int32(0), [1, 0], "int64"),
+    ([1, None], 2.0, [1, 2], "int64"),
+    ([0.5, None], 1, [0.5, 1.0], "float64"),
+    ([True, None], False, [True, False], "bool"),
+    ([None, None], 0.5, [0.5, 0.5], "float64"),
+    (["a", None], "", ["a", ""], "object"),
+    ([[{"a": 1}], None], [], [[{"a": 1}], []], "object"),
+    ([[1, None], [None, 2]], 9, [[1, 9], [9, 2]], "int64"),
+    ([[[1], [None]], [[2], [3]]], 9, [[[1], [9]], [[2], [3]]], "int64"),
+    ([[1, 2], None], np.array([3, 4]), [[1, 2], [3, 4]], "int64"),
+]
+
+
+@pytest.mark.parametrize(("values", "filler", "expected", "dtype"), FILLED)
+def test_fill_null(opened, values, filler, expected, dtype):
+    source = opened([{"x": value} for value in values], fill_null={"x": filler})
+    assert repr([record["x"] for record in source]) == repr(expected)
+    (batch,) = take(js.Loader(source, batch_size=2))
+    assert (batch["x"].dtype, batch["x"].tolist()) == (dtype, expected)
+
+
+def test_fillers_stand_in_for_absent_keys_and_are_never_shared(opened):
+    source = opened([{"x": [1], "y": ["a"]}, {}], fill_null={"x": 0, "y": ["b"]})
+    source[1]["y"].append("c")
+    assert source[1] == {"x": [], "y": ["b"]}
+
+
+@pytest.mark.parametrize(
+    ("value", "filler"),
+    [(1, 0.5), (1, math.nan), (1, "1"), (1, [1]), (0.5, 2**53 + 1), ("a", 0), ("a", b""), (True, 2)],
+)
+def test_a_filler_of_another_type_is_refused(opened, value, filler):
+    with pytest.raises(js.Error, match=r"fill_null gives .* for 'x'"):
+        opened([{"x": value}], fill_null={"x": filler})
+
+
 def test_the_sample_reaches_every_block_and_the_last_line(opened):
     records = [{"text": "x" * 1000} | ({"late": "x"} if 2000 < n < 3000 else {}) for n in range(4500)]
     assert list(opened([*records, {"last": "x"}])[0]) == ["text", "late", "last"]
@@ -312,6 +370,28 @@ def test_a_folders_descriptions_are_not_data(tmp_path):
     write(tmp_path / "sure.jsonl", RECORDS[:2])
     with pytest.warns(Advice, match="Left out 2 files that are not named as JSON Lines"):
         assert list(js.JsonlSource(tmp_path)) == RECORDS[:2]
+
+
+def test_data_that_is_named_as_a_description_is_not_lost_silently(tmp_path):
+    write(tmp_path / "reviews.json", RECORDS[:2])
+    path = write(tmp_path / "user_info.json", RECORDS[2:])
+    with pytest.warns(Advice, match=r"Left out \S*user_info\.json, which is named as a description"):
+        js.open(tmp_path)
+    assert list(js.open(path)) == RECORDS[2:]
+
+
+def test_a_file_beside_its_unpacked_copy_gets_a_warning(tmp_path):
+    write(tmp_path / "a.jsonl", RECORDS)
+    write(tmp_path / "a.jsonl.gz", gzip.compress(dumped(RECORDS)))
+    with pytest.warns(Advice, match=r"a\.jsonl\.gz, lie beside .* records come twice"):
+        js.open(tmp_path)
+
+
+def test_small_files_that_differ_only_at_their_ends_share_no_index(tmp_path):
+    for name, last in [("one", 1234), ("two", 1.25)]:
+        path = write(tmp_path / name / "a.jsonl", [*[{"x": 0}] * 900, {"x": last}])
+        source = js.JsonlSource(path, index_dir=tmp_path / "indexes")
+        assert column(take(js.Loader(source, batch_size=901)), "x")[-1] == last
 
 
 def test_identity_is_the_content_alone(tmp_path):

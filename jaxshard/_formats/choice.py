@@ -19,6 +19,7 @@ _BOOKKEEPING = re.compile(
     r"/(\.[^/]*|_delta_log|_change_data|_temporary|_spark_metadata|__MACOSX)/|/\._[^/]*$"
     r"|/metadata/[^/]*\.(avro|text)$|/snapshot/(snapshot-\d+|LATEST|EARLIEST)$"  # Of Iceberg and Paimon.
 )
+_PACKED = re.compile(r"\.(gz|gzip|zlib|bz2|xz|zst|zstd|lz4)$", re.IGNORECASE)
 _REMEDY = "To read them, add them to the paths or match them with a pattern."
 
 
@@ -29,6 +30,12 @@ class Choice:
     others: int = 0  # Files of other kinds.
     splits: Mapping[str, int] = dataclasses.field(default_factory=dict)  # How many files each has, read or not.
     warnings: Sequence[str] = ()
+
+
+def _beside_their_unpacked(files: Sequence[File]) -> list[str]:
+    """As `zstd -d` and `gunzip -k` leave them."""
+    paths = {file.path for file in files}
+    return [file.name for file in files if (end := _PACKED.search(file.path)) and file.path[: end.start()] in paths]
 
 
 def choose(format: FullFormat, found: Listing, split: str | None) -> Choice:
@@ -49,6 +56,11 @@ def choose(format: FullFormat, found: Listing, split: str | None) -> Choice:
         listed = ", ".join(f"{name or 'no split'} ({len(groups[name]):,})" for name in sorted(groups)[:20])
         warnings.append(
             f"The files of {found.given} are from several splits, and are read as one: {listed}. Pass split= to choose."
+        )
+    if twins := _beside_their_unpacked(files):
+        warnings.append(
+            f"{len(twins):,} compressed files, such as {twins[0]}, lie beside what seems to be their unpacked copy. "
+            "Both are read, so their records come twice. Match only one kind with a pattern."
         )
 
     left_out = {

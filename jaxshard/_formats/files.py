@@ -9,7 +9,7 @@ import numpy as np
 from jaxshard._arguments import show_size
 from jaxshard._columns import Columns
 from jaxshard._errors import Error, StorageError, advise, log
-from jaxshard._fetch.view import Costs, Location, Origin, Stored
+from jaxshard._fetch.view import Costs, Location, Origin, Stored, View
 from jaxshard._formats.choice import Choice, choose
 from jaxshard._formats.format import Contents, FullFormat
 from jaxshard._indexes.store import IndexStore
@@ -79,6 +79,12 @@ class Files(Stored):
         if self.format.decode or set(fields) == set(self._fields):
             return self
         return Files(self.format, self.contents, self.origin, fields)
+
+    def narrowed(self, fields: Sequence[str]) -> View:
+        for field in fields:
+            if self.forms and field not in self.forms:
+                raise self.format.unknown_field(field, self.forms)
+        return super().narrowed(fields)
 
     def type_name(self, field: str) -> str:
         return self.contents.type_names.get(field) or super().type_name(field)

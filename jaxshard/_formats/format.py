@@ -4,12 +4,13 @@ import abc
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxshard._columns import Columns, Form
+from jaxshard._errors import Error, unknown
 from jaxshard._fetch.view import Costs, Location
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File
@@ -123,6 +124,10 @@ class FullFormat(Format):
     def lengths(self, field: str, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray) -> np.ndarray | None:
         """As in `View`, for records that are given as to `read_scattered`."""
         return None
+
+    def unknown_field(self, field: str, fields: Collection[str]) -> Error:
+        """For a name that is not among the fields."""
+        return Error(unknown("field", field, fields))
 
     def field_settings(self) -> list[str]:
         """The options that shape values, other than the fields' names and types. They name kept passes."""

@@ -81,6 +81,9 @@ def format_of(found: Listing, options: Mapping[str, Any]) -> str:
         raise Error(
             f"{found.given} holds several formats: {listed}. Choose one with format=, or a pattern such as '*.tar'."
         )
+    in_folders = any(in_folder for _, in_folder in found.named)
+    if not formats and not in_folders and all(name.lower().endswith(".json") for name in names):
+        return "jsonl"  # A file that is named by itself is data, even as metadata.json.
     if not formats:
         raise _unknown(found)
     [kind] = formats

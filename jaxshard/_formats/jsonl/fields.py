@@ -71,6 +71,11 @@ def type_name(kinds: Sequence[str]) -> str:
     return " or ".join(kinds) or "null" if form.on_host else str(form)
 
 
+def late_key_remedy(key: str, known: Iterable[str]) -> str:
+    fields = [*itertools.islice(known, 1), key]
+    return f"A sample of the lines tells the fields. If others have this key, name it as in fields={fields}."
+
+
 def choose(wanted: Sequence[str] | None, known: Kinds, *, saw_all: bool, place: str) -> Kinds:
     """The fields that the user asked for. One that the sample lacks is a slip, unless other lines may have it."""
     if wanted is None:
@@ -79,7 +84,9 @@ def choose(wanted: Sequence[str] | None, known: Kinds, *, saw_all: bool, place: 
         return known
     unseen = [field for field in wanted if field not in known]
     for field in unseen if 0 < len(known) <= MAX_FIELDS else ():
-        if saw_all or len(unseen) == len(wanted):
+        if saw_all:
             raise Error(f"In {place}: {unknown('field', field, known)}")
+        if len(unseen) == len(wanted):
+            raise Error(f"In {place}: {unknown('field', field, known)} {late_key_remedy(field, known)}")
         advise(f"In a sample of the lines of {place}: {unknown('field', field, known)} It is None where it is absent.")
     return {field: known.get(field, []) for field in wanted}

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,12 @@ import xxhash
 
 from jaxshard._columns import Columns, objects
 from jaxshard._digest import digest
-from jaxshard._errors import StorageError, advise
+from jaxshard._errors import Error, StorageError, advise
 from jaxshard._fetch.view import Costs, Location
 from jaxshard._formats.format import Contents, FullFormat
 from jaxshard._formats.jsonl import fields as sampling
+from jaxshard._formats.jsonl import filling, parsing
 from jaxshard._formats.jsonl import index as indexing
-from jaxshard._formats.jsonl import parsing
 from jaxshard._formats.spans import Spans
 from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
@@ -32,6 +32,8 @@ from jaxshard.shuffle._order import groups
 _PACKED = r"(\.(gz|bz2|xz|zst|zstd|lz4))?$"
 _SIDECAR = r"(.*[_.-])?(infos?|dict|features|state|stats|sizes|index|meta|metadata|manifest|config)\.json$"
 SURE_SUFFIX = re.compile(rf"\.(jsonl|jsonlines|ndjson){_PACKED}", re.IGNORECASE)  # `.json` may be anything.
+_IS_SIDECAR = re.compile(_SIDECAR, re.IGNORECASE)
+_TWO_LINES = re.compile(rb"\}\s*\n\{")
 _SLAB = 1 << 19  # Bytes of lines that are read and cut up in one go, while they are in the processor's cache.
 _BYTES_OVERHEAD = 41  # What Python takes for a line besides its bytes.
 
@@ -49,11 +51,15 @@ class Jsonl(FullFormat):
     plural = "JSON Lines"
     suffix = re.compile(rf"{SURE_SUFFIX.pattern}|^(?!{_SIDECAR}).*\.json{_PACKED}", re.IGNORECASE)
 
-    def __init__(self, found: Listing, fields: Sequence[str] | None, max_unpacked: int | None) -> None:
+    def __init__(
+        self, found: Listing, fields: Sequence[str] | None, fill_null: Mapping[str, Any], max_unpacked: int | None
+    ) -> None:
         if any(in_folder and SURE_SUFFIX.search(file.base_name) for file, in_folder in found.named):
             self.suffix = SURE_SUFFIX
         self._given = found.given
+        self._sidecars = [file for file, in_folder in found.named if in_folder and _IS_SIDECAR.match(file.base_name)]
         self._chosen = fields
+        self._fill_null = fill_null
         self._max_unpacked = max_unpacked
 
     def index(self, file: File) -> Index:
@@ -72,10 +78,17 @@ class Jsonl(FullFormat):
         self._spans = spans = Spans(files, self._indexes, indexing.BLOCK)
 
         known = sampling.merged(summary["kinds"] for summary in summaries)
-        saw_all = sum(summary["sampled"] for summary in summaries) == spans.blocks["records"].sum()
-        kinds = sampling.choose(self._chosen, known, saw_all=saw_all, place=self._given)
+        self._saw_all = sum(summary["sampled"] for summary in summaries) == spans.blocks["records"].sum()
+        kinds = sampling.choose(self._chosen, known, saw_all=self._saw_all, place=self._given)
+        self._known = known
         self._fields = set(kinds)
-        doubts = list(filter(None, map(_doubt, files, summaries)))
+        self._fillers = {}
+        for field, value in self._fill_null.items():
+            if known and field not in known | kinds:
+                raise self.unknown_field(field, known)
+            if field in kinds and value is not None:
+                self._fillers[field], kinds[field] = filling.settle(field, value, kinds[field])
+        doubts = [*_sidecars_with_lines(self._sidecars, files), *filter(None, map(_doubt, files, summaries))]
         for doubt in doubts[:10]:
             advise(doubt)
         remote = any(file.store.remote for file in self._plain)
@@ -90,11 +103,21 @@ class Jsonl(FullFormat):
             remote=remote,
             type_names={field: sampling.type_name(each) for field, each in kinds.items()},
             notes=doubts,
+            settings=repr(sorted(self._fillers.items())) if self._fillers else "",
         )
+
+    def unknown_field(self, field: str, fields: Collection[str]) -> Error:
+        error = super().unknown_field(field, fields)
+        if self._saw_all or field in self._known:
+            return error
+        return Error(f"{error} {sampling.late_key_remedy(field, self._known)}")
+
+    def field_settings(self) -> list[str]:
+        return ["every key" if self._chosen is None else "chosen keys"]
 
     def decoder(self, fields: Sequence[str]) -> parsing.Decode:
         """Unless some fields were chosen, a record also keeps the keys that the sample lacks."""
-        return parsing.Decode(fields, only=self._chosen is not None or set(fields) != self._fields)
+        return parsing.Decode(fields, self._fillers, only=self._chosen is not None or set(fields) != self._fields)
 
     def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
         return Costs(
@@ -136,6 +159,17 @@ class Jsonl(FullFormat):
         number = int(self._spans.first_blocks[index]) + block
         line = indexing.line_of(self._spans.blocks[number], self._spans.page(number), rank)
         return LineLocation(file.name, *self.locate(index, block, rank), line=line)
+
+
+def _sidecars_with_lines(sidecars: Sequence[File], read: Sequence[File]) -> list[str]:
+    """Warnings for data whose name, such as user_info.json, is that of a description. Only the largest are tried."""
+    paths = {file.path for file in read}
+    largest = sorted((file for file in sidecars if file.path not in paths), key=lambda file: -file.size)[:4]
+    return [
+        f"Left out {file.name}, which is named as a description but holds lines. To read it, add it to the paths."
+        for file in largest
+        if _TWO_LINES.search(file.read(0, 1 << 18))
+    ]
 
 
 def _doubt(file: File, summary: dict[str, Any]) -> str | None:

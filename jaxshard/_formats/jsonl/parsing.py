@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from jaxshard._columns import Columns, check_fields, objects
 from jaxshard._errors import Error
 from jaxshard._fetch.view import ColumnDecode
+from jaxshard._formats.jsonl.filling import Filler
 
 LINE = "line"  # The one column of stored rows. Each is parsed on its own, so that it can fail on its own.
 MAX_DEPTH = 100
@@ -87,17 +88,23 @@ def _column(values: list[Any]) -> np.ndarray:
 class Decode(ColumnDecode):
     """Stored rows as records that have all these fields and, unless `only`, whatever other keys their lines have."""
 
-    def __init__(self, fields: Sequence[str], *, only: bool) -> None:
+    def __init__(self, fields: Sequence[str], fillers: Mapping[str, Filler], *, only: bool) -> None:
         self._blank = dict.fromkeys(fields)
+        self._fillers = {field: fill for field, fill in fillers.items() if field in fields}
         self._keys = tuple(fields) if only else None
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         try:
-            return self._blank | parse(row[LINE], self._keys)
+            record = self._blank | parse(row[LINE], self._keys)
         except Error as error:
             raise Error(f"{error}. Mend the line or remove it.") from None
+        for field, fill in self._fillers.items():
+            record[field] = fill(record[field])
+        return record
 
     def columns(self, rows: Columns) -> Columns:
         records = [parse(line, self._keys) for line in rows[LINE].tolist()]
         check_fields(set().union(*records), self._blank)
-        return {field: _column([record.get(field) for record in records]) for field in self._blank}
+        values = {field: [record.get(field) for record in records] for field in self._blank}
+        values |= {field: list(map(fill, values[field])) for field, fill in self._fillers.items()}
+        return {field: _column(each) for field, each in values.items()}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from jaxshard import _arguments
+from jaxshard._errors import Error
 from jaxshard._formats.files import open_listing
 from jaxshard._formats.jsonl.format import Jsonl
 from jaxshard._indexes.store import IndexStore
@@ -21,6 +22,7 @@ class JsonlSource(Source):
       paths: A path, URL, folder, glob or brace range, or a list of them.
       split: Takes only the files whose names or folders say `"train"`, `"validation"` or `"test"`, as on the hub.
       fields: The keys to read; by default all.
+      fill_null: By field, the value for a null, or for a line that lacks the key.
       index_dir: Where indexes are kept; by default the user's cache folder. It may be a URL.
       max_unpacked: The most that a compressed file may unpack to; by default 200 times its size, or 1 GiB if more.
       storage_options, network: For object storage, as in `js.open`.
@@ -40,15 +42,19 @@ class JsonlSource(Source):
         *,
         split: str | None = None,
         fields: Iterable[str] | None = None,
+        fill_null: Mapping[str, Any] | None = None,
         index_dir: PathLike | None = None,
         max_unpacked: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         **network: Unpack[Network],
     ) -> None:
+        if not isinstance(fill_null, Mapping | None):
+            raise Error(f"fill_null must be a dict from field to value, not {fill_null!r}.")
         limit = None if max_unpacked is None else _arguments.size("max_unpacked", max_unpacked)
         chosen = _arguments.fields(fields)
         stores = Stores(storage_options, network)
         found = listing(paths, stores)
-        files = open_listing(Jsonl(found, chosen, limit), found, split, IndexStore(index_dir, stores))
+        format = Jsonl(found, chosen, dict(fill_null or {}), limit)
+        files = open_listing(format, found, split, IndexStore(index_dir, stores))
         super().__init__(files)
         self.skipped = dict(files.contents.skipped)
