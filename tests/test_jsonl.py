@@ -422,6 +422,17 @@ def test_an_index_serves_copies_and_notices_edits(tmp_path, caplog):
     assert list(js.JsonlSource(path)) == RECORDS[::-1]
 
 
+def test_lines_that_moved_in_a_copy_are_never_masked(tmp_path):
+    records = [{"id": n} for n in range(9000)]
+    js.JsonlSource(write(tmp_path / "one/a.jsonl", records), index_dir=tmp_path / "indexes")
+    records[500], records[1500] = records[1500], records[500]  # No sample of the bytes sees these.
+    path = write(tmp_path / "two/a.jsonl", records)
+    stale = js.JsonlSource(path, index_dir=tmp_path / "indexes")
+    with pytest.raises(js.Error, match=r"From line 501 on, \S*a\.jsonl no longer matches its index"):
+        take(js.Loader(stale, batch_size=9000, on_error="mask"))
+    assert js.JsonlSource(path, index_dir=tmp_path / "indexes")[1000] == {"id": 1000}
+
+
 def test_records_come_from_many_files_in_any_order(tmp_path, small_blocks):
     for number in range(20):
         content = dumped({"id": n} for n in range(10 * number, 10 * number + 10))

@@ -126,16 +126,19 @@ class Jsonl(FullFormat):
             np.ones_like(contents.block_bytes),
         )
 
+    def _stale(self, file: File, index: int, line: int) -> StorageError:
+        self._indexes[index].discard()
+        return StorageError(
+            f"From line {line:,} on, {file.name} no longer matches its index, so it was changed or damaged. "
+            "Open the data again to index it afresh."
+        )
+
     def read(self, file: File, index: int, block: int, fields: Sequence[str]) -> Columns:
         block += int(self._spans.first_blocks[index])
         row = self._spans.blocks[block]
         data = self._plain[index].read(int(row["start"]), int(row["size"]), keep=True)
         if xxhash.xxh3_64_intdigest(data) != int(row["checksum"]):
-            self._indexes[index].discard()
-            raise StorageError(
-                f"From line {row['line']:,} on, {file.name} no longer matches its index, so it was changed or damaged. "
-                "Open the data again to index it afresh."
-            )
+            raise self._stale(file, index, int(row["line"]))
         bounds = self._spans.bounds(block)
         return {parsing.LINE: objects(data[start:stop] for start, stop in itertools.pairwise(bounds))}
 
@@ -150,12 +153,19 @@ class Jsonl(FullFormat):
             data, starts = read_ranges(self._plain, files[rows], offsets[rows], sizes[rows])
             spans = map(slice, starts.tolist(), (starts + sizes[rows]).tolist())
             lines[rows] = objects(map(bytes(data).__getitem__, spans), len(rows))
+            # An index that was built on a copy may not fit, and a line that it cut wrongly must not be masked.
+            for row in rows[np.frombuffer(data, np.uint8)[starts + sizes[rows] - 1] != ord("\n")].tolist():
+                index = int(files[row])
+                is_last = offsets[row] + sizes[row] == self._plain[index].size
+                if not is_last and not lines[row].rstrip(b" \t\r").endswith(b"\n"):
+                    file = contents.files[index]
+                    raise self._stale(file, index, self.location(file, index, int(blocks[row]), int(ranks[row])).line)
         return {parsing.LINE: lines}
 
     def locate(self, index: int, block: int, rank: int) -> tuple[int, None]:
         return int(self._spans.first_records[self._spans.first_blocks[index] + block]) + rank, None
 
-    def location(self, file: File, index: int, block: int, rank: int) -> Location:
+    def location(self, file: File, index: int, block: int, rank: int) -> LineLocation:
         number = int(self._spans.first_blocks[index]) + block
         line = indexing.line_of(self._spans.blocks[number], self._spans.page(number), rank)
         return LineLocation(file.name, *self.locate(index, block, rank), line=line)
