@@ -242,7 +242,7 @@ def test_the_paths_that_people_type(tmp_path, monkeypatch):
             js.open(paths)
     with pytest.raises(js.Error, match="Did you mean 'fields'"):
         js.open(folder, field=["cls"])
-    with pytest.raises(js.Error, match=r"use js\.TarSource"):
+    with pytest.raises(js.Error, match="Pass format= as 'tar'"):
         js.open("notes.txt")
 
 
