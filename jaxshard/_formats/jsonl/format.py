@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,19 @@ import xxhash
 
 from jaxshard._columns import Columns, objects
 from jaxshard._digest import digest
-from jaxshard._errors import StorageError, advise
+from jaxshard._errors import Error, StorageError, advise
 from jaxshard._fetch.view import Costs, Location
 from jaxshard._formats.format import Contents, FullFormat
 from jaxshard._formats.jsonl import fields as sampling
+from jaxshard._formats.jsonl import filling, parsing
 from jaxshard._formats.jsonl import index as indexing
-from jaxshard._formats.jsonl import parsing
-from jaxshard._formats.spans import Spans, index_files, read_ranges
+from jaxshard._formats.spans import Spans
+from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
+from jaxshard._storage.scattered import read_ranges
 from jaxshard._storage.unpacking import unpacked
 from jaxshard._threads import cores, parallel
 from jaxshard.shuffle._order import groups
@@ -30,6 +32,8 @@ from jaxshard.shuffle._order import groups
 _PACKED = r"(\.(gz|bz2|xz|zst|zstd|lz4))?$"
 _SIDECAR = r"(.*[_.-])?(infos?|dict|features|state|stats|sizes|index|meta|metadata|manifest|config)\.json$"
 SURE_SUFFIX = re.compile(rf"\.(jsonl|jsonlines|ndjson){_PACKED}", re.IGNORECASE)  # `.json` may be anything.
+_IS_SIDECAR = re.compile(_SIDECAR, re.IGNORECASE)
+_TWO_LINES = re.compile(rb"\}\s*\n\{")
 _SLAB = 1 << 19  # Bytes of lines that are read and cut up in one go, while they are in the processor's cache.
 _BYTES_OVERHEAD = 41  # What Python takes for a line besides its bytes.
 
@@ -47,11 +51,15 @@ class Jsonl(FullFormat):
     plural = "JSON Lines"
     suffix = re.compile(rf"{SURE_SUFFIX.pattern}|^(?!{_SIDECAR}).*\.json{_PACKED}", re.IGNORECASE)
 
-    def __init__(self, found: Listing, fields: Sequence[str] | None, max_unpacked: int | None) -> None:
+    def __init__(
+        self, found: Listing, fields: Sequence[str] | None, fill_null: Mapping[str, Any], max_unpacked: int | None
+    ) -> None:
         if any(in_folder and SURE_SUFFIX.search(file.base_name) for file, in_folder in found.named):
             self.suffix = SURE_SUFFIX
         self._given = found.given
+        self._sidecars = [file for file, in_folder in found.named if in_folder and _IS_SIDECAR.match(file.base_name)]
         self._chosen = fields
+        self._fill_null = fill_null
         self._max_unpacked = max_unpacked
 
     def index(self, file: File) -> Index:
@@ -70,10 +78,17 @@ class Jsonl(FullFormat):
         self._spans = spans = Spans(files, self._indexes, indexing.BLOCK)
 
         known = sampling.merged(summary["kinds"] for summary in summaries)
-        saw_all = sum(summary["sampled"] for summary in summaries) == spans.blocks["records"].sum()
-        kinds = sampling.choose(self._chosen, known, saw_all=saw_all, place=self._given)
+        self._saw_all = sum(summary["sampled"] for summary in summaries) == spans.blocks["records"].sum()
+        kinds = sampling.choose(self._chosen, known, saw_all=self._saw_all, place=self._given)
+        self._known = known
         self._fields = set(kinds)
-        doubts = list(filter(None, map(_doubt, files, summaries)))
+        self._fillers = {}
+        for field, value in self._fill_null.items():
+            if known and field not in known | kinds:
+                raise self.unknown_field(field, known)
+            if field in kinds and value is not None:
+                self._fillers[field], kinds[field] = filling.settle(field, value, kinds[field])
+        doubts = [*_sidecars_with_lines(self._sidecars, files), *filter(None, map(_doubt, files, summaries))]
         for doubt in doubts[:10]:
             advise(doubt)
         remote = any(file.store.remote for file in self._plain)
@@ -88,11 +103,21 @@ class Jsonl(FullFormat):
             remote=remote,
             type_names={field: sampling.type_name(each) for field, each in kinds.items()},
             notes=doubts,
+            settings=repr(sorted(self._fillers.items())) if self._fillers else "",
         )
+
+    def unknown_field(self, field: str, fields: Collection[str]) -> Error:
+        error = super().unknown_field(field, fields)
+        if self._saw_all or field in self._known:
+            return error
+        return Error(f"{error} {sampling.late_key_remedy(field, self._known)}")
+
+    def field_settings(self) -> list[str]:
+        return ["every key" if self._chosen is None else "chosen keys"]
 
     def decoder(self, fields: Sequence[str]) -> parsing.Decode:
         """Unless some fields were chosen, a record also keeps the keys that the sample lacks."""
-        return parsing.Decode(fields, only=self._chosen is not None or set(fields) != self._fields)
+        return parsing.Decode(fields, self._fillers, only=self._chosen is not None or set(fields) != self._fields)
 
     def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
         return Costs(
@@ -101,16 +126,19 @@ class Jsonl(FullFormat):
             np.ones_like(contents.block_bytes),
         )
 
+    def _stale(self, file: File, index: int, line: int) -> StorageError:
+        self._indexes[index].discard()
+        return StorageError(
+            f"From line {line:,} on, {file.name} no longer matches its index, so it was changed or damaged. "
+            "Open the data again to index it afresh."
+        )
+
     def read(self, file: File, index: int, block: int, fields: Sequence[str]) -> Columns:
         block += int(self._spans.first_blocks[index])
         row = self._spans.blocks[block]
         data = self._plain[index].read(int(row["start"]), int(row["size"]), keep=True)
         if xxhash.xxh3_64_intdigest(data) != int(row["checksum"]):
-            self._indexes[index].discard()
-            raise StorageError(
-                f"From line {row['line']:,} on, {file.name} no longer matches its index, so it was changed or damaged. "
-                "Open the data again to index it afresh."
-            )
+            raise self._stale(file, index, int(row["line"]))
         bounds = self._spans.bounds(block)
         return {parsing.LINE: objects(data[start:stop] for start, stop in itertools.pairwise(bounds))}
 
@@ -125,15 +153,33 @@ class Jsonl(FullFormat):
             data, starts = read_ranges(self._plain, files[rows], offsets[rows], sizes[rows])
             spans = map(slice, starts.tolist(), (starts + sizes[rows]).tolist())
             lines[rows] = objects(map(bytes(data).__getitem__, spans), len(rows))
+            # An index that was built on a copy may not fit, and a line that it cut wrongly must not be masked.
+            for row in rows[np.frombuffer(data, np.uint8)[starts + sizes[rows] - 1] != ord("\n")].tolist():
+                index = int(files[row])
+                is_last = offsets[row] + sizes[row] == self._plain[index].size
+                if not is_last and not lines[row].rstrip(b" \t\r").endswith(b"\n"):
+                    file = contents.files[index]
+                    raise self._stale(file, index, self.location(file, index, int(blocks[row]), int(ranks[row])).line)
         return {parsing.LINE: lines}
 
     def locate(self, index: int, block: int, rank: int) -> tuple[int, None]:
         return int(self._spans.first_records[self._spans.first_blocks[index] + block]) + rank, None
 
-    def location(self, file: File, index: int, block: int, rank: int) -> Location:
+    def location(self, file: File, index: int, block: int, rank: int) -> LineLocation:
         number = int(self._spans.first_blocks[index]) + block
         line = indexing.line_of(self._spans.blocks[number], self._spans.page(number), rank)
         return LineLocation(file.name, *self.locate(index, block, rank), line=line)
+
+
+def _sidecars_with_lines(sidecars: Sequence[File], read: Sequence[File]) -> list[str]:
+    """Warnings for data whose name, such as user_info.json, is that of a description. Only the largest are tried."""
+    paths = {file.path for file in read}
+    largest = sorted((file for file in sidecars if file.path not in paths), key=lambda file: -file.size)[:4]
+    return [
+        f"Left out {file.name}, which is named as a description but holds lines. To read it, add it to the paths."
+        for file in largest
+        if _TWO_LINES.search(file.read(0, 1 << 18))
+    ]
 
 
 def _doubt(file: File, summary: dict[str, Any]) -> str | None:
