@@ -473,3 +473,20 @@ def test_packing_parses_only_its_field(opened):
 def test_writing_it_as_parquet(opened, tmp_path):
     written = js.write(opened(RECORDS), tmp_path / "out")
     assert [record | {"tokens": record["tokens"].tolist()} for record in written] == RECORDS
+
+
+def test_integers_in_a_field_of_floats_are_written_as_floats(opened, tmp_path):
+    written = js.write(opened([{"x": 1, "y": [0, 0.5]}, {"x": 0.5, "y": [1, 2]}]), tmp_path / "out")
+    assert repr([(record["x"], record["y"].tolist()) for record in written]) == "[(1.0, [0.0, 0.5]), (0.5, [1.0, 2.0])]"
+
+
+def test_a_window_does_not_round_a_number_that_the_sample_did_not_foresee(opened):
+    windows = opened(late(n=0.5)).windows({"n": [0, 1]})
+    assert windows[1099]["n"].tolist() == [1099, 0.5]
+    with pytest.raises(js.Error, match=r"line 1100 of .*'n'"):
+        take(js.Loader(windows, batch_size=600, on_error="mask"))
+
+
+def test_the_loader_tells_how_to_get_a_late_key(opened):
+    with pytest.raises(js.Error, match=r"line 1101 of .*'extra'.*fields="):
+        take(js.Loader(opened(late(extra="x")), batch_size=600))

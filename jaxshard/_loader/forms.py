@@ -111,7 +111,10 @@ def conform_column(field: str, column: np.ndarray, form: Form) -> np.ndarray:
 
 def check_names(found: Mapping[str, Any], forms: Mapping[str, Form]) -> None:
     if found.keys() != forms.keys():
-        raise FormMismatch(f"it has the fields {list(found)}, but the first record has {list(forms)}")
+        raise FormMismatch(
+            f"it has the fields {list(found)}, but the first record has {list(forms)}. "
+            "Give all records the same, with the source's fields= or in a transform"
+        )
 
 
 def blank(value: Any) -> Any:

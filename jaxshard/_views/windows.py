@@ -41,7 +41,12 @@ def stacked(values: list[Any], form: Form | None = None) -> Any:
     column = as_column("", values)
     if not is_numeric(column.dtype):
         return values
-    return column.astype(form.dtype, copy=False) if form else column
+    if not form or column.dtype == form.dtype:
+        return column
+    with np.errstate(all="ignore"):
+        cast = column.astype(form.dtype)
+    # A form that a sample told may not hold these values.
+    return cast if np.array_equal(cast.astype(column.dtype), column, equal_nan=True) else column
 
 
 class Windows(Derived):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from jaxshard._fetch.view import Stored, View
 from jaxshard._formats.columnar.format import Columnar
 from jaxshard._formats.columnar.schema import exactly_as
 from jaxshard._formats.files import Files
-from jaxshard._formats.tar.catalog import KEY
+from jaxshard._formats.format import KEY
 from jaxshard._formats.tar.format import Tar
 from jaxshard._views.subset import Subset
 from jaxshard._write.arrays import array_of, array_of_column, common_type
@@ -50,7 +51,9 @@ def read(view: View, ids: np.ndarray) -> pa.Table:
         records = request.records()
         for name in _field_names(view, ids, records):
             with _converting(name, view, ids):
-                arrays[name] = array_of([record.get(name) for record in records])
+                values = [record.get(name) for record in records]
+                form = view.forms.get(name)
+                arrays[name] = array_of(_as_floats(values) if form and form.dtype == np.float64 else values)
     else:
         for name, column in request.fetch().items():
             with _converting(name, view, ids):
@@ -58,6 +61,13 @@ def read(view: View, ids: np.ndarray) -> pa.Table:
     if not arrays:
         raise Error(f"There are no fields to write in {view.locate(int(ids[0]))}. Choose at least one.")
     return pa.table(arrays)
+
+
+def _as_floats(value: Any) -> Any:
+    """In JSON, a field of floats may have integers among them."""
+    if type(value) is list:
+        return list(map(_as_floats, value))
+    return float(value) if type(value) is int and abs(value) <= 2**53 else value
 
 
 def _read_parquet(files: Stored, request: Request) -> pa.Table:

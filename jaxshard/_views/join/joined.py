@@ -13,7 +13,7 @@ from jaxshard._errors import Error, StorageError, log, unknown
 from jaxshard._fetch.cache import BlockCache
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import Derived, Location, Need, View
-from jaxshard._formats.tar.catalog import KEY
+from jaxshard._formats.format import KEY
 from jaxshard._plan.footprint import union
 from jaxshard._views import passes
 from jaxshard._views.filtered import passing
