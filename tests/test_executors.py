@@ -1,7 +1,6 @@
 """Index tasks and js.write on other processes: a real Dask cluster on loopback, and Python's own pool."""
 
 import concurrent.futures
-import json
 import multiprocessing
 import os
 import signal
@@ -34,21 +33,23 @@ def dask(tmp_path_factory):
 
 
 def logged(log, kill_at=None):
-    """A function of a record that notes which process runs it. At `kill_at` it kills that process, once."""
+    """A predicate that notes the records that workers give it. At `kill_at` it kills the worker, once."""
+    client = os.getpid()
 
     def function(record):
-        if record["id"] == kill_at and not os.path.exists(f"{log}.killed"):
-            open(f"{log}.killed", "w").close()
-            os.kill(os.getpid(), signal.SIGKILL)
-        with open(log, "a") as file:
-            print(json.dumps([os.getpid(), record["id"]]), file=file)
+        if os.getpid() != client:
+            if record["id"] == kill_at and not os.path.exists(f"{log}.killed"):
+                open(f"{log}.killed", "w").close()
+                os.kill(os.getpid(), signal.SIGKILL)
+            with open(log, "a") as file:
+                print(record["id"], file=file)
         return record["id"] % 3 == 0
 
     return function
 
 
 def calls(log):
-    return [json.loads(line) for line in log.read_text().splitlines()]
+    return list(map(int, log.read_text().split()))
 
 
 def contents(url, options):
@@ -62,35 +63,30 @@ def test_indexes_from_a_cluster_that_loses_a_worker_are_a_local_runs(tmp_path, s
     write_parquet(tmp_path / "data/rows", [40, 60])
     url = upload(tmp_path / "data")
     kept = {}
-    for name, executor, kill_at in [("here", None, None), ("cluster", dask, 55)]:
+    for name, executor in [("here", None), ("cluster", dask)]:
         common = {"index_dir": f"{url}/{name}", "storage_options": options, "executor": executor}
         assert len(js.open(f"{url}/tars", **common)) == 55
         rows = js.open(f"{url}/rows", block_bytes=100, **common)
-        chosen = rows.filter(logged(tmp_path / name, kill_at), version=1, fields=["id"])
+        chosen = rows.filter(logged(tmp_path / "log", 55), version=1, fields=["id"])
         assert [record["id"] for record in cloudpickle.loads(cloudpickle.dumps(chosen))] == list(range(0, 100, 3))
         assert len(js.Packed(chosen, "text", length=1, tokenize=lambda text: [len(text)])) == 34
         kept[name] = contents(f"{url}/{name}", options)
     assert kept["cluster"] == kept["here"]
     assert {name.partition("-")[0] for name in kept["here"]} == {"tar", "footer", "slices", "filter", "packed"}
-    assert (tmp_path / "cluster.killed").exists()
-    assert os.getpid() not in {process for process, _ in calls(tmp_path / "cluster")}
+    assert (tmp_path / "log.killed").exists()
+    assert set(calls(tmp_path / "log")) == set(range(100))
 
 
 def test_a_write_on_a_cluster_that_loses_a_worker_is_a_local_runs(tmp_path, s3, dask):
     options, upload = s3
     url = upload(write_parquet(tmp_path / "data", [40, 60]), "s3://bucket/for-writing/rows").removesuffix("/rows")
     rows = js.open(f"{url}/rows", storage_options=options)
-    for name, executor, kill_at in [("here", None, None), ("cluster", dask, 90)]:
-        note = logged(tmp_path / name, kill_at)
-        me = os.getpid()
-        source = rows.map(
-            lambda row, note=note, me=me: row | {"y": os.getpid() == me or note(row) in (0, 1)}, version=1
-        )
+    chosen = logged(tmp_path / "log", 90)
+    source = rows.map(lambda row: row | {"chosen": chosen(row)}, version=1)
+    for name, executor in [("here", None), ("cluster", dask)]:
         js.write(source, f"{url}/{name}", shuffle=True, executor=executor, storage_options=options)
-    written = [contents(f"{url}/{name}", options) for name in ("cluster", "here")]
-    assert [len(files) for files in written] == [2, 2]  # The other is the receipt, which is named for the function.
-    assert written[0]["part-00000.parquet"] == written[1]["part-00000.parquet"]
-    assert (tmp_path / "cluster.killed").exists()
+    assert contents(f"{url}/cluster", options) == contents(f"{url}/here", options)
+    assert (tmp_path / "log.killed").exists()
 
 
 def test_failures_come_together_and_a_rerun_does_only_the_rest(tmp_path, dask):
@@ -132,7 +128,7 @@ def test_a_pool_whose_worker_dies_loses_only_the_work_in_hand(tmp_path):
     ):
         filtered()
     assert len(filtered()) == 34
-    assert [number for _, number in calls(tmp_path / "log")] == list(range(100))
+    assert calls(tmp_path / "log") == list(range(100))
 
 
 def test_workers_that_cannot_save_are_an_error(tmp_path):
