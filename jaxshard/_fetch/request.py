@@ -14,6 +14,7 @@ from jaxshard._fetch.view import Block, Stored, View
 
 _SHARED_BYTES = 256 << 20  # Of the blocks that are kept between several needs of one view, where there is no cache.
 _RECORDS_AT_ONCE = 1024
+_FIRST_ROWS = 100
 
 
 class Request:
@@ -115,3 +116,12 @@ class Request:
         except Exception as error:
             reason = str(error) if isinstance(error, Error) else repr(error)
             raise Error(f"Cannot decode {self.view.locate(record)}: {reason}") from error
+
+
+def first_rows(view: View) -> Iterator[tuple[int, dict[str, Any], Columns]]:
+    """Each one's id, its row, and the columns that the row is from. Only the first is read until more are asked for."""
+    for ids in (np.arange(min(view.records, 1)), np.arange(1, min(view.records, _FIRST_ROWS))):
+        if len(ids):
+            columns = Request(view, ids).fetch()
+            for number, row in zip(ids.tolist(), records_of(columns, len(ids)), strict=True):
+                yield number, row, columns

@@ -106,6 +106,14 @@ class View:
         check_fields(fields, self.forms)
         return self.with_fields(fields)
 
+    def stored_forms(self) -> Mapping[str, Form | None]:
+        """`forms` or, over a `map`, those of the numbers that it passes on as they are. That may take a read."""
+        return self.forms
+
+    def need_of(self, ids: np.ndarray, fields: Sequence[str]) -> Need:
+        """Where to fetch only these fields of some records, from the blocks that the view itself uses."""
+        return Need(self, ids, np.broadcast_to(np.int64(0), len(ids)), fields)
+
     def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
         """How many values a field has in each of these records, if that is known without reading them."""
         return None

@@ -2,21 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import HOST, Columns, Form, memory_of, objects, owned, records_of, take
+from jaxshard._columns import HOST, Form, memory_of, objects, owned, take
 from jaxshard._errors import Error
-from jaxshard._fetch.request import Request
+from jaxshard._fetch.request import first_rows
 from jaxshard._fetch.view import View
 from jaxshard._loader import forms as fitting
 from jaxshard._loader import trees
 from jaxshard._loader.buckets import padding
 from jaxshard._loader.collate import BadRecord, Collator, Forms
-
-_TRIED = 100  # Records. Those that are bad or null at the start of the data tell nothing.
 
 
 def probe(collator: Collator) -> Forms:
@@ -51,18 +49,9 @@ def _shared(collator: Collator, found: Mapping[str | None, Forms]) -> Forms:
     )
 
 
-def _first_records(view: View) -> Iterator[tuple[int, dict[str, Any], Columns]]:
-    """Each one's id, its row, and the columns that the row is from."""
-    for ids in (np.arange(1), np.arange(1, min(view.records, _TRIED))):
-        if len(ids):
-            columns = Request(view, ids).fetch()
-            for number, row in zip(ids.tolist(), records_of(columns, len(ids)), strict=True):
-                yield number, row, columns
-
-
 def _declared(collator: Collator, view: View) -> tuple[dict[str, Form | None], Forms | None]:
     """The forms that a source states, and the whole answer if these settle it."""
-    stated = {**view.forms, **collator.added_forms}
+    stated = {**view.stored_forms(), **collator.added_forms}
     declared = {field: HOST if field in collator.ragged else form for field, form in stated.items()}
     known = {field: form for field, form in declared.items() if form and form.shape is not None}
     plain = not (collator.transforms or collator.batch_transforms or collator.masking or view.decode)
@@ -92,7 +81,7 @@ def _of_part(collator: Collator, part: int) -> Forms:
     tree = None
     padded: dict[str, np.ndarray | None] = {}  # With buckets: a value of each field to pad.
     errors = []
-    for number, stored, columns in _first_records(view):
+    for number, stored, columns in first_rows(view):  # Those that are bad or null tell nothing.
         try:
             with collator.blame(part, number):
                 record = collator.decoded(part, stored)

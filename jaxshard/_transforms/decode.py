@@ -14,7 +14,8 @@ from jaxshard._columns import Columns, objects
 from jaxshard._errors import Error, MissingExtra, advise, unknown
 from jaxshard._transforms.calls import columnwise
 from jaxshard._transforms.frames import is_window
-from jaxshard._views.windows import mask_name, stacked
+from jaxshard._views.numbers import stacked
+from jaxshard._views.windows import mask_name
 
 _Codec = Callable[[bytes], Any]
 

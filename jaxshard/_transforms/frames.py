@@ -6,7 +6,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from jaxshard._views.windows import mask_name, stacked
+from jaxshard._views.numbers import stacked
+from jaxshard._views.windows import mask_name
 
 Method = TypeVar("Method", bound=Callable[..., dict[str, Any]])
 

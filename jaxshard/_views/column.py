@@ -15,6 +15,7 @@ from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import KeptIndex
 from jaxshard._threads import default_threads, parallel
 from jaxshard._views import pages, passes
+from jaxshard._views.numbers import in_stored_type
 
 _VERSION = 1  # Of what is kept.
 _MOST_KEPT_BYTES = 64  # For each record. Labels, weights and keys are kept; a second copy of the data is not.
@@ -51,7 +52,7 @@ def column(view: View, field: str) -> np.ndarray:
     name = f"column-{passes.name_of(view, _VERSION, field)}"
     indexes = passes.run(view, name, reader.build if store else reader.hold, store, f"Reading {field!r} in")
     runs = zip(passes.runs_of(view), indexes, strict=True)
-    return _joined(field, parallel(lambda run: reader.values(*run), runs, default_threads()))
+    return reader.joined(parallel(lambda run: reader.values(*run), runs, default_threads()))
 
 
 class _Reader:
@@ -64,12 +65,17 @@ class _Reader:
 
     def read(self, blocks: range) -> np.ndarray:
         pieces = [read(request, self._field) for request in passes.requests(self._view, blocks)]
-        values = _joined(self._field, pieces)
-        if not self._view.decode or not _are_numbers(values):
+        return self.joined(pieces)
+
+    def joined(self, pieces: Sequence[np.ndarray]) -> np.ndarray:
+        """The result depends neither on where the pieces were cut, nor on nulls in records that the view leaves out."""
+        if len({(piece.dtype, piece.shape[1:]) for piece in pieces}) == 1:
+            values = np.concatenate(pieces)
+        else:
+            values = objects(itertools.chain.from_iterable(map(values_of, pieces)))
+        if values.dtype.kind != "O" or not _are_numbers(values):
             return values
-        values = as_column(self._field, values.tolist())
-        form = self._view.forms.get(self._field)  # It has the width that Python's numbers have lost.
-        return values.astype(form.dtype) if form and form.dtype.kind == values.dtype.kind else values
+        return in_stored_type(as_column(self._field, values.tolist()), self._view.stored_forms().get(self._field))
 
     def hold(self, blocks: range) -> Index:
         self._held[blocks] = self.read(blocks)
@@ -87,14 +93,6 @@ class _Reader:
 
 def _are_numbers(values: np.ndarray) -> bool:
     return all(issubclass(kind, int | float | np.number | np.bool_ | np.ndarray) for kind in set(map(type, values)))
-
-
-def _joined(field: str, pieces: Sequence[np.ndarray]) -> np.ndarray:
-    """The result does not depend on where the pieces were cut."""
-    if len({(piece.dtype, piece.shape[1:]) for piece in pieces}) == 1:
-        return np.concatenate(pieces)
-    values = objects(itertools.chain.from_iterable(map(values_of, pieces)))
-    return as_column(field, values.tolist()) if _are_numbers(values) else values
 
 
 def _encode(values: np.ndarray) -> Index:

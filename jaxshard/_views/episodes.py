@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxshard._columns import values_of
 from jaxshard._digest import digest
-from jaxshard._errors import Error, unknown
+from jaxshard._errors import Error
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import View
 from jaxshard._indexes.file import Index
-from jaxshard._views import passes
+from jaxshard._views import column, passes
 
 _VERSION = 1
 
@@ -34,22 +34,13 @@ def _plain(value: Any) -> Any:
 def _runs(view: View, field: str, block: int) -> list[tuple[int, Any]]:
     """The id and the value of a block's first record, and of each whose value differs from the one before."""
     ids = view.block_starts[block] + np.arange(view.block_sizes[block])
-    request = Request(view, ids)
-    if view.decode:
-        records = request.records()
-        for row, record in enumerate(records):
-            if not isinstance(record, Mapping) or field not in record:
-                known = record if isinstance(record, Mapping) else ()
-                raise Error(f"In {view.locate(int(ids[row]))}: {unknown('field in within:', field, known)}")
-        values = [record[field] for record in records]
-    else:
-        column = request.fetch()[field]
-        if column.dtype.kind != "O":  # Only the rows that differ become Python's values.
-            differs = np.append(True, (column[1:] != column[:-1]).any(tuple(range(1, column.ndim))))
-            ids, column = ids[differs], column[differs]
-        values = values_of(column)
+    values = column.read(Request(view, ids), field)
+    if values.dtype.kind != "O":  # Only the rows that differ become Python's values.
+        differs = np.append(True, (values[1:] != values[:-1]).any(tuple(range(1, values.ndim))))
+        ids = ids[differs]
+        values = values[differs]
     runs: list[tuple[int, Any]] = []
-    for record, value in zip(ids.tolist(), map(_plain, values), strict=True):
+    for record, value in zip(ids.tolist(), map(_plain, values_of(values)), strict=True):
         if value is None:
             raise Error(
                 f"The field {field!r} is null or NaN in {view.locate(record)}, so that record is in no episode. "
@@ -75,9 +66,9 @@ def episode_bounds(view: View, field: str | None) -> np.ndarray:
     if field is None or not view.records:
         return np.array([0, view.records])
     store = passes.store_of(view)
-    blocks = view.block_sizes.astype("<i8").tobytes()
-    name = digest(_VERSION, view.identity, blocks, field, *passes.versions(view, store))
-    find = functools.partial(_find, view.narrowed([field]), field)
+    narrow = view.narrowed([field])
+    name = passes.name_of(narrow, _VERSION, field)
+    find = functools.partial(_find, narrow, field)
     starts = []
     last = None
     for index in passes.run(view, f"episodes-{name}", find, store, "Finding the episodes in"):

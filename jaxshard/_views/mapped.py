@@ -1,15 +1,22 @@
 """A function of each record: the view behind `map`."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxshard._columns import HOST, Form
 from jaxshard._digest import digest
-from jaxshard._errors import Error
+from jaxshard._errors import Error, MissingExtra, StorageError
+from jaxshard._fetch.request import first_rows
 from jaxshard._fetch.view import Derived, View
 from jaxshard._formats.own import checked_record
 from jaxshard._views.functions import Function
+
+_PYTHONS_OWN = {np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64), HOST.dtype}
+_Noted = dict[str, tuple[Any, Form]]  # By field, its value and its form. A struct's value is noted likewise.
 
 
 class Mapped(Derived):
@@ -31,11 +38,63 @@ class Mapped(Derived):
     def blocks_under(self, blocks: np.ndarray) -> list[tuple[View, np.ndarray]]:
         return [(self.source, blocks)]
 
-    def _decode(self, row: dict[str, Any]) -> Any:
-        # The loader compares a record with its row, to keep the stored types of the values that are still there.
-        record = self.source.decode(row) if self.source.decode else dict(row)
+    def stored_forms(self) -> Mapping[str, Form | None]:
+        return self._passed_on
+
+    @functools.cached_property
+    def _passed_on(self) -> dict[str, Form]:
+        """As with the loader's transforms, the first record tells which values the function leaves alone."""
+        forms = self.source.stored_forms()
+        for _, row, _ in first_rows(self.source) if any(map(_is_lost_in_python, forms.values())) else ():
+            try:
+                record = self._given(row)
+                noted = _noted(record, forms)
+                return _still_in(self._made(record), noted)
+            except (StorageError, MissingExtra):
+                raise
+            except Exception:  # A bad record is for whoever reads it to name, or to mask.
+                continue
+        return {}
+
+    def _given(self, row: dict[str, Any]) -> Any:
+        return self.source.decode(row) if self.source.decode else dict(row)
+
+    def _made(self, record: Any) -> Any:
         if (result := self._function(record)) is None:
             raise Error(
                 f"{self._function.name} returned None. It must return the record; to leave records out, use filter()"
             )
-        return checked_record(result)
+        return result
+
+    def _decode(self, row: dict[str, Any]) -> Any:
+        return checked_record(self._made(self._given(row)))
+
+
+def _is_lost_in_python(form: Form | None) -> bool:
+    """Whether a record's values do not tell this form. Outside structs, lists of numbers are arrays, which do."""
+    if form and form.inner:
+        return any(inner.inner or inner.dtype not in _PYTHONS_OWN for inner in form.inner.values())
+    return form is not None and form.shape == () and form.dtype not in _PYTHONS_OWN
+
+
+def _noted(record: Any, forms: Mapping[str, Form | None]) -> _Noted:
+    """A record's Python numbers and lists of them, before a function can change it in place."""
+    noted: _Noted = {}
+    for field, form in forms.items() if isinstance(record, Mapping) else ():
+        value = record.get(field)
+        if form and form.inner:
+            noted[field] = _noted(value, form.inner), form
+        elif form and not form.on_host and isinstance(value, int | float | list):
+            noted[field] = value, Form(form.dtype, None if isinstance(value, list) else ())
+    return noted
+
+
+def _still_in(record: Any, noted: _Noted) -> dict[str, Form]:
+    """The forms of the values that a record still has, each under its own name."""
+    forms = {}
+    for field, (value, form) in noted.items() if isinstance(record, Mapping) else ():
+        if form.inner and (inner := _still_in(record.get(field), value)):
+            forms[field] = Form(HOST.dtype, inner=inner)
+        elif record.get(field) is value:
+            forms[field] = form
+    return forms

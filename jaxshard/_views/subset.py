@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from jaxshard._columns import Form
 from jaxshard._digest import digest
 from jaxshard._fetch.view import Derived, Need, View
 from jaxshard._views import split as splitting
@@ -37,6 +38,12 @@ class Subset(Derived):
 
     def with_fields(self, fields: Sequence[str]) -> View:
         return Subset(self.source.with_fields(fields), self.identity, self.block_sizes, self.pick, self.homes)
+
+    def stored_forms(self) -> Mapping[str, Form | None]:
+        return self.source.stored_forms()
+
+    def need_of(self, ids: np.ndarray, fields: Sequence[str]) -> Need:
+        return self.source.need_of(self.pick(ids), fields)
 
     def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
         return self.source.lengths(field, self.pick(ids))

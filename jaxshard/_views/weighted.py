@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard import _arguments
+from jaxshard._columns import Form
 from jaxshard._digest import digest
 from jaxshard._errors import Error
 from jaxshard._fetch.view import Derived, Need, View
@@ -55,6 +56,9 @@ class Weighted(Derived):
         narrow.record_bytes = source.record_bytes
         narrow.decode = source.decode
         return narrow
+
+    def stored_forms(self) -> Mapping[str, Form | None]:
+        return self.source.stored_forms()
 
     def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
         return self.source.lengths(field, self._drawn(ids, 0)[0])

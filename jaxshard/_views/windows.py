@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from jaxshard import _arguments
-from jaxshard._columns import Columns, Form, as_column, fresh, is_numeric, objects, records_of, take
+from jaxshard._columns import Columns, Form, fresh, objects, records_of, take
 from jaxshard._digest import digest
 from jaxshard._errors import Error, MissingExtra, StorageError, unknown
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import Derived, Need, View
 from jaxshard._plan.footprint import Footprint
 from jaxshard._views.episodes import episode_bounds
-from jaxshard._views.subset import Subset
+from jaxshard._views.numbers import stacked
 from jaxshard.shuffle._strip import ranges
 
 _VERSION = 1
@@ -32,16 +32,6 @@ Offsets = dict[str, tuple[int, ...]]
 
 def mask_name(field: str) -> str:
     return f"{field}_mask"
-
-
-def stacked(values: list[Any], form: Form | None = None) -> Any:
-    """The window of these values. `form` is that of one value, if it is known."""
-    if (form and form.on_host) or as_column("", values[:1]).dtype.kind == "O":
-        return values
-    column = as_column("", values)
-    if not is_numeric(column.dtype):
-        return values
-    return column.astype(form.dtype, copy=False) if form else column
 
 
 class Windows(Derived):
@@ -82,6 +72,9 @@ class Windows(Derived):
         stored = list(dict.fromkeys(windowed.get(field, field) for field in fields))
         offsets = {field: each for field, each in self.offsets.items() if field in stored}
         return type(self)(self.source.with_fields(stored), offsets, self.episodes, self.identity, self.block_sizes)
+
+    def stored_forms(self) -> Mapping[str, Form | None]:
+        return self.forms or {field: self._form(field, form) for field, form in self.source.stored_forms().items()}
 
     def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
         for name, offsets in self.offsets.items():
@@ -134,10 +127,10 @@ class _OfColumns(Windows):
         return sum(form.dtype.itemsize * int(np.prod(form.shape or ())) for form in dense)
 
     def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
-        needs = [_need(self._own, ids)]
+        needs = [Need(self._own.view, ids, epochs, self._own.fields)]
         for group in self._groups:
             wanted = self.neighbours(ids, group.offsets)[0].ravel()
-            needs.append(_need(group, np.unique(wanted) if self._distinct else wanted))
+            needs.append(group.view.need_of(np.unique(wanted) if self._distinct else wanted, group.fields))
         return needs
 
     def make(self, ids: np.ndarray, needed: list[Columns]) -> Columns:
@@ -156,14 +149,6 @@ class _OfColumns(Windows):
         return {field: made[field] for field in self.forms}
 
 
-def _need(group: _Group, ids: np.ndarray) -> Need:
-    view = group.view
-    if isinstance(view, Subset):  # It would not pass the choice of fields on.
-        ids = view.pick(ids)
-        view = view.source
-    return Need(view, ids, np.broadcast_to(np.int64(0), len(ids)), group.fields)
-
-
 class _OfRecords(Windows):
     """For a source whose fields exist only once a record is decoded. A row holds its neighbours' rows, by id."""
 
@@ -172,6 +157,7 @@ class _OfRecords(Windows):
         self._all_offsets = sorted({0}.union(*offsets.values()))
         self.record_bytes = len(self._all_offsets) * (source.record_bytes + _ID_BYTES)
         self.decode = self._decode
+        self._value_forms = source.stored_forms()
 
     def _others(self, ids: np.ndarray) -> np.ndarray:
         return np.setdiff1d(self.neighbours(ids, self._all_offsets)[0], ids)
@@ -210,7 +196,7 @@ class _OfRecords(Windows):
         for field, offsets in self.offsets.items():
             found, inside = self.neighbours(np.array([own]), offsets)
             values = [fresh(records[number][field]) for number in found[0].tolist()]
-            made[field] = stacked(values, self.source.forms.get(field))
+            made[field] = stacked(values, self._value_forms.get(field))
             made[mask_name(field)] = inside[0]
         return made
 

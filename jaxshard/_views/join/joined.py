@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import Columns, merge, objects, records_of
+from jaxshard._columns import Columns, Form, merge, objects, records_of
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, log, unknown
 from jaxshard._fetch.cache import BlockCache
@@ -197,6 +197,18 @@ class Joined(Derived):
         source = self.source.with_fields(list(dict.fromkeys([*ours, self._on])) if added else ours)
         other = self._other.with_fields([*added, self._other_on])
         return Joined(source, other, self._on, self._other_on, added, self._matches, self._skips)
+
+    def stored_forms(self) -> Mapping[str, Form | None]:
+        added = {field: form for field, form in self._other.stored_forms().items() if field in self._added}
+        return {**self.source.stored_forms(), **added}
+
+    def need_of(self, ids: np.ndarray, fields: Sequence[str]) -> Need:
+        added = set(self._added).intersection(fields)
+        if not added:
+            return self.source.need_of(ids, fields)
+        if len(added) == len(fields) and NO_MATCH not in (matches := self._matches.ids(ids)):
+            return self._other.need_of(matches, fields)
+        return super().need_of(ids, fields)
 
     def lengths(self, field: str, ids: np.ndarray) -> np.ndarray | None:
         if field not in self._added:
