@@ -1,4 +1,9 @@
-"""How stored rows become a batch: transforms, forms and masks. Nothing here starts a thread."""
+"""How stored rows become a batch: transforms, forms and masks. Nothing here starts a thread.
+
+Each row is decoded, given its source's name or id, transformed, flattened if it is nested, and brought to its forms:
+by `fill` a record at a time, or by `columns` all at once. `finish` then pads a step's rows to their bucket, runs the
+batch transforms on those that are good, and adds the mask.
+"""
 
 import contextlib
 import copy
@@ -270,6 +275,7 @@ class Collator:
         return {field: fitting.conform_column(field, result[field], form) for field, form in forms.batches.items()}
 
     def _padded(self, columns: Columns, rows: Rows, failures: dict[int, BadRecord], forms: Forms) -> Columns:
+        """The columns with the buckets' fields as arrays of the length in `forms`, and with their masks."""
         assert self.buckets
         padded = dict(columns)
         for field in self.buckets.fields:
@@ -280,16 +286,19 @@ class Collator:
                 try:
                     if row not in failures:
                         arrays[row] = fitted(self.buckets, field, value, form)
-                except FormMismatch as mismatch:
-                    self._fail(rows, row, mismatch, failures)
+                except FormMismatch:
+                    with self._masking(rows, row, failures):
+                        raise
             fill = padding.filler(field, self.buckets.value[field], form.dtype)
             padded[field], padded[padding.mask_name(field)] = padding.stacked(arrays, form.shape, fill)
         return padded
 
-    def _fail(self, rows: Rows, row: int, mismatch: FormMismatch, failures: dict[int, BadRecord]) -> None:
+    @contextlib.contextmanager
+    def _masking(self, rows: Rows, row: int, failures: dict[int, BadRecord]) -> Iterator[None]:
+        """Blames a row for what goes wrong, and adds it to `failures` if it may be masked."""
         try:
             with self.blame(rows.part[row], rows.ids[row]):
-                raise mismatch
+                yield
         except BadRecord as error:
             if not self.masks(error):
                 raise
@@ -308,6 +317,8 @@ class Collator:
         return columns
 
     def _without_failures(self, columns: Columns, rows: Rows, failures: dict[int, BadRecord], forms: Forms) -> Columns:
+        """Runs the batch transforms on the good rows, and leaves blanks in the others."""
+
         def attempt(where: np.ndarray) -> Columns:
             # Each attempt gets copies, since a transform may work in place before it fails.
             return self._batched(take(columns, where), len(where), forms)
@@ -319,13 +330,8 @@ class Collator:
             pieces = []
             known = len(failures)
             for row in good.tolist():
-                try:
-                    with self.blame(rows.part[row], rows.ids[row]):
-                        pieces.append((np.array([row]), attempt(np.array([row]))))
-                except BadRecord as error:
-                    if not self.masks(error):
-                        raise
-                    failures[row] = error
+                with self._masking(rows, row, failures):
+                    pieces.append((np.array([row]), attempt(np.array([row]))))
             if len(failures) == known:
                 raise Error(
                     f"The batch transforms work on each row alone but not on {len(good)} rows together: {failure}. "
