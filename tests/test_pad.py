@@ -33,7 +33,7 @@ def test_columns_give_what_records_do(lists, monkeypatch):
     monkeypatch.setattr(js.Pad, "_array", lambda *given, real=js.Pad._array: calls.append(1) or real(*given))
     monkeypatch.setattr(js.Pad, "_stacked", lambda *given, real=js.Pad._stacked: calls.append(2) or real(*given))
     assert_same(job(lists, 1, batch_size=4, shuffle=True, transforms=[pad]), by_records)
-    assert calls.count(2) < 10 < 30 < calls.count(1)  # The first record, and then each chunk at once.
+    assert calls.count(2) < 15 < 30 < calls.count(1)  # The first records, and then each chunk at once.
 
 
 def test_further_axes_python_lists_and_rows_of_one_length():
@@ -87,3 +87,20 @@ def test_mistakes_show_at_construction(lists):
     ]:
         with pytest.raises(js.Error, match=message):
             make()
+
+
+@pytest.mark.parametrize("by_record", [[], [dict]])
+@pytest.mark.parametrize("boxes", [[[], [[1.5, 2]], [], []], [[[1.5, 2]], [], [], []], [[], [], [1.5], []]])
+def test_an_empty_list_takes_the_form_of_the_others(boxes, by_record):
+    transforms = [js.Pad("boxes", 2, value=-1), *by_record]
+    loader = js.Loader(js.ArraySource({"boxes": boxes}), batch_size=1, transforms=transforms, on_error="mask")
+    item = max(boxes)[0]
+    blank = np.full_like(item, -1).tolist()
+    for given, batch in zip(boxes, loader, strict=True):
+        assert batch["boxes"].tolist() == [[*given, blank, blank][:2]]
+        assert (batch["boxes_mask"].sum(), batch["__mask__"].all()) == (len(given), True)
+
+
+def test_lists_that_are_all_empty_are_padded():
+    batch = js.Loader([{"x": []}] * 2, batch_size=2, transforms=[js.Pad("x", 2, value=7)]).read(0)
+    assert batch["x"].tolist() == [[7, 7], [7, 7]]

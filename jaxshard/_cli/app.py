@@ -1,10 +1,10 @@
 """The commands and their options. The work is imported only when one runs, so that `--help` is quick."""
 
-from inspect import Signature, signature
 import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from inspect import Signature, signature
 from typing import Annotated, Any
 
 import typer

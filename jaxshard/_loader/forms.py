@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxshard._columns import HOST, Form, is_numeric, objects, values_of
 from jaxshard._errors import Error
+from jaxshard._transforms.padding import OnlyPadding
 
 MASK = "__mask__"
 _TEXT = (str, bytes, bytearray, memoryview, Mapping)
@@ -44,8 +45,18 @@ def form_of(value: Any, declared: Form | None) -> Form | None:
     return Form(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype, array.shape)
 
 
+def _spread(padding: OnlyPadding, form: Form) -> Any:
+    """A padded empty list, with its field's further axes and, if the type differs, as Python's numbers."""
+    array = np.asarray(padding)
+    if form.shape and array.shape == form.shape[:1]:
+        array = np.broadcast_to(array, form.shape[::-1]).T
+    return array if array.dtype == form.dtype else array.tolist()
+
+
 def conform(field: str, value: Any, form: Form) -> Any:
     """A value that can be assigned to a row of the field's array."""
+    if type(value) is OnlyPadding:
+        value = _spread(value, form)
     kind = type(value)
     if kind is np.ndarray and value.dtype == form.dtype and value.shape == form.shape:
         return value

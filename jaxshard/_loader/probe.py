@@ -15,6 +15,7 @@ from jaxshard._loader import forms as fitting
 from jaxshard._loader import trees
 from jaxshard._loader.buckets import padding
 from jaxshard._loader.collate import BadRecord, Collator, Forms
+from jaxshard._transforms.padding import OnlyPadding
 
 
 def probe(collator: Collator) -> Forms:
@@ -66,7 +67,7 @@ def _form_of(collator: Collator, field: str, value: Any, stated: Form | None) ->
         return HOST
     if collator.nested and value is None and stated and stated.on_host:  # It may be a struct.
         return None
-    return fitting.form_of(value, stated)
+    return None if type(value) is OnlyPadding else fitting.form_of(value, stated)
 
 
 def _of_part(collator: Collator, part: int) -> Forms:
@@ -112,7 +113,9 @@ def _of_part(collator: Collator, part: int) -> Forms:
     if first is None or (None not in forms.values() and padding.all_typed(padded)):
         raise errors[0]
     for field, form in forms.items():
-        if form is None and not (declared.get(field) or HOST).on_host:
+        if form is None and type(first[field]) is OnlyPadding:
+            forms[field] = fitting.form_of(first[field], None)
+        elif form is None and not (declared.get(field) or HOST).on_host:
             raise Error(
                 f"The field {field!r} has nulls or uneven lists in {view.locate(0)} and the records after it, so it "
                 f"cannot be an array. Use fill_null=, or pass ragged=[{field!r}]."

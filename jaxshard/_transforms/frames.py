@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from jaxshard._errors import Error
 from jaxshard._views.numbers import stacked
 from jaxshard._views.windows import mask_name
 
@@ -21,6 +22,15 @@ def is_window(record: Mapping[str, Any], field: str) -> bool:
     return len(value) == len(mask) if isinstance(value, list) else getattr(value, "shape", ())[:1] == mask.shape
 
 
+def _check_is_one_image(record: Mapping[str, Any], field: str) -> None:
+    value = record.get(field)
+    if isinstance(value, list) and value and isinstance(value[0], bytes | Mapping):
+        raise Error(
+            f"The field {field!r} holds a list of images. They are taken as a window's frames only if the record has "
+            f"its mask too, as {mask_name(field)!r}. Keep the mask, or rename it with the field."
+        )
+
+
 def each_frame(method: Method) -> Method:
     """Lets an image transform take windows. Every frame gets the same random draws, and so the same crop or flip."""
 
@@ -28,6 +38,8 @@ def each_frame(method: Method) -> Method:
     def transform(self: Any, record: Mapping[str, Any], *arguments: Any, **named: Any) -> dict[str, Any]:
         fields = self.field, *getattr(self, "masks", ())
         windows = {field: record[field] for field in fields if is_window(record, field)}
+        if self.field not in windows:
+            _check_is_one_image(record, self.field)
         if not windows:
             return method(self, record, *arguments, **named)
         states = [(rng.bit_generator, rng.bit_generator.state) for rng in (*arguments, *named.values())]

@@ -72,8 +72,10 @@ class Pad(grain.transforms.Map):
         if not isinstance(record, Mapping):
             raise Error(f"the record must be a dict with the field {self._field!r}, not {type(record).__name__}")
         self._check_fields(record)
-        rows, masks = self._stacked([self._array(record[self._field])])
-        return {**record, self._field: rows[0], padding.mask_name(self._field): masks[0]}
+        array = self._array(record[self._field])
+        rows, masks = self._stacked([array])
+        padded = rows[0].view(padding.OnlyPadding) if array.shape == (0,) else rows[0]
+        return {**record, self._field: padded, padding.mask_name(self._field): masks[0]}
 
     def __call__(self, record: Mapping[str, Any]) -> dict[str, Any]:
         return self.map(record)

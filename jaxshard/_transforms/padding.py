@@ -13,6 +13,10 @@ from jaxshard._errors import Error
 MAX_LENGTH = 2**31 - 1
 
 
+class OnlyPadding(np.ndarray):
+    """An empty list, padded. It tells neither a type nor further axes, so the loader gives it those of its field."""
+
+
 def mask_name(field: str) -> str:
     return f"{field}_mask"
 

@@ -15,7 +15,9 @@ def in_stored_type(array: np.ndarray, form: Form | None) -> np.ndarray:
         cast = array.astype(form.dtype)
         # A Python float has no width of its own, as in the loader.
         weak = array.dtype.kind == form.dtype.kind == "f"
-        same = np.isfinite(cast) == np.isfinite(array) if weak else (cast == array) & (cast.astype(array.dtype) == array)
+        same = (
+            np.isfinite(cast) == np.isfinite(array) if weak else (cast == array) & (cast.astype(array.dtype) == array)
+        )
     return cast if same.all() else array
 
 
