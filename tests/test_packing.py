@@ -211,3 +211,9 @@ def test_stale_counts_in_an_object_store_are_dropped(tmp_path, s3):
     with pytest.raises(js.Error, match="tokenizer has changed"):
         js.Packed(source, "text", length=5, tokenize=late(8))[19]
     assert js.Packed(source, "text", length=5, tokenize=late(8))[19]["text"][4] == 8
+
+
+def test_kept_counts_do_not_outlive_a_change_of_types(tmp_path):
+    pq.write_table(pa.table({"tokens": [[1, 2]], "w": [[0.5, 1.5]]}), path := tmp_path / "a.parquet")
+    for types, dtype in [(None, np.float64), ({"w": "float32"}, np.float32)]:
+        assert js.Packed(js.open(path, types=types), "tokens", length=2, aligned=["w"])[0]["w"].dtype == dtype

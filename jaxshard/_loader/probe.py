@@ -2,21 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import HOST, Columns, Form, memory_of, objects, owned, records_of, take
+from jaxshard._columns import HOST, Form, memory_of, objects, owned, take
 from jaxshard._errors import Error
-from jaxshard._fetch.request import Request
+from jaxshard._fetch.request import first_rows
 from jaxshard._fetch.view import View
 from jaxshard._loader import forms as fitting
 from jaxshard._loader import trees
 from jaxshard._loader.buckets import padding
 from jaxshard._loader.collate import BadRecord, Collator, Forms
-
-_TRIED = 100  # Records. Those that are bad or null at the start of the data tell nothing.
+from jaxshard._transforms.padding import OnlyPadding
 
 
 def probe(collator: Collator) -> Forms:
@@ -51,18 +50,9 @@ def _shared(collator: Collator, found: Mapping[str | None, Forms]) -> Forms:
     )
 
 
-def _first_records(view: View) -> Iterator[tuple[int, dict[str, Any], Columns]]:
-    """Each one's id, its row, and the columns that the row is from."""
-    for ids in (np.arange(1), np.arange(1, min(view.records, _TRIED))):
-        if len(ids):
-            columns = Request(view, ids).fetch()
-            for number, row in zip(ids.tolist(), records_of(columns, len(ids)), strict=True):
-                yield number, row, columns
-
-
 def _declared(collator: Collator, view: View) -> tuple[dict[str, Form | None], Forms | None]:
     """The forms that a source states, and the whole answer if these settle it."""
-    stated = {**view.forms, **collator.added_forms}
+    stated = {**view.stored_forms(), **collator.added_forms}
     declared = {field: HOST if field in collator.ragged else form for field, form in stated.items()}
     known = {field: form for field, form in declared.items() if form and form.shape is not None}
     plain = not (collator.transforms or collator.batch_transforms or collator.masking or view.decode)
@@ -77,7 +67,7 @@ def _form_of(collator: Collator, field: str, value: Any, stated: Form | None) ->
         return HOST
     if collator.nested and value is None and stated and stated.on_host:  # It may be a struct.
         return None
-    return fitting.form_of(value, stated)
+    return None if type(value) is OnlyPadding else fitting.form_of(value, stated)
 
 
 def _of_part(collator: Collator, part: int) -> Forms:
@@ -92,7 +82,7 @@ def _of_part(collator: Collator, part: int) -> Forms:
     tree = None
     padded: dict[str, np.ndarray | None] = {}  # With buckets: a value of each field to pad.
     errors = []
-    for number, stored, columns in _first_records(view):
+    for number, stored, columns in first_rows(view):  # Those that are bad or null tell nothing.
         try:
             with collator.blame(part, number):
                 record = collator.decoded(part, stored)
@@ -123,7 +113,9 @@ def _of_part(collator: Collator, part: int) -> Forms:
     if first is None or (None not in forms.values() and padding.all_typed(padded)):
         raise errors[0]
     for field, form in forms.items():
-        if form is None and not (declared.get(field) or HOST).on_host:
+        if form is None and type(first[field]) is OnlyPadding:
+            forms[field] = fitting.form_of(first[field], None)
+        elif form is None and not (declared.get(field) or HOST).on_host:
             raise Error(
                 f"The field {field!r} has nulls or uneven lists in {view.locate(0)} and the records after it, so it "
                 f"cannot be an array. Use fill_null=, or pass ragged=[{field!r}]."

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from jaxshard._columns import Form
 from jaxshard._errors import Error
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import Stored, View
@@ -60,7 +61,19 @@ def read(view: View, ids: np.ndarray) -> pa.Table:
                 arrays[name] = array_of_column(column)
     if not arrays:
         raise Error(f"There are no fields to write in {view.locate(int(ids[0]))}. Choose at least one.")
-    return pa.table(arrays)
+    forms = view.stored_forms()
+    return pa.table({name: _in_stored_type(array, forms.get(name)) for name, array in arrays.items()})
+
+
+def _in_stored_type(array: pa.Array, form: Form | None) -> pa.Array:
+    """Python's numbers have lost their width. They get it back, unless that would change one."""
+    wide = {"i": pa.int64(), "u": pa.int64(), "f": pa.float64()}
+    if form and form.shape == () and array.type == wide.get(form.dtype.kind):
+        with contextlib.suppress(pa.ArrowException):
+            narrow = array.cast(pa.from_numpy_dtype(form.dtype))
+            if np.array_equal(narrow.drop_null().to_numpy(), array.drop_null().to_numpy(), equal_nan=True):
+                return narrow
+    return array
 
 
 def _as_floats(value: Any) -> Any:

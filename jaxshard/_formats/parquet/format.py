@@ -124,6 +124,7 @@ class Parquet(Columnar):
             remote=remote,
             type_names={name: str(kind) for name, kind in self._types.items()},
             notes=notes,
+            settings=", ".join(map(repr, sorted(self._given_types.items()))),
             finer_blocks=None if self._block_bytes else 'block_bytes="4MiB"',
             alarming=bool(empty),
         )
