@@ -10,11 +10,14 @@ import pyarrow.parquet as pq
 from jaxshard._formats.columnar import nested, schema
 from jaxshard._formats.columnar.table import Table
 from jaxshard._formats.files import blame
-from jaxshard._formats.parquet import int96, thrift
+from jaxshard._formats.parquet import even_lists, int96, thrift
 from jaxshard._formats.parquet.fetched import Fetched
 from jaxshard._storage.file import File
 
 _BATCH_VALUES = 1 << 18
+# pyarrow decodes into up to twice the room that it needs, and keeps that. So a long column of numbers is decoded alone
+# and copied, which costs little while it is in the processor's cache.
+_ROWS_ALONE = 1 << 15
 _FILE_BYTES = 4 << 10  # Nested values of this mean size are images or the like, which seldom repeat.
 
 Decode = Callable[[Sequence[str], str], dict[str, pa.Array]]  # From columns, and the unit for INT96.
@@ -73,8 +76,11 @@ class Footer:
     def type(self, column: str) -> pa.DataType:
         """Its plain type."""
         if column not in self._types:
-            self._types[column] = schema.plain(self.schema.field(self.schema.get_all_field_indices(column)[0]).type)
+            self._types[column] = schema.plain(self._written_type(column))
         return self._types[column]
+
+    def _written_type(self, column: str) -> pa.DataType:
+        return self.schema.field(self.schema.get_all_field_indices(column)[0]).type
 
     def leaves(self, columns: Sequence[str]) -> list[int]:
         return [leaf for name in columns for leaf in self._leaves.get(name, ())]
@@ -129,6 +135,18 @@ class Footer:
         source = Fetched(self.file, self.spans(group, columns))
         return self.with_exact_times(functools.partial(self._decode, source, group), columns, one_unit)
 
+    def _even_lists(self, source: Fetched, group: int, column: str) -> pa.Array | None:
+        kind = self._written_type(column)
+        chunk, *others = self.chunks(group, [column])
+        rows = self.rows(group)
+        if others or not even_lists.may_suit(kind, chunk, rows):
+            return None
+        ((start, stop),) = self.spans(group, [column])
+        if not 0 < start < stop <= self.file.size:
+            return None
+        deepest = self.metadata.schema.column(self._leaves[column][0]).max_definition_level
+        return even_lists.read(source.between(start, stop), kind, chunk, rows, deepest)
+
     def _decode(self, source: Fetched, group: int, columns: Sequence[str], int96_unit: str) -> dict[str, pa.Array]:
         dictionaries = {name: self.dictionary_leaves(group, name) for name in columns}
         # A reader of its own, since one that threads share crashes.
@@ -146,9 +164,14 @@ class Footer:
         for name in columns:
             if nested.child_fields(self.type(name)) and not dictionaries[name]:
                 step = batch_rows(rows, max(chunk.num_values for chunk in self.chunks(group, [name])))
-                if step < rows:
+                if (lists := self._even_lists(source, group, name)) is not None:
+                    arrays[name] = lists
+                elif step < rows:
                     batches = reader.iter_batches(step, [listed], self._leaves[name], use_threads=False)
                     arrays[name] = one_array(pa.Table.from_batches(batches).column(0))
+            elif schema.is_number(self.type(name)) and rows >= _ROWS_ALONE:
+                table = reader.read_row_group(listed, column_indices=self._leaves[name], use_threads=False)
+                arrays[name] = pa.concat_arrays(table.column(0).chunks)
         if rest := [name for name in columns if name not in arrays]:
             table = reader.read_row_group(listed, column_indices=self.leaves(rest), use_threads=False)
             arrays.update(zip(rest, map(one_array, table.columns), strict=True))

@@ -6,6 +6,8 @@ from thrift.Thrift import TType
 
 from jaxshard._formats.parquet.thrift import Fields, Reader, Struct
 
+TYPES = ["BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"]
+
 DATA_PAGE = 0
 DICTIONARY_PAGE = 2
 DATA_PAGE_V2 = 3
@@ -27,11 +29,19 @@ class DataPageHeader(Struct):
 
 
 class DataPageHeaderV2(Struct):
-    FIELDS: ClassVar[Fields] = {1: ("num_values", TType.I32), 4: ("encoding", TType.I32)}
+    FIELDS: ClassVar[Fields] = {
+        1: ("num_values", TType.I32),
+        2: ("num_nulls", TType.I32),
+        3: ("num_rows", TType.I32),
+        4: ("encoding", TType.I32),
+        5: ("definition_levels_byte_length", TType.I32),
+        6: ("repetition_levels_byte_length", TType.I32),
+        7: ("is_compressed", TType.BOOL),
+    }
 
 
 class DictionaryPageHeader(Struct):
-    FIELDS: ClassVar[Fields] = {1: ("num_values", TType.I32)}
+    FIELDS: ClassVar[Fields] = {1: ("num_values", TType.I32), 2: ("encoding", TType.I32)}
 
 
 class PageHeader(Struct):
@@ -39,6 +49,7 @@ class PageHeader(Struct):
         1: ("type", TType.I32),
         2: ("uncompressed_page_size", TType.I32),
         3: ("compressed_page_size", TType.I32),
+        4: ("crc", TType.I32),
         5: ("data_page_header", DataPageHeader),
         7: ("dictionary_page_header", DictionaryPageHeader),
         8: ("data_page_header_v2", DataPageHeaderV2),
@@ -113,6 +124,39 @@ class RowGroup(Struct):
         2: ("total_byte_size", TType.I64),
         3: ("num_rows", TType.I64),
     }
+
+
+class SchemaElement(Struct):
+    FIELDS: ClassVar[Fields] = {
+        1: ("type", TType.I32),
+        3: ("repetition_type", TType.I32),
+        4: ("name", TType.STRING),
+        5: ("num_children", TType.I32),
+    }
+
+
+class FileMetaData(Struct):
+    FIELDS: ClassVar[Fields] = {
+        1: ("version", TType.I32),
+        2: ("schema", [SchemaElement]),
+        3: ("num_rows", TType.I64),
+        4: ("row_groups", [RowGroup]),
+    }
+
+
+def bare_chunk(physical_type: str, codec: int, values: int, offset: int, size: int) -> ColumnChunk:
+    """The least metadata with which pyarrow reads some pages."""
+    metadata = ColumnMetaData(
+        type=TYPES.index(physical_type),
+        encodings=[],
+        path_in_schema=[],
+        codec=codec,
+        num_values=values,
+        total_uncompressed_size=size,
+        total_compressed_size=size,
+        data_page_offset=offset,
+    )
+    return ColumnChunk(file_offset=0, meta_data=metadata)
 
 
 def read_page_header(reader: Reader, chunk_bytes: int, chunk_values: int) -> PageHeader:

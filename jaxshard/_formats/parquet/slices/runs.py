@@ -12,7 +12,6 @@ from jaxshard._formats.parquet.slices import headers
 
 # By their numbers in parquet.thrift. Where Hadoop's LZ4 is due, pyarrow takes the raw form too.
 _CODECS = {1: "snappy", 2: "gzip", 4: "brotli", 5: "lz4_raw", 6: "zstd", 7: "lz4_raw"}
-_TYPES = ["BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"]
 
 
 class Run(NamedTuple):
@@ -56,20 +55,6 @@ def _row_start(column: Any, run: Run) -> bytes:
     return thrift.encode(header) + stored
 
 
-def _chunk(physical_type: str, codec: int, values: int, offset: int, size: int) -> headers.ColumnChunk:
-    metadata = headers.ColumnMetaData(
-        type=_TYPES.index(physical_type),
-        encodings=[],
-        path_in_schema=[],
-        codec=codec,
-        num_values=values,
-        total_uncompressed_size=size,
-        total_compressed_size=size,
-        data_page_offset=offset,
-    )
-    return headers.ColumnChunk(file_offset=0, meta_data=metadata)
-
-
 class RunFile:
     """The runs of some leaves, as a file with the original's schema.
 
@@ -79,14 +64,16 @@ class RunFile:
     def __init__(self, footer: Footer, runs: Mapping[int, Run], most_rows: int) -> None:
         self._runs = runs
         self._most_rows = most_rows
-        chunks = [_chunk("BOOLEAN", 0, 0, 0, 0)] * footer.metadata.num_columns  # Those of other leaves are never read.
+        # Those of other leaves are never read.
+        chunks = [headers.bare_chunk("BOOLEAN", 0, 0, 0, 0)] * footer.metadata.num_columns
         pieces = [b"PAR1"]
         offset = len(pieces[0])
         for leaf, run in runs.items():
             column = footer.metadata.schema.column(leaf)
             pages = [run.dictionary, _row_start(column, run) if run.starts_inside_row else b"", run.pages]
             size = sum(map(len, pages))
-            chunks[leaf] = _chunk(column.physical_type, run.codec, run.values + run.starts_inside_row, offset, size)
+            values = run.values + run.starts_inside_row
+            chunks[leaf] = headers.bare_chunk(column.physical_type, run.codec, values, offset, size)
             pieces += pages
             offset += size
         group = headers.RowGroup(columns=chunks, total_byte_size=offset, num_rows=most_rows)
