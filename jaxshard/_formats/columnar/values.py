@@ -22,8 +22,20 @@ def form_of(kind: pa.DataType) -> Form:
     if not is_number(inner):
         return HOST
     lengths = [lengths[axis] for axis in getattr(kind, "permutation", None) or range(len(lengths))]
-    dtype = pa.array([], inner).to_numpy(zero_copy_only=False).dtype
+    dtype = np.dtype(inner.to_pandas_dtype())
     return Form(dtype, None if None in lengths else tuple(lengths))  # type: ignore[arg-type]
+
+
+def _numbers(array: pa.Array) -> np.ndarray:
+    """Numbers without nulls. `to_numpy` imports pandas, if that is installed, which delays the first batch."""
+    if pa.types.is_boolean(array.type) or not len(array):
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+    dtype = np.dtype(array.type.to_pandas_dtype())
+    return np.frombuffer(memoryview(array.buffers()[1]).toreadonly(), dtype, len(array), array.offset * dtype.itemsize)
+
+
+def _zero_filled(array: pa.Array) -> np.ndarray:
+    return _numbers(array.fill_null(pa.scalar(0).cast(array.type)) if array.null_count else array)
 
 
 def filler(name: str, kind: pa.DataType, value: Any) -> pa.Scalar:
@@ -101,7 +113,7 @@ def _objects(array: pa.Array, kind: pa.DataType) -> np.ndarray:
 
 def _lists(array: pa.Array, shape: tuple[int, ...], fill: pa.Scalar | None) -> np.ndarray:
     """Lists of numbers, or of arrays of a fixed `shape`, as one dense array if they allow it."""
-    lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
+    lengths = _zero_filled(pc.list_value_length(array)).astype(np.int64)
     flat = array.flatten()
     while not is_number(flat.type):
         if flat.null_count:
@@ -109,8 +121,7 @@ def _lists(array: pa.Array, shape: tuple[int, ...], fill: pa.Scalar | None) -> n
         flat = getattr(flat, "storage", flat).flatten()
     if fill is not None and flat.null_count:
         flat = flat.fill_null(fill)
-    values = (flat.fill_null(pa.scalar(0).cast(flat.type)) if flat.null_count else flat).to_numpy(zero_copy_only=False)
-    values = values.reshape(int(lengths.sum()), *shape)
+    values = _zero_filled(flat).reshape(int(lengths.sum()), *shape)
     if not array.null_count and not flat.null_count and len(array) and (lengths == lengths[0]).all():
         return values.reshape(len(array), lengths[0], *shape)
     stops = np.cumsum(lengths)
@@ -167,7 +178,7 @@ def column_of(array: pa.Array, kind: pa.DataType, fill: pa.Scalar | None) -> np.
     if fill is not None and array.null_count and not lengths and is_number(inner):
         array = array.fill_null(fill)
     if not lengths and is_number(inner) and not array.null_count:
-        return np.asarray(array.to_numpy(zero_copy_only=False))
+        return _numbers(array)
     if not is_array(kind):
         rows = _objects(array, kind)
         if fill is not None and (not lengths or is_list(fill.type)):
