@@ -94,7 +94,8 @@ def pick(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
     # `take` would first copy all that is not contiguous.
     if len(rows) == 1 or column.dtype.kind == "O" or not column.flags.c_contiguous:
         return column[rows]
-    return column.take(rows, 0, allocate((len(rows), *column.shape[1:]), column.dtype), "clip")
+    # With a mode, it writes in place, and this one is the faster.
+    return column.take(rows, 0, allocate((len(rows), *column.shape[1:]), column.dtype), "wrap")
 
 
 def values_of(column: np.ndarray) -> list[Any]:

@@ -63,15 +63,14 @@ def read(files: Sequence[File], shard: np.ndarray, entries: np.ndarray) -> np.nd
         if int(stop[last]) & (1 << 42) - 1 > files[number[last]].size:
             raise Stale(number[last])
 
-    values = np.empty(len(at), object)
     for a, b in itertools.pairwise([*np.flatnonzero(new_slab).tolist(), len(at)]):
         ranges = slice(which[a], which[b - 1] + 1)
         data = bulk.read_joined(files, range_file[ranges], range_start[ranges], range_size[ranges])
         local = header[a:b] - placed[ranges.start]
         if (wrong := checks(data, local) != packed[a:b] & 0xFFFF).any():
             raise Stale(number[a + wrong.argmax()])
-        values[a:b] = _slices(data, local + UNIT, size[a:b])
-    out[present] = values[np.cumsum(distinct) - 1]
+        out[ours[a:b]] = _slices(data, local + UNIT, size[a:b])
+    out[present[~distinct]] = out[ours[np.cumsum(distinct)[~distinct] - 1]]
     return out
 
 
