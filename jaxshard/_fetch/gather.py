@@ -61,7 +61,7 @@ def _stage(pieces: Sequence[Piece], name: str, staged: np.ndarray) -> np.ndarray
     """Narrow rows are first laid end to end, piece after piece."""
     stops = itertools.accumulate(len(piece.ranks) for piece in pieces)
     for (_, columns, ranks), stop in zip(pieces, stops, strict=True):
-        columns[name].take(ranks, 0, staged[stop - len(ranks) : stop], "clip")  # With a mode, it writes in place.
+        columns[name].take(ranks, 0, staged[stop - len(ranks) : stop], "wrap")  # The mode is as in `pick`.
     return staged
 
 
