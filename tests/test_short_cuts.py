@@ -143,12 +143,3 @@ def test_long_lists_are_decoded_in_batches_with_the_same_values(tmp_path):
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False)
     records = [record | {"tokens": np.asarray(record["tokens"]).tolist()} for record in js.open(tmp_path)]
     assert records == table.to_pylist()
-
-
-def test_wide_cells_of_whole_lanes_are_copied_straight_to_their_steps(tmp_path, monkeypatch):
-    pq.write_table(pa.table({"id": np.arange(40_960)}), tmp_path / "a.parquet", row_group_size=5000)
-    calls, copy = [], permuted._Slices._side_by_side
-    monkeypatch.setattr(permuted._Slices, "_side_by_side", lambda *given: (calls.append(1), copy(*given))[1])
-    loader = js.Loader(js.open(tmp_path), batch_size=256, shuffle=Stratified(4))
-    assert column(take(loader)) == np.concatenate([loader.records(step) for step in range(160)]).tolist()
-    assert calls

@@ -26,7 +26,6 @@ from jaxshard.shuffle._stratified import StratifiedOrder
 _WIDEST_RECORD = 1024  # Bytes.
 _LEAST_BLOCK = 4096  # Records.
 _MOST_GROWTH = 4  # Of a weighted view's block, over a stored one.
-_WIDE_CELL = 256  # Bytes.
 Span = tuple[Block, int, int]
 
 
@@ -86,7 +85,6 @@ class _Slices(Request):
     cell_rows: int
     cells: np.ndarray
     lanes: np.ndarray
-    whole_lanes: bool = False  # Whether the spans are lane after lane, and each step has the next cell of each.
 
     @property
     def blocks(self) -> list[Block]:
@@ -100,17 +98,6 @@ class _Slices(Request):
             else:  # A slice would keep the whole block in memory.
                 yield take(columns, np.arange(start, stop))
 
-    def _side_by_side(self, columns: list[np.ndarray], bounds: list[int]) -> np.ndarray:
-        """Copies each lane's cells straight to their places in the steps."""
-        shape = columns[0].shape[1:]
-        lane_rows = bounds[-1] // len(self.lanes)
-        firsts = [number for number, bound in enumerate(bounds) if bound % lane_rows == 0]
-        lanes = [np.concatenate(columns[a:b]) if b - a > 1 else columns[a] for a, b in itertools.pairwise(firsts)]
-        out = allocate((bounds[-1], *shape), columns[0].dtype)
-        steps = lane_rows // self.cell_rows
-        np.concatenate([lane.reshape(steps, -1) for lane in lanes], 1, out.reshape(steps, -1))
-        return out
-
     def fetch(self, cache: BlockCache | None = None) -> Columns:
         pieces = list(self._pieces(cache))
         bounds = [0, *itertools.accumulate(stop - start for _, start, stop in self.spans)]
@@ -118,9 +105,7 @@ class _Slices(Request):
         for name, first in pieces[0].items():
             columns = [piece[name] for piece in pieces]
             shape = first.shape[1:]
-            if all_dense(columns) and self.whole_lanes and first[:1].nbytes * self.cell_rows >= _WIDE_CELL:
-                out[name] = self._side_by_side(columns, bounds)
-            elif all_dense(columns):
+            if all_dense(columns):
                 laid = np.concatenate(columns, out=allocate((bounds[-1], *shape), first.dtype))
                 taken = pick(laid.reshape(bounds[-1] // self.cell_rows, self.cell_rows, *shape), self.cells)
                 out[name] = taken.reshape(len(self.cells) * self.cell_rows, *shape)
@@ -170,7 +155,7 @@ class PermutedChunk(Chunk):
         ours = np.argsort(order.seats[lane])[seats]
         spans = self._spans(int(epoch[0]), lane[ours], rank[ours], np.full(len(ours), self.steps * per_lane))
         cells = np.arange(len(ours) * self.steps).reshape(-1, self.steps).T.ravel()
-        return _Slices(spans, per_lane, cells, lane[ours], whole_lanes=True)
+        return _Slices(spans, per_lane, cells, lane[ours])
 
     def _row_by_row(self) -> _Slices:
         rows = self.rows
