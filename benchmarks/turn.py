@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -25,7 +26,16 @@ def prepare(driver: object, job: Job) -> None:
         job.prepared.mkdir(parents=True)
         if hasattr(driver, "prepare"):
             driver.prepare(job)
+        os.sync()
         done.touch()
+
+
+def fill_page_cache(job: Job) -> None:
+    for path in [*map(Path, job.files), *job.prepared.rglob("*")]:
+        if path.is_file():
+            with path.open("rb") as file:
+                while file.read(1 << 20):
+                    pass
 
 
 def check(workload: Workload, batch: dict) -> None:
@@ -65,6 +75,7 @@ def timed(batches: Iterator[dict], seconds: float) -> tuple[int, float, list[np.
 
 
 def measure(driver: object, job: Job, seconds: float) -> dict[str, float]:
+    fill_page_cache(job)
     began = time.perf_counter()
     batches = driver.batches(job)
     first = next(batches)
@@ -88,14 +99,14 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("data", type=Path)
     parser.add_argument("--variant", default="")
-    parser.add_argument("--seconds", type=float, help="without it, the data is only prepared")
+    parser.add_argument("--seconds", type=float, default=5)
     arguments = parser.parse_args()
     workload = WORKLOADS[arguments.workload]
     prepared = arguments.data / "prepared" / f"{arguments.driver}{arguments.variant}" / workload.name
     job = Job(workload, workload.files(arguments.data), prepared, arguments.variant)
     driver = importlib.import_module(f"peers.{arguments.driver}")
     prepare(driver, job)
-    figures = measure(driver, job, arguments.seconds) if arguments.seconds else {}
+    figures = measure(driver, job, arguments.seconds)
     print(f"\n{json.dumps(figures)}", flush=True)
     for child in psutil.Process().children(recursive=True):
         child.kill()
