@@ -342,6 +342,7 @@ def test_a_damaged_page_fails_its_own_slice_and_names_the_file(tmp_path, page_in
         source[500]
     greedy = thrift.Reader(good, header.start).read(headers.PageHeader)
     greedy.uncompressed_page_size = 2**31 - 1
+    greedy.crc = None  # It makes room for that number.
     path.write_bytes(good[: header.start] + thrift.encode(greedy).ljust(len(header), b"\0") + good[header.stop :])
     with pytest.raises(js.Error, match=r"a\.parquet.*claims more than its whole column"):
         js.open(path, block_bytes=1)[500]

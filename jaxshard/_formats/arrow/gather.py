@@ -11,6 +11,7 @@ from jaxshard._formats.arrow.buffers import Buffers
 from jaxshard._formats.arrow.catalog import Catalog, Spans, bounds
 from jaxshard._formats.arrow.layout import Node
 from jaxshard._formats.columnar.nested import storage
+from jaxshard._formats.columnar.schema import dtype_of
 
 _FEW_UNITS = 16  # In a range. Up to this, NumPy picks single units faster than Arrow copies whole ranges.
 _INLINE = 12  # A view holds a string of up to this many bytes itself.
@@ -177,7 +178,7 @@ class _Array:
     def _dictionary(self, number: int, values: Node) -> pa.Array:
         """With only the entries that are used."""
         index_type = self._kind.index_type
-        stored = self._fixed(1, index_type.byte_width).view(index_type.to_pandas_dtype()).astype(np.int64)
+        stored = self._fixed(1, index_type.byte_width).view(dtype_of(index_type)).astype(np.int64)
         valid = slice(None) if self._valid is None else self._valid
         entries, places = self._catalog.entries(number, self._by_value(self._spans.batches)[valid], stored[valid])
         indices = np.zeros(self._length, np.int64)

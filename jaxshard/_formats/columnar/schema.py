@@ -19,6 +19,11 @@ def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
+def dtype_of(kind: pa.DataType) -> np.dtype:
+    """Of a type of numbers. In older releases of pyarrow, its own method for this needs pandas."""
+    return np.dtype(f"float{kind.bit_width}" if pa.types.is_floating(kind) else str(kind))
+
+
 def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 
@@ -108,7 +113,7 @@ def with_elements(kind: pa.DataType, element: pa.DataType) -> pa.DataType:
 
 
 def _wider_number(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
-    wider = pa.from_numpy_dtype(np.promote_types(*(kind.to_pandas_dtype() for kind in (a, b))))
+    wider = pa.from_numpy_dtype(np.promote_types(dtype_of(a), dtype_of(b)))
     rounds = pa.types.is_floating(wider) and any(kind in (pa.int64(), pa.uint64()) for kind in (a, b))
     return None if rounds or pa.bool_() in (a, b) else wider
 

@@ -12,7 +12,7 @@ from jaxshard._columns import HOST, Form, objects
 from jaxshard._errors import Error
 from jaxshard._formats.columnar import schema
 from jaxshard._formats.columnar.nested import is_list, leaves, list_parts, storage, with_leaves
-from jaxshard._formats.columnar.schema import is_array, is_number, is_text, nesting
+from jaxshard._formats.columnar.schema import dtype_of, is_array, is_number, is_text, nesting
 
 
 def form_of(kind: pa.DataType) -> Form:
@@ -22,7 +22,7 @@ def form_of(kind: pa.DataType) -> Form:
     if not is_number(inner):
         return HOST
     lengths = [lengths[axis] for axis in getattr(kind, "permutation", None) or range(len(lengths))]
-    dtype = np.dtype(inner.to_pandas_dtype())
+    dtype = dtype_of(inner)
     return Form(dtype, None if None in lengths else tuple(lengths))  # type: ignore[arg-type]
 
 
@@ -30,7 +30,7 @@ def _numbers(array: pa.Array) -> np.ndarray:
     """Numbers without nulls. `to_numpy` imports pandas, if that is installed, which delays the first batch."""
     if pa.types.is_boolean(array.type) or not len(array):
         return np.asarray(array.to_numpy(zero_copy_only=False))
-    dtype = np.dtype(array.type.to_pandas_dtype())
+    dtype = dtype_of(array.type)
     return np.frombuffer(memoryview(array.buffers()[1]).toreadonly(), dtype, len(array), array.offset * dtype.itemsize)
 
 
