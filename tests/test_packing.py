@@ -215,5 +215,5 @@ def test_stale_counts_in_an_object_store_are_dropped(tmp_path, s3):
 
 def test_kept_counts_do_not_outlive_a_change_of_types(tmp_path):
     pq.write_table(pa.table({"tokens": [[1, 2]], "w": [[0.5, 1.5]]}), path := tmp_path / "a.parquet")
-    for given, dtype in [(None, np.float64), ({"w": "float32"}, np.float32)]:
-        assert js.Packed(js.open(path, types=given), "tokens", length=2, aligned=["w"])[0]["w"].dtype == dtype
+    for chosen, dtype in [(None, np.float64), ({"w": "float32"}, np.float32)]:
+        assert js.Packed(js.open(path, types=chosen), "tokens", length=2, aligned=["w"])[0]["w"].dtype == dtype
