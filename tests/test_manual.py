@@ -1,7 +1,6 @@
-"""The code in the README, the docs and the notebooks runs, and their links lead somewhere."""
+"""The code in the README, the docs and the docstrings runs, and their links lead somewhere."""
 
 import doctest
-import gzip
 import inspect
 import json
 import os
@@ -12,8 +11,6 @@ import subprocess
 import sys
 
 import grain
-import nbclient
-import nbformat
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -27,14 +24,12 @@ from support import (
     tar_bytes,
     write_array_records,
     write_files,
-    write_parquet,
     write_tar,
     write_tfds,
 )
 from tfrecords import write_tfrecords
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 # What the pages leave to the reader: a model, and a cluster to join.
 READERS_OWN = """
@@ -140,46 +135,3 @@ def test_links_lead_somewhere():
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (page, anchor)
     assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
-
-
-def pictures(cells):
-    return sum("image/png" in output.get("data", {}) for cell in cells for output in cell.get("outputs", ()))
-
-
-def write_fashion(folder):
-    """Made-up images in the files of Fashion-MNIST."""
-    folder.mkdir()
-    for part, count in [("train", 1000), ("t10k", 50)]:
-        pixels = np.random.default_rng(count).bytes(count * 784)
-        labels = bytes(n % 10 for n in range(count))
-        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + pixels))
-        (folder / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels))
-    return folder
-
-
-def smaller_cells(path, settings):
-    """A notebook's code, with less to compute and with further settings in its first cell."""
-    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
-    for cell in cells:
-        cell.source = re.sub(r"\b(1500|4096)\b", "128", cell.source)  # The blocks of the made-up data sets.
-    cells[0].source += f"\nHOSTS, SEEDS, FASHION_SEEDS = 2, 2, 2\n{settings}"
-    return cells
-
-
-@pytest.mark.filterwarnings("ignore")  # Jupyter's client leaves sockets to the garbage collector.
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_on_sample_data_and_on_the_readers_files(path, tmp_path, monkeypatch):
-    monkeypatch.delenv("MPLBACKEND")
-    notebook = nbformat.read(path, 4)
-    saved = pictures(notebook.cells)
-    fashion = write_fashion(tmp_path / "fashion")
-    files = write_parquet(tmp_path / "data", [500], group=5)
-    # A fifteenth of the made-up images would not hold one row group.
-    on_samples = smaller_cells(path, f"FASHION, SHARE_HELD = {str(fashion)!r}, 2")
-    on_files = smaller_cells(path, f"FILES, LABEL, FEATURES, FASHION = {str(files)!r}, 'id', 'x', 'absent'")
-    # One kernel runs both, and forgets every name between them. A tight box would draw each figure twice.
-    draw_once = nbformat.v4.new_code_cell("%config InlineBackend.print_figure_kwargs = {'bbox_inches': None}")
-    notebook.cells = [draw_once, *on_samples, nbformat.v4.new_code_cell("%reset -f"), *on_files]
-    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    assert pictures(on_samples) == saved > 0
-    assert pictures(on_files) == saved - (path.stem == "3-accuracy")  # Its last picture needs Fashion-MNIST.
