@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and one log line anywhere else."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 
 from jaxshard._errors import log
@@ -15,7 +16,8 @@ def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
 
     log.info("%s", title)
     console = Console(stderr=True, force_jupyter=False)
-    if not console.is_terminal:
+    # Other threads work behind a training loop, as when they open a manifest's files.
+    if not console.is_terminal or threading.current_thread() is not threading.main_thread():
         yield lambda _: None
         return
     text = bars.TextColumn("{task.description}", markup=False)

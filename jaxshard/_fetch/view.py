@@ -47,6 +47,19 @@ class Origin:
     splits: Mapping[str, int] = dataclasses.field(default_factory=dict)  # The files that each has under the paths.
     settings: str = ""  # What shapes the records and is not in the identity. It names the indexes built over them.
     finer_blocks: str | None = None  # The argument that would give smaller blocks, if there is one.
+    remote: bool = False  # Whether any of the files is.
+    pinned: str | None = None  # Under a manifest: a digest that stands for all the files' versions, wherever they are.
+
+    @property
+    def versioned(self) -> bool:
+        """Whether `stamps` would tell that a file had changed."""
+        return bool(self.pinned) or all(file.version for file in self.files)
+
+    def stamps(self, *, with_places: bool = False) -> list[str]:
+        """The files' versions, for the name of what is made from them."""
+        if self.pinned:
+            return [self.pinned]
+        return [file.place + file.stamp if with_places else file.stamp for file in self.files]
 
 
 class Need(NamedTuple):

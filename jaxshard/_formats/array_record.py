@@ -1,11 +1,12 @@
 """ArrayRecord files, through array-record's own reader, which needs them on a disk."""
 
+import copy
 import functools
 import re
 import resource
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from jaxshard._columns import HOST, Columns, objects
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, advise
 from jaxshard._fetch.view import Costs, even_blocks
-from jaxshard._formats.format import BLOCK_BYTES, Contents, FullFormat
+from jaxshard._formats.format import BLOCK_BYTES, Contents, FilePin, FullFormat, Pin
 from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
@@ -26,6 +27,7 @@ from jaxshard._storage.folders import scratch_folder
 from jaxshard._storage.kept import suspect
 from jaxshard._storage.local import DISK
 from jaxshard._storage.remote import PIECE
+from jaxshard._storage.stores import Stores
 from jaxshard.shuffle._order import groups
 
 SUFFIX = re.compile(r"\.array[_-]?record(-\d+-of-\d+)?$", re.IGNORECASE)
@@ -85,6 +87,11 @@ class ArrayRecord(FullFormat):
     def __init__(self, copies: DiskCache, runs: Sequence[tuple[int, int]] | None = None) -> None:
         self._copies = copies
         self._runs = runs
+        self._totals: list[int] = []  # The source's files, and the records in them.
+
+    def _allow_readers(self, files: int, records: int) -> None:
+        self._totals = [files, records]
+        self._readers: LruCache[File, Any] = LruCache(self._reader_count(files, records))
 
     def index(self, file: File) -> Index:
         if file.store.remote and file.size > self._copies.limit // 2:
@@ -104,7 +111,7 @@ class ArrayRecord(FullFormat):
             for file in files
         ]
         found = runner.run(tasks, store, f"Counting the records in {len(files):,} files", remote=remote)
-        surveys = [(index.summary["records"], index.summary["digest"]) for index in found]
+        self._surveys = surveys = [(index.summary["records"], index.summary["digest"]) for index in found]
         wanted = self._runs or [(0, count) for count, _ in surveys]
         runs = []
         sizes = []
@@ -118,7 +125,8 @@ class ArrayRecord(FullFormat):
             sizes.append(even_blocks(taken, runs[-1].block_size))
             block_bytes.append(sizes[-1] * (file.size / max(count, 1)))
         self._identity = digest(*surveys, *(int(number) for run in wanted for number in run))
-        self._readers: LruCache[File, Any] = LruCache(self._reader_count(len(files), sum(n for n, _ in surveys)))
+        if not self._totals:
+            self._allow_readers(len(files), sum(count for count, _ in surveys))
         weights = np.concatenate(block_bytes)
         return Contents(files, runs, sizes, weights, self._identity, {"record": HOST}, cached=False, remote=remote)
 
@@ -203,3 +211,20 @@ class ArrayRecord(FullFormat):
 
     def locate(self, index: _Run, block: int, rank: int) -> tuple[int, None]:
         return index.first + block * index.block_size + rank, None
+
+    def pin(self) -> Pin:
+        return {"totals": self._totals}
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        return FilePin(self._surveys[number][1], self._runs and self._runs[number])
+
+    @classmethod
+    def from_pin(cls, pin: Pin, stores: Stores) -> Self:
+        format = cls(stores.copies())
+        format._allow_readers(*pin["totals"])  # The copies for its files share them.
+        return format
+
+    def for_file(self, details: Any) -> Self:
+        format = copy.copy(self)
+        format._runs = details and [details]
+        return format

@@ -11,7 +11,7 @@ from jaxshard._storage.listing import Listing
 
 _NEVER_DATA = re.compile(
     r"^(readme|licen[cs]e|copying|notice|citation|changelog|makefile|(md5|sha\d*)sums|thumbs\.db$|desktop\.ini$)"
-    r"|\.(md|rst|html|pdf|py|sh|ipynb|ya?ml|toml|cfg|log|lock|crc|md5|sha\d*|idx|index|jsidx)$|\.labels\.txt$|\$folder\$$"
+    r"|\.(md|rst|html|pdf|py|sh|ipynb|ya?ml|toml|cfg|log|lock|crc|md5|sha\d*|idx|index|jsidx|manifest)$|\.labels\.txt$|\$folder\$$"
     r"|(^|[_.-])(info|infos|dict|features|state|stats|sizes|index|meta|metadata|manifest|config)\.json$",
     re.IGNORECASE,
 )

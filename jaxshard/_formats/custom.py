@@ -18,7 +18,7 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, unknown
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.files import blame
-from jaxshard._formats.format import Contents, Format, FullFormat
+from jaxshard._formats.format import Contents, FilePin, Format, FullFormat, Pin
 from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
@@ -117,7 +117,8 @@ class Custom(FullFormat):
     def __init__(self, format: Format, fields: Sequence[str] | None) -> None:
         self._format = format
         self._chosen = fields
-        self._known: list[str] = []  # The fields of the first block.
+        self._signature = _signature(format)
+        self._known: list[str] | None = None  # The fields of the first block, once it has been read.
         self._expansion = 1.0  # Its bytes in memory, for each of its bytes in the file.
         self.label = type(format).__name__
         self.plural = f"{self.label} data"
@@ -134,11 +135,10 @@ class Custom(FullFormat):
         return Index({"stamp": file.stamp, "samples": file.samples(), "index": index})
 
     def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
-        signature = _signature(self._format)
         remote = any(file.store.remote for file in files)
         tasks = [
             IndexTask(
-                f"custom-{digest(signature, file.place)}",
+                f"custom-{digest(self._signature, file.place)}",
                 functools.partial(self.index, file),
                 functools.partial(_fits, file),
                 file.name,
@@ -147,6 +147,7 @@ class Custom(FullFormat):
         ]
         summaries = [kept.summary for kept in runner.run(tasks, store, f"Indexing {len(files):,} files", remote=remote)]
         indexes = [summary["index"] for summary in summaries]
+        self._samples = [summary["samples"] for summary in summaries]
         sizes = [np.array(index["block_sizes"], np.int64) for index in indexes]
         block_bytes = [each * (file.size / max(each.sum(), 1)) for file, each in zip(files, sizes, strict=True)]
         return Contents(
@@ -154,11 +155,11 @@ class Custom(FullFormat):
             indexes,
             sizes,
             np.concatenate(block_bytes),
-            identity=digest(*(summary["samples"] for summary in summaries)),
-            forms=self._forms(files, indexes),
+            identity=digest(*self._samples),
+            forms=self._forms(files, indexes) if self._known is None else {},
             cached=remote or not hasattr(self._format, "read_records"),
             remote=remote,
-            settings=signature,
+            settings=self._signature,
         )
 
     def _forms(self, files: Sequence[File], indexes: Sequence[Any]) -> dict[str, Form | None]:
@@ -217,3 +218,23 @@ class Custom(FullFormat):
 
     def locate(self, index: Any, block: int, rank: int) -> tuple[int, None]:
         return sum(index["block_sizes"][:block]) + rank, None
+
+    def pin(self) -> Pin:
+        return {"label": self.label, "signature": self._signature, "fields": self._chosen, "known": self._known}
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        return FilePin(self._samples[number])
+
+    @classmethod
+    def with_pin(cls, format: Format | None, pin: Pin) -> "Custom":
+        """`from_pin`, for which the user must give the format again."""
+        if format is None:
+            raise Error(f"It holds no code, and its files are in a format of your own. Pass format={pin['label']}(...).")
+        custom = cls(format, pin["fields"])
+        if custom._signature != pin["signature"]:
+            raise Error(
+                f"It was prepared with a {pin['label']} whose code or settings differ from this {custom.label}'s. "
+                "Pass that format, or prepare a new manifest."
+            )
+        custom._known = pin["known"]
+        return custom

@@ -12,6 +12,7 @@ from jaxshard._errors import Error, StorageError, advise, log
 from jaxshard._fetch.view import Costs, Location, Origin, Stored, View
 from jaxshard._formats.choice import Choice, choose
 from jaxshard._formats.format import Contents, FullFormat
+from jaxshard._formats.numbering import ByFile
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File
 from jaxshard._storage.kept import with_second_try
@@ -37,8 +38,16 @@ def open_files(format: FullFormat, choice: Choice, store: IndexStore | None) -> 
     if notes:
         report = log.warning if contents.alarming else log.info
         report("Opened %s. %s", choice.files[0].name, " ".join(notes[:10]))
-    notes = [*choice.warnings, *notes]
-    origin = Origin(contents.files, store, notes, True, choice.splits, contents.settings, contents.finer_blocks)
+    origin = Origin(
+        files=contents.files,
+        indexes=store,
+        notes=[*choice.warnings, *notes],
+        lasting=True,
+        splits=choice.splits,
+        settings=contents.settings,
+        finer_blocks=contents.finer_blocks,
+        remote=any(file.store.remote for file in contents.files),
+    )
     return Files(format, contents, origin, list(contents.forms))
 
 
@@ -61,8 +70,9 @@ class Files(Stored):
         self.format = format
         self._fields = fields
         self.contents = contents
-        sizes = np.concatenate([np.empty(0, np.int64), *contents.block_sizes])
-        counts = np.array([len(each) for each in contents.block_sizes], np.int64)
+        by_file = ByFile.of(contents.block_sizes)
+        sizes = by_file.values
+        counts = by_file.counts
         used = np.flatnonzero(sizes)
         self._file_of = np.repeat(np.arange(len(counts)), counts)[used]
         self._number_in_file = used - (np.cumsum(counts) - counts)[self._file_of]

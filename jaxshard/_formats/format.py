@@ -2,10 +2,11 @@
 
 import abc
 import collections
+import copy
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,9 +15,11 @@ from jaxshard._errors import Error, unknown
 from jaxshard._fetch.view import Costs, Location
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File
+from jaxshard._storage.stores import Stores
 
 BLOCK_BYTES = 2 << 20  # Of formats that have no blocks of their own. It shapes released orders.
 KEY = "__key__"  # The field with a record's name, in formats whose records have one.
+Pin = dict[str, Any]  # What a manifest stores: JSON values, bytes, and flat arrays of int64.
 
 
 class Format(abc.ABC):
@@ -87,6 +90,13 @@ class Contents:
     finer_blocks: str | None = None  # As in `Origin`.
 
 
+class FilePin(NamedTuple):
+    """What a manifest stores of one file, besides its name, its version and its blocks."""
+
+    digest: str  # Of bytes that indexing reads anyway. A copy of the file is known by it.
+    details: Any = None  # JSON for `for_file`: what the file itself does not tell.
+
+
 class FullFormat(Format):
     """A format with all its hooks, as `Files` drives it. Its `file` is a `File`, and its `index` an `Index`.
 
@@ -97,6 +107,7 @@ class FullFormat(Format):
     plural: str  # As in "files that are not tars".
     suffix: re.Pattern[str]
     decode: Callable[[dict[str, Any]], Any] | None = None  # As in `View`.
+    page_bytes = 128 << 20  # The most that it holds of its indexes' pages.
 
     @abc.abstractmethod
     def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
@@ -142,3 +153,26 @@ class FullFormat(Format):
     def read_arrow(self, index: Any, block: int, ranks: np.ndarray, fields: Sequence[str]) -> Any:
         """Some records of a block as an Arrow table, for `js.write`. Only Parquet has it."""
         raise NotImplementedError
+
+    # For manifests, whose files are opened one at a time, when first read. What these give is stored.
+
+    def pin(self) -> Pin:
+        """The options, and whatever `open` has settled from all the files together."""
+        raise NotImplementedError
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        raise NotImplementedError
+
+    @classmethod
+    def from_pin(cls, pin: Pin, stores: Stores) -> Self:
+        """The format that gave `pin`, with no file open. Its `open` settles nothing anew, and warns of nothing."""
+        raise NotImplementedError
+
+    def for_file(self, details: Any) -> "FullFormat":
+        """A copy of such a format, to `open` one file with."""
+        return copy.copy(self)
+
+    @property
+    def of_files(self) -> "FullFormat":
+        """The files' own format, which only a manifest's is not."""
+        return self

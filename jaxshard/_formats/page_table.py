@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-_TABLE_BYTES = 128 << 20
 Page = tuple[np.ndarray, np.ndarray]  # Entries by record and field, and keys as fixed-width bytes.
 
 
 class PageTable:
     """The pages of recently used blocks in two arrays, so that many records are looked up in one step."""
 
-    def __init__(self, block_sizes: np.ndarray, fields: int, key_width: int) -> None:
-        self._arguments = block_sizes, fields, key_width
+    def __init__(self, block_sizes: np.ndarray, fields: int, key_width: int, most_bytes: int) -> None:
+        self._arguments = block_sizes, fields, key_width, most_bytes
         self._sizes = block_sizes
         self._lock = threading.Lock()
-        capacity = min(_TABLE_BYTES // max(12 * fields + key_width, 1), int(block_sizes.sum()))
+        capacity = min(most_bytes // max(12 * fields + key_width, 1), int(block_sizes.sum()))
         self._entries = np.empty((capacity, fields, 3), np.uint32)  # Memory is taken only as these fill.
         self._keys = np.empty(capacity if key_width else 0, f"S{max(key_width, 1)}")
         self._slots = np.full(len(block_sizes), -1)

@@ -18,7 +18,6 @@ from jaxshard._storage.file import File
 MAX_RECORD = 1 << 30  # Bytes.
 # What a row of the table starts with. A format may add to it.
 BLOCK = [("start", "<i8"), ("size", "<i8"), ("records", "<i8"), ("page_size", "<u4"), ("page_checksum", "<u4")]
-_HELD_PAGE_BYTES = 128 << 20
 
 
 def describe(starts: np.ndarray, stop: int, more: bytes = b"") -> tuple[tuple[int, ...], bytes]:
@@ -31,7 +30,7 @@ def describe(starts: np.ndarray, stop: int, more: bytes = b"") -> tuple[tuple[in
 class Spans:
     """Where the records of all the files lie. Blocks count through all files."""
 
-    def __init__(self, files: Sequence[File], indexes: Sequence[KeptIndex], row: np.dtype) -> None:
+    def __init__(self, files: Sequence[File], indexes: Sequence[KeptIndex], row: np.dtype, page_bytes: int) -> None:
         """`files` are those that were indexed, and `row` is the type of their tables."""
         self._files = files
         self._indexes = indexes
@@ -42,7 +41,7 @@ class Spans:
         self._file_of = numbering.file_of
         self._page_offsets = numbering.starts_in_file(self.blocks["page_size"])
         self.first_records = numbering.starts_in_file(self.blocks["records"])
-        self._pages: LruCache[int, np.ndarray] = LruCache(_HELD_PAGE_BYTES, operator.attrgetter("nbytes"))
+        self._pages: LruCache[int, np.ndarray] = LruCache(page_bytes, operator.attrgetter("nbytes"))
 
     def _read_page(self, block: int) -> np.ndarray:
         number = self._file_of[block]

@@ -3,8 +3,8 @@
 import dataclasses
 import os
 import re
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error, require
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.array_record import ArrayRecord
-from jaxshard._formats.format import Contents, FullFormat
+from jaxshard._formats.format import Contents, FilePin, FullFormat, Pin
 from jaxshard._formats.tfrecord.shards import Shards
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File, Missing, redact
@@ -58,43 +58,79 @@ def _file_format(folder: str, names: Collection[str]) -> str:
     return "array_record"
 
 
+def _read_description(name: str, description: Mapping[str, bytes]) -> Any:
+    """TFDS reads it from a local copy, so that only our own clients touch the network."""
+    tfds = require("tensorflow_datasets", "tfds", "Reading TFDS")
+    with scratch_folder() as folder:
+        for file_name, content in description.items():
+            (folder / file_name).write_bytes(content)
+        try:
+            return tfds.builder_from_directory(folder).info
+        except Exception as error:
+            raise Error(f"The description of {name} cannot be read: {error}") from error
+
+
+def find(
+    name_or_dir: PathLike, split: str, data_dir: PathLike | None, encoded: Sequence[str], stores: Stores
+) -> tuple["Tfds", list[File]]:
+    """The format for one split of a data set, and the files that hold it."""
+    folder, files = _version_folder(name_or_dir, data_dir, stores)
+    folder = redact(folder)
+    format = _file_format(folder, files)
+    description = {
+        name: file.read(0, file.size)
+        for name, file in files.items()
+        if name.endswith((".json", ".txt")) and file.size < 256 << 20
+    }
+    info = _read_description(folder, description)
+    try:
+        runs = info.splits[split].file_instructions if info.splits[split].num_examples else []
+    except (KeyError, ValueError, AssertionError, TypeError) as error:
+        raise Error(f"{folder} has no split {split!r}; it has {sorted(info.splits)}. ({error})") from error
+    # A converted data set still names its first format.
+    names = [re.sub(r"\.\w+(?=-\d+-of-\d+$)", f".{format}", os.path.basename(run.filename)) for run in runs]
+    for name in set(names) - files.keys():
+        raise Error(f"{folder} lacks its file {name}. Fetch the data set again.")
+    taken = [(run.skip, run.take) for run in runs]
+    shards = Shards(runs=taken) if format == "tfrecord" else ArrayRecord(stores.copies(), taken)
+    return Tfds(folder, description, encoded, shards, info.features), [files[name] for name in names]
+
+
 class Tfds(FullFormat):
-    """One split of a data set. `files` are those that hold it. Their own format gives the bytes of each record."""
+    """One split of a data set. `shards` gives the bytes of each record, and `description` holds TFDS's own files."""
 
     label = "TfdsSource"
     plural = "TFDS shards"
 
     def __init__(
-        self, name_or_dir: PathLike, split: str, data_dir: PathLike | None, encoded: Sequence[str], stores: Stores
+        self,
+        name: str,
+        description: Mapping[str, bytes],
+        encoded: Sequence[str],
+        shards: Shards | ArrayRecord,
+        features: Any = None,
     ) -> None:
-        folder, files = _version_folder(name_or_dir, data_dir, stores)
-        self._name = redact(folder)
+        self._name = name
+        self._description = description
         self._encoded = encoded
-        format = _file_format(self._name, files)
-        self._description = {
-            name: file.read(0, file.size)
-            for name, file in files.items()
-            if name.endswith((".json", ".txt")) and file.size < 256 << 20
-        }
-        info = self._read_description()
-        try:
-            runs = info.splits[split].file_instructions if info.splits[split].num_examples else []
-        except (KeyError, ValueError, AssertionError, TypeError) as error:
-            raise Error(f"{self._name} has no split {split!r}; it has {sorted(info.splits)}. ({error})") from error
-        # A converted data set still names its first format.
-        names = [re.sub(r"\.\w+(?=-\d+-of-\d+$)", f".{format}", os.path.basename(run.filename)) for run in runs]
-        for name in set(names) - files.keys():
-            raise Error(f"{self._name} lacks its file {name}. Fetch the data set again.")
-        self.files = [files[name] for name in names]
-        taken = [(run.skip, run.take) for run in runs]
-        self._shards = Shards(runs=taken) if format == "tfrecord" else ArrayRecord(stores.copies(), taken)
-        self.suffix = self._shards.suffix
+        self._shards = shards
+        self._features = features
+        self.suffix = shards.suffix
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_features": None}
+
+    @property
+    def features(self) -> Any:
+        if self._features is None:
+            self._features = _read_description(self._name, self._description).features
+        return self._features
 
     def index(self, file: File) -> Any:
         return self._shards.index(file)
 
     def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
-        features = self._features
+        features = self.features
         forms: dict[str, Form | None] = dict.fromkeys(features.keys() if hasattr(features, "keys") else ())
         check_fields(self._encoded, forms)
         for name in forms:
@@ -122,24 +158,23 @@ class Tfds(FullFormat):
     def field_settings(self) -> list[str]:
         return [*sorted(self._encoded), digest(*(data for _, data in sorted(self._description.items())))]
 
-    def _read_description(self) -> Any:
-        """TFDS reads it from a local copy, so that only our own clients touch the network."""
-        tfds = require("tensorflow_datasets", "tfds", "Reading TFDS")
-        with scratch_folder() as folder:
-            for name, content in self._description.items():
-                (folder / name).write_bytes(content)
-            try:
-                info = tfds.builder_from_directory(folder).info
-            except Exception as error:
-                raise Error(f"The description of {self._name} cannot be read: {error}") from error
-        self._decoders = {name: tfds.decode.SkipDecoding() for name in self._encoded} or None
-        self._features = info.features
-        return info
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_features": None, "_decoders": None}
-
     def decode(self, row: dict[str, Any]) -> Any:  # type: ignore[override]
-        if self._features is None:
-            self._read_description()
-        return self._features.deserialize_example_np(row["record"], decoders=self._decoders)
+        skip = require("tensorflow_datasets", "tfds", "Reading TFDS").decode.SkipDecoding
+        decoders = {name: skip() for name in self._encoded} or None
+        return self.features.deserialize_example_np(row["record"], decoders=decoders)
+
+    def pin(self) -> Pin:
+        array_record = self._shards.pin() if isinstance(self._shards, ArrayRecord) else None
+        return {"description": self._description, "skip_decoding": self._encoded, "array_record": array_record}
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        return self._shards.pin_file(contents, number)
+
+    @classmethod
+    def from_pin(cls, pin: Pin, stores: Stores) -> Self:
+        shards = ArrayRecord.from_pin(pin["array_record"], stores) if pin["array_record"] else Shards()
+        return cls("the data set in the manifest", pin["description"], pin["skip_decoding"], shards)
+
+    def for_file(self, details: Any) -> FullFormat:
+        """Only the bytes come from it. They are decoded by this format."""
+        return self._shards.for_file(details)

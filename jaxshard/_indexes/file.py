@@ -5,7 +5,7 @@ import dataclasses
 import json
 import struct
 import zlib
-from typing import Any
+from typing import Any, Protocol
 
 from jaxshard._errors import StorageError
 from jaxshard._storage.file import File, Meter
@@ -15,18 +15,26 @@ _MAGIC = b"jaxshard-index\n\0"
 _HEAD = struct.Struct("<16sIIQQI")  # Magic, version, the three lengths, and the checksum of summary and table.
 
 
+class Body(Protocol):
+    """Bytes that are read only when they are sliced. A slice is empty if they are lost."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice) -> bytes: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Index:
     """The summary and the table are read at opening, and the body a page at a time."""
 
     summary: dict[str, Any]
     table: bytes = b""
-    body: "bytes | SavedBody" = b""
+    body: "bytes | Body" = b""
 
 
 @dataclasses.dataclass(frozen=True)
 class SavedBody:
-    """The last `size` bytes of an index file. It is sliced as bytes are, and is empty if the file has changed."""
+    """The `Body` that is the last `size` bytes of an index file."""
 
     file: File
     size: int

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from jaxshard import _executors
 from jaxshard._digest import digest
 from jaxshard._errors import StorageError
+from jaxshard._indexes import bundles
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._indexes.task import IndexTask
@@ -29,6 +30,15 @@ def run(
     They are built on the store's executor, if it has one, and otherwise on threads. `remote` says that the tasks wait
     on a network rather than on the processor.
     """
+    each_alone = functools.partial(_load_or_build, tasks, store, title, remote, threads)
+    if tasks and store and store.bundles is not None:
+        return bundles.open_or_run(tasks, store, each_alone)
+    return each_alone()
+
+
+def _load_or_build(
+    tasks: Sequence[IndexTask], store: IndexStore | None, title: str, remote: bool, threads: int | None
+) -> list[KeptIndex]:
     remote = remote or bool(store and store.remote)
     found: list[Index | None]
     found = parallel(store.load, tasks, REMOTE_THREADS if remote else 1) if store else [None] * len(tasks)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import zlib
 from pathlib import Path
@@ -20,7 +21,8 @@ from jaxshard._storage.stores import PathLike, Stores, absolute
 class IndexStore:
     """`index_dir`, or the user's cache folder. Where it cannot be written, indexes stay in memory."""
 
-    def __init__(self, index_dir: PathLike | None, stores: Stores) -> None:
+    def __init__(self, index_dir: PathLike | None, stores: Stores, bundles: dict[str, Index] | None = None) -> None:
+        self.bundles = bundles  # Under a manifest: those that it holds, by name. New ones are added.
         self.portable = index_dir is not None  # Whether indexes should go on serving copies of their files.
         self._folder = absolute(cache_folder() / "indexes" if index_dir is None else index_dir).rstrip("/")
         self.name = redact(self._folder)
@@ -99,16 +101,21 @@ class KeptIndex:
     def __init__(self, store: IndexStore | None, task: IndexTask, index: Index) -> None:
         self._store = store
         self._task = task
-        self._body = index.body
+        self.body = index.body
         self.summary = index.summary
         self.table = index.table
 
+    @classmethod
+    def in_memory(cls, index: Index) -> "KeptIndex":
+        """One that no task can build again."""
+        return cls(None, IndexTask("", functools.partial(dataclasses.replace, index)), index)
+
     def page(self, offset: int, size: int | None, checksum: int) -> bytes | None:
         """A piece of the body, or all of it. None if even a new index lacks it, which means that the data changed."""
-        size = len(self._body) if size is None else size
+        size = len(self.body) if size is None else size
 
         def read() -> bytes:
-            data = self._body[offset : offset + size]
+            data = self.body[offset : offset + size]
             if len(data) != size or zlib.crc32(data) != checksum:
                 raise _BadPage
             return data
@@ -116,7 +123,7 @@ class KeptIndex:
         for attempt in range(3):
             if attempt and self._store:
                 with Meter():
-                    self._body = self._store.build(self._task, again=attempt == 2).body
+                    self.body = self._store.build(self._task, again=attempt == 2).body
             with contextlib.suppress(_BadPage):
                 return with_second_try(read)  # The disk cache may hold a page that arrived corrupt.
         return None

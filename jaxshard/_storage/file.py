@@ -97,6 +97,24 @@ class File:
         offsets = [max(end - size, 0) for end in ends]
         return digest(self.size, *self.store.read(self, offsets, [size] * 5, False))
 
+    def as_it_is(self) -> "File":
+        """A file that a manifest has pinned, as its store gives it now. A copy is pinned with no version."""
+        remedy = "Put it back as it was, or prepare a new manifest."
+        try:
+            now = self.store.stat(self.path)
+        except Missing:
+            now = None
+        if now is None:
+            raise Missing(f"{self.name} is in the manifest, but does not exist. {remedy}")
+        if now.size != self.size:
+            raise StorageError(f"{self.name} has {now.size:,} bytes, but the manifest says {self.size:,}. {remedy}")
+        if self.version and now.version != self.version:
+            raise StorageError(
+                f"{self.name} was changed or replaced after the manifest was prepared: its version is {now.version}, "
+                f"not {self.version}. {remedy} A copy in the same place must keep its time, as with `cp -p`."
+            )
+        return now
+
     def changed(self) -> StorageError:
         return Unreadable(
             f"{self.name} was changed, replaced or removed after it was opened. Put it back, or open the data again."

@@ -25,7 +25,7 @@ _REQUEST_BYTES = 8 << 20
 
 def store_of(view: View) -> IndexStore | None:
     """Where a pass over the view is kept. None if nothing would tell when it had gone stale."""
-    if not view.origin.lasting or not all(file.version for file in view.origin.files):
+    if not view.origin.lasting or not view.origin.versioned:
         return None
     return view.origin.indexes or IndexStore(None, Stores())
 
@@ -51,7 +51,7 @@ def name_of(view: View, *settings: Any) -> str:
 
 def versions(view: View, store: IndexStore | None) -> list[str]:
     """What must be in a pass's name besides the view's identity, which other content can share."""
-    stamps = [] if store and store.portable else [file.place + file.stamp for file in view.origin.files]
+    stamps = [] if store and store.portable else view.origin.stamps(with_places=True)
     return [*stamps, *filter(None, [view.origin.settings])]
 
 
@@ -99,5 +99,4 @@ def run(
         IndexTask(f"{name}-{blocks.start}", functools.partial(build, blocks), fits, _subject(view, blocks))
         for blocks in runs
     ]
-    remote = any(file.store.remote for file in view.origin.files)
-    return runner.run(tasks, store, f"{title} {len(view.block_sizes):,} blocks", remote=remote)
+    return runner.run(tasks, store, f"{title} {len(view.block_sizes):,} blocks", remote=view.origin.remote)

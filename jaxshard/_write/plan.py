@@ -82,7 +82,7 @@ def job_digest(view: View, sample: pa.Table, seed: int | None) -> str:
     fields = [f"{field.name}: {field.type}" for field in sample.schema]
     parquet = tables.parquet_of(view)
     fillers = sorted(parquet.fillers.items()) if parquet else []
-    versions = [file.stamp for file in view.origin.files]
+    versions = view.origin.stamps()
     versions += filter(None, [view.origin.settings])
     return digest(view.identity, view.records, seed, fields, [(name, str(fill)) for name, fill in fillers], *versions)
 

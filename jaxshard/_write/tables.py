@@ -29,7 +29,8 @@ def _files_of(view: View) -> Files | None:
 def parquet_of(view: View) -> Columnar | None:
     """The format, if these are the stored records of Parquet or Arrow files."""
     files = _files_of(view)
-    return files.format if files and isinstance(files.format, Columnar) else None
+    format = files.format.of_files if files else None
+    return format if isinstance(format, Columnar) else None
 
 
 def known_schema(view: View, sample: pa.Table) -> pa.Schema | None:
@@ -38,7 +39,7 @@ def known_schema(view: View, sample: pa.Table) -> pa.Schema | None:
         return sample.schema
     if files := _files_of(view):
         fields = [(name, pa.string() if name == KEY else pa.binary()) for name in sample.schema.names]
-        return pa.schema(fields) if isinstance(files.format, Tar) else None
+        return pa.schema(fields) if isinstance(files.format.of_files, Tar) else None
     all_dense = all(form and not form.on_host and form.shape is not None for form in view.forms.values())
     return sample.schema if all_dense and not view.decode and pa.null() not in sample.schema.types else None
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,15 +21,15 @@ from jaxshard._formats.arrow.layout import Node
 from jaxshard._formats.columnar import schema, values
 from jaxshard._formats.columnar.fields import FileSchema
 from jaxshard._formats.columnar.format import Columnar, Convert
-from jaxshard._formats.columnar.partitions import Partitions
 from jaxshard._formats.files import blame
-from jaxshard._formats.format import Contents
+from jaxshard._formats.format import Contents, FilePin, Pin
 from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._lru import LruCache
 from jaxshard._storage.file import File, Unreadable
 from jaxshard._storage.kept import suspect
+from jaxshard._storage.stores import Stores
 from jaxshard.shuffle._order import groups
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class Arrow(Columnar):
         self, fields: Sequence[str] | None, fill_null: Mapping[str, Any] | None, types: Mapping[str, Any] | None
     ) -> None:
         super().__init__(fields, fill_null, types)
-        self._dictionaries: LruCache[int, bytes] = LruCache(_DICTIONARY_BYTES, len)
+        self._dictionaries: LruCache[tuple[str, int], bytes] = LruCache(_DICTIONARY_BYTES, len)
 
     def index(self, file: File) -> Index:
         return indexing.build(file)
@@ -87,6 +87,7 @@ class Arrow(Columnar):
         assert store
         remote = any(file.store.remote for file in files)
         summaries = self._index_all(files, store)
+        self._digests = [summary["digest"] for summary in summaries]
         sizes = [self._catalog.block_sizes(number) for number in range(len(files))]
         self._first_blocks = bounds(list(map(len, sizes)))
         self._block_bounds = bounds(np.concatenate(sizes))
@@ -94,10 +95,9 @@ class Arrow(Columnar):
             FileSchema(number, file.name, each.plain, None, each.written)
             for number, (file, each) in enumerate(zip(files, self._schemas, strict=True))
         ]
-        partitions = Partitions(files, root, {})
         with_rows = [described for described, blocks in zip(self._described, sizes, strict=True) if len(blocks)]
-        self._settle_fields(with_rows or self._described[:1], partitions)
-        self._find_alike(partitions)
+        self._settle_fields(files, with_rows or self._described[:1], root, {})
+        self._find_alike()
         self._check_types()
         notes = [
             f"{file.name} has no end mark, so its writer may not have finished it."
@@ -109,7 +109,7 @@ class Arrow(Columnar):
             range(len(files)),
             sizes,
             self._by_block(self._batch_bytes()),
-            digest(*(summary["digest"] for summary in summaries)),
+            digest(*self._digests),
             forms={name: values.form_of(kind) for name, kind in self._types.items()},
             cached=remote or any(self._catalog.compressed),
             remote=remote,
@@ -119,9 +119,9 @@ class Arrow(Columnar):
             settings=", ".join([*self.field_settings(), *map(repr, sorted(self._given_types.items()))]),
         )
 
-    def _find_alike(self, partitions: Partitions) -> None:
+    def _find_alike(self) -> None:
         """For each file, the first with its schema and its partitions. The rows of all those are read together."""
-        keys = zip(map(id, self._schemas), *partitions.texts.values(), strict=True)
+        keys = zip(map(id, self._schemas), *self._partitions.texts.values(), strict=True)
         firsts: dict[object, int] = {}
         self._alike = np.array([firsts.setdefault(key, number) for number, key in enumerate(keys)])
 
@@ -166,8 +166,9 @@ class Arrow(Columnar):
         return Costs(self._by_block(costs[0]), self._by_block(costs[1]), np.where(is_slice, costs[2, first], 1))
 
     def _dictionary_buffer(self, buffer: int) -> bytes:
-        suspect(lambda: self._dictionaries.discard(buffer))
-        return self._dictionaries.get(buffer, lambda _: fetched(self._catalog, np.array([buffer]))(buffer))
+        key = self._catalog.files[0].path, buffer  # Under a manifest, the files' formats share the cache.
+        suspect(lambda: self._dictionaries.discard(key))
+        return self._dictionaries.get(key, lambda _: fetched(self._catalog, np.array([buffer]))(buffer))
 
     def _gatherer(self, spans: Spans, columns: Sequence[Node]) -> gather.Gatherer:
         """For the spans of one block, or of any local files that are not compressed."""
@@ -240,3 +241,13 @@ class Arrow(Columnar):
 
     def locate(self, index: int, block: int, rank: int) -> tuple[int, None]:
         return self._first_row(index, block) + rank - self._catalog.first_row(index), None
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        return FilePin(self._digests[number], self._pin_partitions(number))
+
+    @classmethod
+    def from_pin(cls, pin: Pin, stores: Stores) -> Self:
+        return cls(None, None, None)._take_pin(pin)
+
+    def for_file(self, details: Any) -> Self:
+        return self._with_partitions(details)

@@ -48,6 +48,7 @@ class Fields:
       all_null: Whether a column, by its file's number and its name, holds only nulls.
       types: As the user gave them.
       optional: The columns that a file may lack.
+      settled: The types that a manifest has pinned. The files then have no say, and there are no other fields.
     """
 
     def __init__(
@@ -57,18 +58,19 @@ class Fields:
         all_null: Callable[[int, str], bool],
         types: Mapping[str, pa.DataType],
         optional: Collection[str],
+        settled: Mapping[str, pa.DataType] | None = None,
     ) -> None:
         self._files = files
         self._partitions = partitions
         self._all_null = all_null
         self._given = types
         self._optional = optional
-        self._types: dict[str, pa.DataType] = {}
+        self.types = dict(settled or {})  # Those that have been asked for.
         schemas = {id(file.columns): file.columns for file in files}.values()
         self._stored = dict.fromkeys(name for columns in schemas for name in columns.names)
         tables = {id(file.table): file.table for file in files if file.table}.values()
         in_tables = dict.fromkeys(name for table in tables for name in table.columns)
-        self.known = list(in_tables | self._stored | partitions.texts)
+        self.known = list(settled or in_tables | self._stored | partitions.texts)
         self.default = [
             name for name in in_tables | self._stored | partitions.below_root if not self._is_stray_index(name)
         ]
@@ -82,14 +84,14 @@ class Fields:
         return False
 
     def type(self, name: str) -> pa.DataType:
-        if name not in self._types:
+        if name not in self.types:
             if name in self._stored or name not in self._partitions.texts:
-                self._types[name] = self._column_type(name)
+                self.types[name] = self._column_type(name)
             else:
-                self._types[name] = self._given.get(name, self._partitions.type(name))
+                self.types[name] = self._given.get(name, self._partitions.type(name))
                 for text in dict.fromkeys(self._partitions.texts[name]):
                     self._partition_value(name, text)
-        return self._types[name]
+        return self.types[name]
 
     def of_file(self, name: str, file: FileSchema) -> Field:
         kind = self.type(name)
@@ -111,7 +113,7 @@ class Fields:
         return pa.field(name, kind) if has_dictionaries else fields[0].with_nullable(True)
 
     def _partition_value(self, name: str, text: str | None) -> pa.Scalar:
-        kind = self._types[name]
+        kind = self.types[name]
         try:
             return pa.scalar(None) if text is None else pa.scalar(text).cast(kind)
         except pa.ArrowException as error:

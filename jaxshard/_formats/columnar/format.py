@@ -1,17 +1,20 @@
 """What a format does with columns once it has them as Arrow arrays."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
 from jaxshard._columns import check_fields
 from jaxshard._errors import Error, StorageError
-from jaxshard._formats.columnar import schema, values
+from jaxshard._formats.columnar import ipc, schema, values
 from jaxshard._formats.columnar.fields import Field, Fields, FileSchema
 from jaxshard._formats.columnar.partitions import Partitions
+from jaxshard._formats.columnar.table import LiveFile
 from jaxshard._formats.files import blame
-from jaxshard._formats.format import FullFormat
+from jaxshard._formats.format import FullFormat, Pin
+from jaxshard._storage.file import File
 
 T = TypeVar("T")
 Convert = Callable[[pa.Array, pa.DataType, pa.Scalar | None], T]  # `values.column_of` or `values.arrow_of`.
@@ -30,14 +33,21 @@ class Columnar(FullFormat):
         self._chosen = fields
         self._fill_null = dict(fill_null or {})
         self._given_types = {name: schema.named_type(name, given) for name, given in (types or {}).items()}
+        self._pinned_types: dict[str, pa.DataType] | None = None  # With those of the columns that `where` needs.
 
     def _all_null(self, number: int, column: str) -> bool:
         """Whether a column holds only nulls in the file of that number."""
         raise NotImplementedError
 
-    def _settle_fields(self, voters: Sequence[FileSchema], partitions: Partitions) -> None:
-        """Sets each chosen field's type and filler. `voters` are the files that have a say."""
-        self._fields = Fields(voters, partitions, self._all_null, self._given_types, self._fill_null)
+    def _settle_fields(
+        self, files: Sequence[File], voters: Sequence[FileSchema], root: str, in_tables: Mapping[str, LiveFile]
+    ) -> None:
+        """Finds the partitions, and sets each chosen field's type and filler. `voters` are the files that have a say."""
+        if self._pinned_types is not None:
+            self._fields = Fields(voters, self._partitions, self._all_null, self._given_types, (), self._pinned_types)
+            return
+        self._partitions: Partitions = Partitions.of(files, root, in_tables)
+        self._fields = Fields(voters, self._partitions, self._all_null, self._given_types, self._fill_null)
         names = self._chosen or self._fields.default
         if voters:
             check_fields([*names, *self._fill_null, *self._given_types], dict.fromkeys(self._fields.known))
@@ -71,4 +81,33 @@ class Columnar(FullFormat):
 
     def declared_field(self, name: str) -> pa.Field:
         """A field as the files declare it, if they agree and it is read as such; otherwise with its plain type."""
+        if self._pinned_types is not None:
+            return self._declared.field(name)
         return self._fields.declared(name, self._types[name])
+
+    def pin(self) -> Pin:
+        return {
+            "fields": ipc.of_types(self._types),
+            "columns": ipc.of_types(self._fields.types),
+            "declared": ipc.of_schema(pa.schema(map(self.declared_field, self._types))),
+            "types": ipc.of_types(self._given_types),
+            "fillers": ipc.of_scalars(self.fillers),
+        }
+
+    def _take_pin(self, pin: Pin) -> Self:
+        self._types = ipc.types(pin["fields"])
+        self._chosen = list(self._types)
+        self._pinned_types = ipc.types(pin["columns"])
+        self._declared = ipc.schema(pin["declared"])
+        self._given_types = ipc.types(pin["types"])
+        self.fillers = ipc.scalars(pin["fillers"])
+        return self
+
+    def _pin_partitions(self, number: int) -> dict[str, str | None]:
+        """They are not read from the file's path again, since its folders may have moved."""
+        return {name: text for name, text in self._partitions.by_file[number].items() if name in self._fields.types}
+
+    def _with_partitions(self, partitions: dict[str, str | None]) -> Self:
+        format = copy.copy(self)
+        format._partitions = Partitions([partitions])
+        return format

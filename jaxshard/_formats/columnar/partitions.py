@@ -2,7 +2,7 @@
 
 import re
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -21,24 +21,38 @@ def _in_folders(file: File, root: str) -> Iterator[tuple[str, str | None, bool]]
 
 
 class Partitions:
-    """`texts` has each partition's value, by file. `below_root` names those that are fields by default."""
+    """`by_file` has each file's partitions, and `texts` each partition's value by file.
 
-    def __init__(self, files: Sequence[File], root: str, in_tables: Mapping[str, LiveFile]) -> None:
-        self._by_file: list[dict[str, str | None]] = []
-        self._never_integers: set[str] = set()
-        self.below_root: dict[str, None] = {}
+    Args:
+      below_root: Those that are fields by default.
+      never_integers: Those that a table declares as text.
+    """
+
+    def __init__(
+        self, by_file: Sequence[dict[str, str | None]], below_root: Iterable[str] = (), never_integers: Iterable[str] = ()
+    ) -> None:
+        self.by_file = by_file
+        self.below_root = dict.fromkeys(below_root)
+        self._never_integers = set(never_integers)
+        names = dict.fromkeys(name for values in by_file for name in values)
+        self.texts = {name: [values.get(name) for values in by_file] for name in names}
+
+    @classmethod
+    def of(cls, files: Sequence[File], root: str, in_tables: Mapping[str, LiveFile]) -> "Partitions":
+        by_file = []
+        below_root: dict[str, None] = {}
+        never_integers: set[str] = set()
         for file in files:
             found = list(_in_folders(file, root))
-            self._by_file.append({name: value for name, value, _ in found})
+            by_file.append({name: value for name, value, _ in found})
             if live := in_tables.get(file.path):
-                self._by_file[-1] |= live.partitions
-                self._never_integers.update(live.table.text_columns)
-            self.below_root |= {name: None for name, _, below in found if below}
-        names = dict.fromkeys(name for values in self._by_file for name in values)
-        self.texts = {name: [values.get(name) for values in self._by_file] for name in names}
+                by_file[-1] |= live.partitions
+                never_integers.update(live.table.text_columns)
+            below_root |= {name: None for name, _, below in found if below}
+        return cls(by_file, below_root, never_integers)
 
     def has(self, number: int, name: str) -> bool:
-        return name in self._by_file[number]
+        return name in self.by_file[number]
 
     def type(self, name: str) -> pa.DataType:
         """Integers if all values are, and stay distinct as such: `01` and `02`, but not `01` and `1`."""

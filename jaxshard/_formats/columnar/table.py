@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -19,6 +19,12 @@ class Table:
     names_by_id: Mapping[int, str]
     # Likewise for files without ids, by the name that they have for a column.
     names_by_stored: Mapping[str, str]
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Table":
+        """From `dataclasses.asdict`, after JSON has made text of the ids."""
+        names_by_id = {int(number): name for number, name in values["names_by_id"].items()}
+        return cls(**values | {"names_by_id": names_by_id})
 
     def column_name(self, field: pa.Field) -> str | None:
         """The present name of a file's column, or None if it was dropped."""

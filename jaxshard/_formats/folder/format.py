@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,13 +13,14 @@ from jaxshard._errors import advise
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.folder import index as indexing
 from jaxshard._formats.folder.records import is_image
-from jaxshard._formats.format import KEY, Contents, FullFormat
+from jaxshard._formats.format import KEY, Contents, FilePin, FullFormat, Pin
 from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
-from jaxshard._indexes.store import IndexStore
+from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._lru import LruCache
 from jaxshard._storage.file import File, Meter, Unreadable
 from jaxshard._storage.listing import REMOTE_THREADS
+from jaxshard._storage.stores import Stores
 from jaxshard._threads import parallel
 
 LABEL = "label"
@@ -35,20 +36,30 @@ class Folder(FullFormat):
         self._suffixes = suffixes
         self._keys = keys
         self._pages: LruCache[int, list[Any]] = LruCache(_ENTRIES_HELD, len)
+        self._pinned: Index | None = None  # A manifest's listing.
+        self._is_copy = False  # Whether the files have other versions than that listing gives.
 
     def index(self, file: File) -> Index:
         return indexing.build(file, self._suffixes)
 
-    def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
-        assert store
-        [folder] = files
+    def _list(self, folder: File, store: IndexStore) -> KeptIndex:
         remote = folder.store.remote
         task = indexing.task(folder, self._suffixes, store.portable)
         # Only listing it again tells whether a folder in an object store has changed.
-        [self._index] = runner.run([task], None if remote else store, f"Listing {folder.name}", remote=remote)
-        summary = self._index.summary
-        for warning in summary["warnings"]:
+        [index] = runner.run([task], None if remote else store, f"Listing {folder.name}", remote=remote)
+        for warning in index.summary["warnings"]:
             advise(warning)
+        return index
+
+    def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
+        assert store
+        [folder] = files
+        if self._pinned:
+            self._index = KeptIndex.in_memory(self._pinned)
+            self._is_copy = not folder.version
+        else:
+            self._index = self._list(folder, store)
+        summary = self._index.summary
         self._blocks = blocks = np.frombuffer(self._index.table, indexing.BLOCK)
         self._folder = dataclasses.replace(folder, size=int(blocks["bytes"].sum()), version=summary["version"])
         self._first_records = np.cumsum(blocks["records"], dtype=np.int64) - blocks["records"]
@@ -74,7 +85,7 @@ class Folder(FullFormat):
             summary["digest"],
             forms,
             cached=False,
-            remote=remote,
+            remote=folder.store.remote,
             skipped=collections.Counter(summary["skipped"]),
             notes=notes,
         )
@@ -85,18 +96,22 @@ class Folder(FullFormat):
             return Costs(8 * records, 0 * records, 0 * records)
         return Costs(contents.block_bytes, contents.block_bytes, records)
 
-    def _page(self, block: int) -> list[Any]:
-        """The name, size and version of each file."""
+    def _page_bytes(self, block: int) -> bytes:
         _, size, checksum, _ = self._blocks[block].tolist()
         data = self._index.page(int(self._page_offsets[block]), size, checksum)
         if data is None:
             raise self._folder.changed()
-        return list(json.loads(data))
+        return data
+
+    def _page(self, block: int) -> list[Any]:
+        """The name, size and version of each file."""
+        return list(json.loads(self._page_bytes(block)))
 
     def _file_bytes(self, entry: list[Any]) -> bytes:
         name, size, version = entry
-        file = File(self._folder.store, f"{self._folder.path}/{name}", size, version)
+        file = File(self._folder.store, f"{self._folder.path}/{name}", size, "" if self._is_copy else version)
         try:
+            file = file.as_it_is() if self._is_copy else file
             return file.store.read(file, [0], [size], True)[0]
         except Unreadable:
             self._index.discard()  # It may have been written over before this listing was last trusted.
@@ -140,3 +155,20 @@ class Folder(FullFormat):
 
     def locate(self, index: None, block: int, rank: int) -> tuple[int, str]:
         return int(self._first_records[block] + rank), self._pages.get(block, self._page)[rank][0]
+
+    def pin(self) -> Pin:
+        """It holds the whole listing."""
+        pages = map(self._page_bytes, range(len(self._blocks)))
+        summary = {key: self._index.summary[key] for key in ("version", "digest", "classes", "skipped", "warnings")}
+        listing = {"summary": summary, "table": self._index.table, "body": b"".join(pages)}
+        return {"field": self._field, "keys": self._keys, "listing": listing}
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        return FilePin(contents.identity)
+
+    @classmethod
+    def from_pin(cls, pin: Pin, stores: Stores) -> Self:
+        format = cls(pin["field"], None, pin["keys"])
+        format._pinned = Index(**pin["listing"])
+        format.classes = list(format._pinned.summary["classes"])
+        return format

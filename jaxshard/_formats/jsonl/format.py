@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import itertools
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -14,7 +15,7 @@ from jaxshard._columns import Columns, objects
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, advise
 from jaxshard._fetch.view import Costs, Location
-from jaxshard._formats.format import Contents, FullFormat
+from jaxshard._formats.format import Contents, FilePin, FullFormat, Pin
 from jaxshard._formats.jsonl import fields as sampling
 from jaxshard._formats.jsonl import filling, parsing
 from jaxshard._formats.jsonl import index as indexing
@@ -25,6 +26,7 @@ from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
 from jaxshard._storage.scattered import read_ranges
+from jaxshard._storage.stores import Stores
 from jaxshard._storage.unpacking import unpacked
 from jaxshard._threads import cores, parallel
 from jaxshard.shuffle._order import groups
@@ -52,12 +54,15 @@ class Jsonl(FullFormat):
     suffix = re.compile(rf"{SURE_SUFFIX.pattern}|^(?!{_SIDECAR}).*\.json{_PACKED}", re.IGNORECASE)
 
     def __init__(
-        self, found: Listing, fields: Sequence[str] | None, fill_null: Mapping[str, Any], max_unpacked: int | None
+        self, found: Listing | None, fields: Sequence[str] | None, fill_null: Mapping[str, Any], max_unpacked: int | None
     ) -> None:
-        if any(in_folder and SURE_SUFFIX.search(file.base_name) for file, in_folder in found.named):
+        """`found` is None under a manifest."""
+        in_folders = [file for file, in_folder in found.named if in_folder] if found else []
+        if any(SURE_SUFFIX.search(file.base_name) for file in in_folders):
             self.suffix = SURE_SUFFIX
-        self._given = found.given
-        self._sidecars = [file for file, in_folder in found.named if in_folder and _IS_SIDECAR.match(file.base_name)]
+        self._given = found.given if found else ""
+        self._sidecars = [file for file in in_folders if _IS_SIDECAR.match(file.base_name)]
+        self._kinds: sampling.Kinds | None = None  # Of the chosen fields, once they are settled.
         self._chosen = fields
         self._fill_null = fill_null
         self._max_unpacked = max_unpacked
@@ -70,25 +75,29 @@ class Jsonl(FullFormat):
         size = summary["unpacked"]
         return file if size is None else unpacked(file, self._max_unpacked, size, allow_truncated=None)
 
-    def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
-        assert store
-        self._indexes = index_files("jsonl", functools.partial(indexing.build, self._max_unpacked), files, store)
-        summaries = [index.summary for index in self._indexes]
-        self._plain = parallel(lambda n: self._plain_file(files[n], summaries[n]), range(len(files)), cores())
-        self._spans = spans = Spans(files, self._indexes, indexing.BLOCK)
-
-        known = sampling.merged(summary["kinds"] for summary in summaries)
-        self._saw_all = sum(summary["sampled"] for summary in summaries) == spans.blocks["records"].sum()
+    def _settle_fields(self, summaries: Sequence[dict[str, Any]]) -> sampling.Kinds:
+        self._known = known = sampling.merged(summary["kinds"] for summary in summaries)
+        self._saw_all = bool(sum(summary["sampled"] for summary in summaries) == self._spans.blocks["records"].sum())
         kinds = sampling.choose(self._chosen, known, saw_all=self._saw_all, place=self._given)
-        self._known = known
-        self._fields = set(kinds)
         self._fillers = {}
         for field, value in self._fill_null.items():
             if known and field not in known | kinds:
                 raise self.unknown_field(field, known)
             if field in kinds and value is not None:
                 self._fillers[field], kinds[field] = filling.settle(field, value, kinds[field])
-        doubts = [*_sidecars_with_lines(self._sidecars, files), *filter(None, map(_doubt, files, summaries))]
+        return kinds
+
+    def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
+        assert store
+        self._indexes = index_files("jsonl", functools.partial(indexing.build, self._max_unpacked), files, store)
+        summaries = [index.summary for index in self._indexes]
+        self._plain = parallel(lambda n: self._plain_file(files[n], summaries[n]), range(len(files)), cores())
+        self._spans = spans = Spans(files, self._indexes, indexing.BLOCK, self.page_bytes)
+
+        doubts = []
+        if self._kinds is None:
+            self._kinds = self._settle_fields(summaries)
+            doubts = [*_sidecars_with_lines(self._sidecars, files), *filter(None, map(_doubt, files, summaries))]
         for doubt in doubts[:10]:
             advise(doubt)
         remote = any(file.store.remote for file in self._plain)
@@ -98,10 +107,10 @@ class Jsonl(FullFormat):
             spans.sizes_by_file,
             spans.blocks["size"],
             identity=digest("jsonl", spans.blocks["checksum"].tobytes()),
-            forms={field: sampling.form_of(each) for field, each in kinds.items()},
+            forms={field: sampling.form_of(each) for field, each in self._kinds.items()},
             cached=remote,
             remote=remote,
-            type_names={field: sampling.type_name(each) for field, each in kinds.items()},
+            type_names={field: sampling.type_name(each) for field, each in self._kinds.items()},
             notes=doubts,
             settings=repr(sorted(self._fillers.items())) if self._fillers else "",
         )
@@ -117,7 +126,8 @@ class Jsonl(FullFormat):
 
     def decoder(self, fields: Sequence[str]) -> parsing.Decode:
         """Unless some fields were chosen, a record also keeps the keys that the sample lacks."""
-        return parsing.Decode(fields, self._fillers, only=self._chosen is not None or set(fields) != self._fields)
+        are_chosen = self._chosen is not None or set(fields) != set(self._kinds or ())
+        return parsing.Decode(fields, self._fillers, only=are_chosen)
 
     def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
         return Costs(
@@ -169,6 +179,30 @@ class Jsonl(FullFormat):
         number = int(self._spans.first_blocks[index]) + block
         line = indexing.line_of(self._spans.blocks[number], self._spans.page(number), rank)
         return LineLocation(file.name, *self.locate(index, block, rank), line=line)
+
+    def pin(self) -> Pin:
+        return {
+            "fields": self._chosen,
+            "kinds": self._kinds,
+            "known": self._known,
+            "saw_all": self._saw_all,
+            "fillers": {field: [json.dumps(fill.value), fill.depth] for field, fill in self._fillers.items()},
+            "max_unpacked": self._max_unpacked,
+        }
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        return FilePin(digest(self._indexes[number].table))
+
+    @classmethod
+    def from_pin(cls, pin: Pin, stores: Stores) -> Self:
+        format = cls(None, pin["fields"], {}, pin["max_unpacked"])
+        format._kinds = pin["kinds"]
+        format._known = pin["known"]
+        format._saw_all = pin["saw_all"]
+        format._fillers = {
+            field: filling.Filler(json.loads(value), depth) for field, (value, depth) in pin["fillers"].items()
+        }
+        return format
 
 
 def _sidecars_with_lines(sidecars: Sequence[File], read: Sequence[File]) -> list[str]:

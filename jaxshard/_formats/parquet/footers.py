@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import operator
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxshard._digest import digest
 from jaxshard._errors import Error
-from jaxshard._formats.columnar.table import LiveFile, Table
+from jaxshard._formats.columnar.table import Table
 from jaxshard._formats.files import blame
 from jaxshard._formats.parquet import thrift
 from jaxshard._formats.parquet.footer import Footer
@@ -107,12 +107,15 @@ class FooterHandle:
 
 
 def read_footers(
-    files: Sequence[File], build: Callable[[File], Index], store: IndexStore | None, in_tables: Mapping[str, LiveFile]
+    files: Sequence[File], store: IndexStore | None, tables: Sequence[Table | None]
 ) -> Iterator[tuple[FooterHandle, bytes]]:
-    """Each file's footer, in order. Remote ones are fetched concurrently, and kept as indexes."""
-    remote = [file for file in files if file.store.remote and file.version]
+    """Each file's footer, in order. Remote ones are fetched concurrently, and kept if there is a store.
+
+    `tables` has the one that each file belongs to.
+    """
+    remote = [file for file in files if store and file.store.remote and file.version]
     tasks = [
-        IndexTask(f"footer-{file.place}", functools.partial(build, file), functools.partial(_fits, file), file.name)
+        IndexTask(f"footer-{file.place}", functools.partial(build_index, file), functools.partial(_fits, file), file.name)
         for file in remote
     ]
     found = runner.run(tasks, store, f"Reading {len(tasks):,} Parquet footers", remote=True, threads=REMOTE_THREADS)
@@ -121,8 +124,7 @@ def read_footers(
     for start in range(0, len(files), 256):
         some = files[start : start + 256]
         contents = parallel(lambda file: _bytes_of(file, kept.get(file)), some, threads)
-        for file, data in zip(some, contents, strict=True):
-            table = in_tables[file.path].table if file.path in in_tables else None
+        for file, data, table in zip(some, contents, tables[start : start + 256], strict=True):
             yield FooterHandle(file, len(data), digest(data), kept.get(file), table), data
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +14,9 @@ from jaxshard._fetch.view import Costs
 from jaxshard._formats.columnar import schema, values
 from jaxshard._formats.columnar.fields import Field, FileSchema
 from jaxshard._formats.columnar.format import Columnar, Convert
-from jaxshard._formats.columnar.partitions import Partitions
-from jaxshard._formats.columnar.table import LiveFile
+from jaxshard._formats.columnar.table import LiveFile, Table
 from jaxshard._formats.files import blame
-from jaxshard._formats.format import Contents
+from jaxshard._formats.format import Contents, FilePin, Pin
 from jaxshard._formats.parquet import where
 from jaxshard._formats.parquet.blocks import BLOCK, COSTS, WHOLE, Blocks
 from jaxshard._formats.parquet.footers import FooterHandle, Footers, build_index, read_footers
@@ -26,6 +25,7 @@ from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._storage.file import File
+from jaxshard._storage.stores import Stores
 
 T = TypeVar("T")
 
@@ -74,15 +74,19 @@ class Parquet(Columnar):
         self._where = where
         self._block_bytes = block_bytes
         self._in_tables = in_tables
-        self._footers = Footers()
+        self._tables = list({id(live.table): live.table for live in in_tables.values()}.values())
+        self._pinned_table: Table | None = None  # That of the one file, under a manifest.
 
     def index(self, file: File) -> Index:
         return build_index(file)
 
     def _index_all(self, files: Sequence[File], store: IndexStore | None) -> list[_FileIndex]:
+        tables = [live.table if (live := self._in_tables.get(file.path)) else self._pinned_table for file in files]
+        is_pinned = self._pinned_types is not None  # One footer is quicker to fetch again than its index is.
+        self._footers = Footers()
         indexes = []
         previous = columns = pa.schema([])
-        for number, (handle, data) in enumerate(read_footers(files, self.index, store, self._in_tables)):
+        for number, (handle, data) in enumerate(read_footers(files, None if is_pinned else store, tables)):
             footer = self._footers.add(handle, data)
             if not (written := footer.schema.remove_metadata()).equals(previous, check_metadata=True):
                 previous = written
@@ -103,7 +107,7 @@ class Parquet(Columnar):
         indexes = self._index_all(files, store)
         with_rows = [index for index in indexes if index.rows.any()]
         voters = with_rows or indexes[:1]  # A file without rows has no say in the schema, unless all are without.
-        self._settle_fields([index.schema for index in voters], Partitions(files, root, self._in_tables))
+        self._settle_fields(files, [index.schema for index in voters], root, self._in_tables)
 
         if self._block_bytes and with_rows:
             notes += self._slice(with_rows, self._block_bytes, store, remote)
@@ -199,3 +203,29 @@ class Parquet(Columnar):
     def locate(self, index: _FileIndex, block: int, rank: int) -> tuple[int, None]:
         rows = index.passing_rows(block)
         return int(index.rows[:block].sum() + (rank if rows is None else rows[rank])), None
+
+    def pin(self) -> Pin:
+        return super().pin() | {
+            "where": None if self._where is None else where.to_bytes(self._where),
+            "block_bytes": self._block_bytes,
+            "tables": list(map(dataclasses.asdict, self._tables)),
+        }
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        index = contents.indexes[number]
+        passing = index.passing.summary["digest"] if index.passing else ""
+        table = self._tables.index(index.handle.table) if index.handle.table else None
+        return FilePin(digest(index.handle.digest, passing), [self._pin_partitions(number), table])
+
+    @classmethod
+    def from_pin(cls, pin: Pin, stores: Stores) -> Self:
+        expression = None if pin["where"] is None else where.from_bytes(pin["where"])
+        format = cls(None, None, expression, None, pin["block_bytes"], {})
+        format._tables = list(map(Table.from_json, pin["tables"]))
+        return format._take_pin(pin)
+
+    def for_file(self, details: Any) -> Self:
+        partitions, table = details
+        format = self._with_partitions(partitions)
+        format._pinned_table = None if table is None else self._tables[table]
+        return format

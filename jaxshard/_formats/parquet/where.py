@@ -131,3 +131,14 @@ def passing_rows(index: KeptIndex, block: int) -> np.ndarray | None:
     _, offset, size, checksum = np.frombuffer(index.table, _BLOCK)[block].tolist()
     page = index.page(offset, size, checksum)
     return None if page is None else np.flatnonzero(np.unpackbits(np.frombuffer(page, np.uint8)))
+
+
+def to_bytes(where: pc.Expression) -> bytes:
+    """The expression in Arrow's IPC format. pyarrow gives it only to pickle, which is not used here."""
+    _, (buffer,) = where.__reduce__()
+    return bytes(buffer.to_pybytes())
+
+
+def from_bytes(data: bytes) -> pc.Expression:
+    parse, _ = pc.scalar(True).__reduce__()
+    return parse(pa.py_buffer(data))

@@ -13,8 +13,9 @@ from jaxshard._indexes.store import KeptIndex
 from jaxshard._storage.file import File
 
 
-def _choices(names: Sequence[str] | None, known: list[str]) -> dict[str, list[str]]:
+def choose(names: Sequence[str] | None, indexes: Sequence[KeptIndex]) -> dict[str, list[str]]:
     """For each field of a record, the members' fields that can supply it, best first."""
+    known = list(dict.fromkeys(field for each in indexes for field in each.summary["fields"]))
     if names is None:
         return {field: [field] for field in known if field != KEY}
     choices = {}
@@ -33,12 +34,12 @@ class Catalog:
     """With `skip`, the records that lack a field are left out."""
 
     def __init__(
-        self, files: Sequence[File], indexes: Sequence[KeptIndex], names: Sequence[str] | None, skip: bool
+        self, files: Sequence[File], indexes: Sequence[KeptIndex], choices: dict[str, list[str]], skip: bool
     ) -> None:
         self._files = files
         self._skip = skip
         self.indexes = indexes
-        self.choices = _choices(names, list(dict.fromkeys(f for each in indexes for f in each.summary["fields"])))
+        self.choices = choices
         tables = [index.tables(each) for each in indexes]
         self.blocks = np.frombuffer(b"".join([blocks.tobytes() for blocks, _ in tables]), index.BLOCK)
         numbering = Numbering([len(blocks) for blocks, _ in tables])

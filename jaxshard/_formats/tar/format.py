@@ -2,23 +2,26 @@
 
 import re
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from jaxshard._columns import HOST, Columns, objects
+from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, advise
 from jaxshard._fetch.view import Costs
-from jaxshard._formats.format import KEY, Contents, FullFormat
+from jaxshard._formats.format import KEY, Contents, FilePin, FullFormat, Pin
 from jaxshard._formats.page_table import Page, PageTable
 from jaxshard._formats.tar import index as indexing
 from jaxshard._formats.tar import members
-from jaxshard._formats.tar.catalog import Catalog
+from jaxshard._formats.tar.catalog import Catalog, choose
 from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._lru import LruCache
 from jaxshard._storage.file import File
 from jaxshard._storage.kept import with_second_try
+from jaxshard._storage.stores import Stores
 from jaxshard._storage.unpacking import unpacked
 from jaxshard._threads import cores, parallel
 from jaxshard.shuffle._order import groups
@@ -44,6 +47,16 @@ class Tar(FullFormat):
         self._allow_truncated = allow_truncated
         self._max_unpacked = max_unpacked
         self._nested = nested
+        self._choices: dict[str, list[str]] | None = None
+
+    def _settle_fields(self, files: Sequence[File], indexes: Sequence[KeptIndex]) -> dict[str, list[str]]:
+        choices = choose(self._fields, indexes)
+        if self._fields is None and not self._nested and "tar" in choices:
+            advise(
+                f"{files[0].name} holds tars, and each is read as one record. Pass nested=True to read their "
+                "members, or fields=['tar'] if that is meant."
+            )
+        return choices
 
     def index(self, file: File) -> Index:
         return indexing.build(file, self._max_unpacked, self._allow_truncated, self._nested)
@@ -72,17 +85,14 @@ class Tar(FullFormat):
             raise Error(f"{cuts[0]} Fetch it again, or pass allow_truncated=True to use its whole records.")
         self._files = files
         self._plain = self._unpack_all(files, indexes)
-        self._catalog = catalog = Catalog(files, indexes, self._fields, skip=self._missing == "skip")
-        if self._fields is None and not self._nested and "tar" in catalog.choices:
-            advise(
-                f"{files[0].name} holds tars, and each is read as one record. Pass nested=True to read their "
-                "members, or fields=['tar'] if that is meant."
-            )
+        if self._choices is None:
+            self._choices = self._settle_fields(files, indexes)
+        self._catalog = catalog = Catalog(files, indexes, self._choices, skip=self._missing == "skip")
         lacking = int(catalog.lacking.sum())
         if lacking and self._missing == "error":
             raise catalog.lacking_error()
         key_width = max(each.summary["longest_key"] for each in indexes) if self._keys else 0
-        self._pages = PageTable(catalog.sizes, len(catalog.choices), key_width)
+        self._pages = PageTable(catalog.sizes, len(catalog.choices), key_width, self.page_bytes)
         self._located: LruCache[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = LruCache(8)
 
         remote = any(file.store.remote for file in self._plain)
@@ -121,7 +131,7 @@ class Tar(FullFormat):
         return Costs(read_bytes, read_bytes, np.where(at_once, 1, catalog.sizes))
 
     def field_settings(self) -> list[str]:
-        return [repr(self._catalog.choices)]
+        return [repr(self._choices)]
 
     def _page(self, block: int) -> Page:
         return self._catalog.page(block)[:2]
@@ -163,3 +173,23 @@ class Tar(FullFormat):
     def locate(self, index: int, block: int, rank: int) -> tuple[int, str]:
         _, keys, places = self._located.get(index + block, self._catalog.page)
         return int(self._catalog.first_records[index + block] + places[rank]), indexing.text(keys[rank])
+
+    def pin(self) -> Pin:
+        return {
+            "choices": self._choices,
+            "keys": self._keys,
+            "missing": self._missing,
+            "allow_truncated": self._allow_truncated,
+            "max_unpacked": self._max_unpacked,
+            "nested": self._nested,
+        }
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        summary = self._catalog.indexes[number].summary
+        return FilePin(digest(summary["digest"], summary["samples"]))
+
+    @classmethod
+    def from_pin(cls, pin: Pin, stores: Stores) -> Self:
+        format = cls(None, pin["keys"], pin["missing"], pin["allow_truncated"], pin["max_unpacked"], pin["nested"])
+        format._choices = pin["choices"]
+        return format

@@ -34,9 +34,8 @@ class Field:
             kind = pa.list_(kind, self.length if self.length and self.kind in _DTYPES else -1)
         return kind if self.part == "context" else pa.list_(kind)
 
-    def filled(self, value: Any) -> "Field":
-        """With `value` for the records that lack it, by the rules of Parquet's `fill_null`."""
-        scalar = values.filler(self.name, self.type, value)
+    def filled(self, scalar: pa.Scalar) -> "Field":
+        """With this value for the records that lack it."""
         return dataclasses.replace(self, filler=values_of(values.column_of(pa.nulls(1), self.type, scalar))[0])
 
     def _values(self, feature: bytes) -> Any:

@@ -1,8 +1,10 @@
 """TFRecord shards as records of bytes. A file's `index`, as `read` gets it back, is the number of its first block."""
 
+import copy
 import itertools
 import re
 from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from jaxshard._columns import HOST, Columns, merge, objects, take
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError
 from jaxshard._fetch.view import Costs
-from jaxshard._formats.format import Contents, FullFormat
+from jaxshard._formats.format import Contents, FilePin, FullFormat
 from jaxshard._formats.numbering import Numbering
 from jaxshard._formats.page_table import Page, PageTable
 from jaxshard._formats.tfrecord import frames
@@ -73,7 +75,7 @@ class Shards(FullFormat):
         tables = [np.frombuffer(index.table, indexing.BLOCK) for index in self._indexes]
         self._number_blocks(tables)
         self._choose_records([int(table["records"].sum()) for table in tables])
-        self._pages = PageTable(self._sizes, 1, 0)
+        self._pages = PageTable(self._sizes, 1, 0, self.page_bytes)
         remote = any(file.store.remote for file in self._plain)
         return Contents(
             files,
@@ -180,6 +182,14 @@ class Shards(FullFormat):
 
     def locate(self, index: int, block: int, rank: int) -> tuple[int, None]:
         return int(self._first_records[index + block] + self._skips[index + block] + rank), None
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        return FilePin(self._indexes[number].summary["digest"], self._runs and self._runs[number])
+
+    def for_file(self, details: Any) -> Self:
+        format = copy.copy(self)
+        format._runs = details and [details]
+        return format
 
 
 class _Mismatch(Exception):

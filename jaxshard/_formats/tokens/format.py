@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from jaxshard._columns import Columns, Form
 from jaxshard._digest import digest
 from jaxshard._errors import Error
 from jaxshard._fetch.view import Costs
-from jaxshard._formats.format import Contents, FullFormat
+from jaxshard._formats.format import Contents, FilePin, FullFormat, Pin
 from jaxshard._formats.tokens import headers, megatron
 from jaxshard._formats.tokens.headers import Header
 from jaxshard._formats.tokens.records import Documents, Rows
@@ -19,6 +20,7 @@ from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._storage.file import File
 from jaxshard._storage.scattered import read_ranges
+from jaxshard._storage.stores import Stores
 
 FIELD = "tokens"
 MAX_LENGTH = 2**24
@@ -35,6 +37,7 @@ class Tokens(FullFormat):
         self._length = length
         self._given_dtype = dtype
         self._idx_files = idx_files
+        self._idx_indexes: list[KeptIndex] = []  # By file, if the records are documents.
 
     def index(self, file: File) -> Index:
         return _index(file)
@@ -107,7 +110,8 @@ class Tokens(FullFormat):
         self._dtype = dtypes[0]
         self._records: Rows | Documents
         if self._length is None and len(pairs) == len(files):
-            self._records = Documents(*zip(*pairs, strict=True))
+            self._idx_indexes = [kept for _, kept in pairs]
+            self._records = Documents([partner for partner, _ in pairs], self._idx_indexes, self.page_bytes)
         else:
             if self._length is None and pairs:
                 file = next(file for file in files if file.path not in paired)
@@ -116,14 +120,14 @@ class Tokens(FullFormat):
             self._records = Rows(files, offsets, self._dtype, self._row_length(files, found))
 
         records = self._records
-        samples = [summary["samples"] for summary in summaries]
+        self._samples = [summary["samples"] for summary in summaries]
         remote = any(file.store.remote for file in files)
         contents = Contents(
             files,
             range(len(files)),
             records.sizes_by_file,
             records.block_bytes,
-            identity=digest("tokens", self._dtype.str, records.identity, *samples),
+            identity=digest("tokens", self._dtype.str, records.identity, *self._samples),
             forms={FIELD: Form(self._dtype.newbyteorder("="), records.shape)},
             cached=remote,
             remote=remote,
@@ -156,6 +160,17 @@ class Tokens(FullFormat):
 
     def locate(self, index: int, block: int, rank: int) -> tuple[int, None]:
         return self._records.place(index, block, rank), None
+
+    def pin(self) -> Pin:
+        return {"length": self._length, "dtype": self._dtype.str}
+
+    def pin_file(self, contents: Contents, number: int) -> FilePin:
+        documents = self._idx_indexes[number].table if self._idx_indexes else b""
+        return FilePin(digest(self._samples[number], documents))
+
+    @classmethod
+    def from_pin(cls, pin: Pin, stores: Stores) -> Self:
+        return cls(pin["length"], np.dtype(pin["dtype"]), {})
 
 
 def _index(file: File) -> Index:

@@ -49,8 +49,8 @@ class Documents:
     shape = None
     tail_tokens = 0
 
-    def __init__(self, files: Sequence[File], indexes: Sequence[KeptIndex]) -> None:
-        self._spans = spans = Spans(files, indexes, megatron.BLOCK)
+    def __init__(self, files: Sequence[File], indexes: Sequence[KeptIndex], page_bytes: int) -> None:
+        self._spans = spans = Spans(files, indexes, megatron.BLOCK, page_bytes)
         self.find = spans.find
         self.sizes_by_file = spans.sizes_by_file
         self.block_bytes = spans.blocks["size"]

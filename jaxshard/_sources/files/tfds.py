@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from jaxshard import _arguments
 from jaxshard._formats.choice import Choice
 from jaxshard._formats.files import open_files
-from jaxshard._formats.tfds import Tfds
+from jaxshard._formats import tfds
 from jaxshard._indexes.store import IndexStore
 from jaxshard._sources.source import Source
 from jaxshard._storage.stores import Network, PathLike, Stores
@@ -41,5 +41,5 @@ class TfdsSource(Source):
     ) -> None:
         encoded = _arguments.names("skip_decoding", skip_decoding)
         stores = Stores(storage_options, network)
-        format = Tfds(name_or_dir, split, data_dir, encoded, stores)
-        super().__init__(open_files(format, Choice(format.files), IndexStore(index_dir, stores)))
+        format, files = tfds.find(name_or_dir, split, data_dir, encoded, stores)
+        super().__init__(open_files(format, Choice(files), IndexStore(index_dir, stores)))

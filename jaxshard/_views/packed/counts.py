@@ -46,7 +46,7 @@ def _run(packer: Packer, first: Columns, settings: str, version: object, store: 
     block_bytes = source.block_sizes.max(initial=1) * max(source.record_bytes, _LEAST_DOCUMENT_BYTES)
     most_blocks = max(int(_TASK_BYTES // block_bytes), 1)
     # Kept tokens are never held against the documents again, so their name covers more of what could change.
-    stamps = [file.stamp for file in source.origin.files]
+    stamps = source.origin.stamps()
     name = digest(pages.VERSION, name, most_blocks, tokenizer.code_mark(documents), *stamps, *source.field_settings())
     return passes.run(source, f"tokens-{name}", count, store, "Keeping the tokens of", fits, most_blocks)
 
