@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxshard import analysis, checkpoint, image, shuffle
+    from jaxshard._config.prepare import prepare
     from jaxshard._errors import Error
     from jaxshard._formats.format import Format
     from jaxshard._loader.buckets import Buckets
@@ -56,6 +57,7 @@ __all__ = [
     "checkpoint",
     "image",
     "open",
+    "prepare",
     "shuffle",
     "write",
 ]
@@ -82,6 +84,7 @@ _HOMES = {
     "TfdsSource": "_sources.files.tfds",
     "TokenSource": "_sources.files.tokens",
     "open": "_sources.opening",
+    "prepare": "_config.prepare",
     "write": "_write.write",
 }
 

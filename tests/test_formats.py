@@ -178,10 +178,12 @@ def data(request, everything):
     return everything[request.param]
 
 
-@pytest.fixture(params=["here", "on S3"])
-def source(request, data):
+@pytest.fixture(params=["here", "on S3", "from a manifest"])
+def source(request, data, tmp_path):
     if request.param == "here":
         return data.open()
+    if request.param == "from a manifest":
+        return js.prepare(data.folder, tmp_path / "data.manifest", **data.case.options)
     options, upload = request.getfixturevalue("s3")
     return data.open(upload(data.folder), storage_options=options)
 

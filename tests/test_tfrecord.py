@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import jaxshard as js
-from jaxshard._formats import page_table
 from jaxshard._formats.tfrecord.format import TfRecord
 from jaxshard._formats.tfrecord.slab import Slab
 from jaxshard.shuffle import Global, Stratified
@@ -243,7 +242,7 @@ def test_blocks_and_identity_never_change(tmp_path):
 def test_an_index_is_built_once_and_serves_a_copy(tmp_path, monkeypatch):
     js.TfRecordSource(write_tfrecords(tmp_path / "a", [3] * 40), index_dir=tmp_path / "index")
     monkeypatch.setattr(TfRecord, "index", lambda *_: pytest.fail("It was indexed again."))
-    monkeypatch.setattr(page_table, "_TABLE_BYTES", 100)  # Too little for the pages of one step.
+    monkeypatch.setattr(TfRecord, "page_bytes", 100)  # Too little for the pages of one step.
     copy = js.TfRecordSource(shutil.copytree(tmp_path / "a", tmp_path / "b"), index_dir=tmp_path / "index")
     loader = js.Loader(copy, batch_size=120, shuffle=Global(), ragged=["tokens"])
     assert column(take(loader)) == loader.records(0).tolist()

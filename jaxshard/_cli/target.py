@@ -13,11 +13,12 @@ from jaxshard._errors import Error, require
 from jaxshard._fetch.view import View
 from jaxshard._sources import opening
 from jaxshard._sources.mixture import mix_of
+from jaxshard._sources.recipe import VIEWS
 from jaxshard._sources.source import view_of
 from jaxshard._storage.file import redact
 
 _LISTS = {"fields", "suffixes", "skip_decoding"}
-_FOR_CONFIGS = {"path", "where", "fill_null", "types", "storage_options", *build.VIEWS}
+_FOR_CONFIGS = {"path", "where", "fill_null", "types", "storage_options", *VIEWS}
 
 
 def _schedule(text: str) -> Any:

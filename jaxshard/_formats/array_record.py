@@ -110,7 +110,8 @@ class ArrayRecord(FullFormat):
             IndexTask(f"array-record-{file.place}", functools.partial(self.index, file), subject=file.name)
             for file in files
         ]
-        found = runner.run(tasks, store, f"Counting the records in {len(files):,} files", remote=remote)
+        # A file has its own index, so nothing is kept.
+        found = runner.run(tasks, None, f"Counting the records in {len(files):,} files", remote=remote)
         self._surveys = surveys = [(index.summary["records"], index.summary["digest"]) for index in found]
         wanted = self._runs or [(0, count) for count, _ in surveys]
         runs = []
@@ -226,5 +227,5 @@ class ArrayRecord(FullFormat):
 
     def for_file(self, details: Any) -> Self:
         format = copy.copy(self)
-        format._runs = details and [details]
+        format._runs = details and [details]  # noqa: SLF001
         return format

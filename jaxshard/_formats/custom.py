@@ -229,7 +229,9 @@ class Custom(FullFormat):
     def with_pin(cls, format: Format | None, pin: Pin) -> "Custom":
         """`from_pin`, for which the user must give the format again."""
         if format is None:
-            raise Error(f"It holds no code, and its files are in a format of your own. Pass format={pin['label']}(...).")
+            raise Error(
+                f"It holds no code, and its files are in a format of your own. Pass format={pin['label']}(...)."
+            )
         custom = cls(format, pin["fields"])
         if custom._signature != pin["signature"]:
             raise Error(

@@ -74,8 +74,8 @@ class Files(Stored):
         sizes = by_file.values
         counts = by_file.counts
         used = np.flatnonzero(sizes)
-        self._file_of = np.repeat(np.arange(len(counts)), counts)[used]
-        self._number_in_file = used - (np.cumsum(counts) - counts)[self._file_of]
+        self.file_of_block = np.repeat(np.arange(len(counts)), counts)[used]
+        self._number_in_file = used - (np.cumsum(counts) - counts)[self.file_of_block]
         costs = Costs(*(cost[used] for cost in format.costs(contents, fields)))
         super().__init__(sizes[used], costs, cached=contents.cached, remote=contents.remote)
         self.label = format.label
@@ -104,7 +104,7 @@ class Files(Stored):
 
     def _find(self, block: int) -> tuple[File, object, int]:
         """A block's file, that file's index, and its number there."""
-        number = self._file_of[block]
+        number = self.file_of_block[block]
         return self.contents.files[number], self.contents.indexes[number], int(self._number_in_file[block])
 
     def read_block(self, block: int) -> Columns:
@@ -128,7 +128,7 @@ class Files(Stored):
     def _places(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each record's file, its block there, and its rank."""
         blocks = self.blocks_of(ids)
-        return self._file_of[blocks], self._number_in_file[blocks], ids - self.block_starts[blocks]
+        return self.file_of_block[blocks], self._number_in_file[blocks], ids - self.block_starts[blocks]
 
     def read_records(self, ids: np.ndarray) -> Columns:
         places = self._places(ids)

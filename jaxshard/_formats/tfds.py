@@ -115,10 +115,11 @@ class Tfds(FullFormat):
         self._encoded = encoded
         self._shards = shards
         self._features = features
+        self._decoders: dict[str, Any] | None = None
         self.suffix = shards.suffix
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_features": None}
+        return {**vars(self), "_features": None, "_decoders": None}
 
     @property
     def features(self) -> Any:
@@ -138,7 +139,7 @@ class Tfds(FullFormat):
                 dtype = np.dtype(features[name].np_dtype)
                 forms[name] = Form(dtype) if is_numeric(dtype) else None
         names = {name: "decoded feature" for name, form in forms.items() if form is None}
-        contents = self._shards.open(files, root, store if isinstance(self._shards, Shards) else None)
+        contents = self._shards.open(files, root, store)
         return dataclasses.replace(contents, forms=forms, type_names=names)
 
     def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
@@ -159,9 +160,10 @@ class Tfds(FullFormat):
         return [*sorted(self._encoded), digest(*(data for _, data in sorted(self._description.items())))]
 
     def decode(self, row: dict[str, Any]) -> Any:  # type: ignore[override]
-        skip = require("tensorflow_datasets", "tfds", "Reading TFDS").decode.SkipDecoding
-        decoders = {name: skip() for name in self._encoded} or None
-        return self.features.deserialize_example_np(row["record"], decoders=decoders)
+        if self._encoded and not self._decoders:
+            skip = require("tensorflow_datasets", "tfds", "Reading TFDS").decode.SkipDecoding
+            self._decoders = {name: skip() for name in self._encoded}
+        return self.features.deserialize_example_np(row["record"], decoders=self._decoders)
 
     def pin(self) -> Pin:
         array_record = self._shards.pin() if isinstance(self._shards, ArrayRecord) else None

@@ -1,6 +1,7 @@
 """The one store of indexes: a folder that checks and publishes them."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
@@ -33,6 +34,12 @@ class IndexStore:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "executor": None}
+
+    def for_files(self) -> "IndexStore":
+        """The same folder, for the index of one file that is about to be read: built here, and never bundled."""
+        store = copy.copy(self)
+        store.bundles = store.executor = None
+        return store
 
     def _path(self, task: IndexTask) -> str:
         return f"{self._folder}/{task.name}.v{VERSION}.jsidx"

@@ -21,9 +21,10 @@ from jaxshard._sources.files.tar import TarSource
 from jaxshard._sources.files.tfds import TfdsSource
 from jaxshard._sources.files.tfrecord import TfRecordSource
 from jaxshard._sources.files.tokens import TokenSource
+from jaxshard._sources.manifest import open_manifest
 from jaxshard._sources.source import Source, as_source
-from jaxshard._storage.listing import Paths
-from jaxshard._storage.stores import Network, Stores
+from jaxshard._storage.listing import Paths, listing
+from jaxshard._storage.stores import Network, Stores, network_among
 
 FORMATS: dict[str, Any] = {
     "tar": TarSource,
@@ -39,19 +40,24 @@ FORMATS: dict[str, Any] = {
 
 
 def open_as(kind: str, paths: Any, options: dict[str, Any]) -> Source:
-    source_class = FORMATS.get(kind, CustomSource)
-    parameters = inspect.signature(source_class).parameters.values()
+    opener: Any = (FORMATS | {"custom": CustomSource, "manifest": open_manifest})[kind]
+    parameters = inspect.signature(opener).parameters.values()
     known = [*(p.name for p in parameters if p.kind is p.KEYWORD_ONLY), *Network.__annotations__]
     for name in options.keys() - set(known):
-        raise Error(unknown(f"option for {kind} files:", name, known))
-    return source_class(paths, **options)
+        advice = " A manifest fixes the others, so give those to js.prepare." if kind == "manifest" else ""
+        raise Error(unknown(f"option for {kind} files:", name, known) + advice)
+    source: Source = opener(paths, **options)
+    return source
+
+
+def _stores(options: dict[str, Any]) -> Stores:
+    return Stores(options.get("storage_options"), network_among(options))
 
 
 def identify(paths: Paths, options: dict[str, Any]) -> tuple[str, Any]:
     """The format, and the paths in a form that saves listing them again."""
-    network: Any = {name: options[name] for name in Network.__annotations__ if name in options}
     paths = _arguments.listed(paths)
-    stores = Stores(options.get("storage_options"), network)
+    stores = _stores(options)
     if recognising.is_known_folder(paths, options, stores):
         return "folder", paths
     found = listing_by_prefix(paths, stores)
@@ -61,7 +67,7 @@ def identify(paths: Paths, options: dict[str, Any]) -> tuple[str, Any]:
     return kind, found
 
 
-def _is_own_source(given: Any) -> bool:
+def is_own_source(given: Any) -> bool:
     """Whether this holds records rather than paths. Its first element tells."""
     if isinstance(given, str | bytes | os.PathLike) or not (
         hasattr(given, "__len__") and hasattr(given, "__getitem__")
@@ -76,8 +82,8 @@ def open(paths: Paths | Any, **options: Any) -> Source:
     """Opens data in place, as a source. The suffix tells the format.
 
     Args:
-      paths: A path, URL, folder, glob or brace range, or a list of them. Or a source of your own, anything with
-        `__len__` and `__getitem__`, which then gets `select`, `split` and the rest.
+      paths: A path, URL, folder, glob or brace range, or a list of them. Or a manifest that `js.prepare` wrote. Or a
+        source of your own, anything with `__len__` and `__getitem__`, which then gets `select`, `split` and the rest.
       **options: Those of the format's source, such as `split`, `fields` and `index_dir`, and these:
         format: A `js.Format`; or, where the suffix does not tell, `"tar"`, `"parquet"`, `"array_record"`, `"tfds"`,
           `"tfrecord"`, `"arrow"`, `"jsonl"`, `"tokens"` or `"folder"`.
@@ -90,7 +96,7 @@ def open(paths: Paths | Any, **options: Any) -> Source:
       >>> js.open("data/train-{000..003}.tar", fields=["cls"])[0]
       {'cls': b'0'}
     """
-    if _is_own_source(paths):
+    if is_own_source(paths):
         if options:
             raise Error(f"A source of your own takes no options, but {', '.join(options)} were given.")
         return as_source(paths)
@@ -98,7 +104,8 @@ def open(paths: Paths | Any, **options: Any) -> Source:
     if format is None:
         return open_as(*identify(paths, options), options)
     if isinstance(format, Format):
-        return open_as("custom", paths, options | {"format": format})
+        found = listing(paths, _stores(options))
+        return open_as("manifest" if recognising.is_manifest(found) else "custom", found, options | {"format": format})
     if not isinstance(format, str):
         raise Error(f"format must be a name, or an instance of a subclass of js.Format, not {format!r}.")
     return open_as(_arguments.choice("format", format, FORMATS), paths, options)

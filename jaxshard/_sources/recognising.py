@@ -17,6 +17,7 @@ from jaxshard._formats.tar.format import Tar
 from jaxshard._formats.tfrecord.shards import Shards
 from jaxshard._formats.tokens.format import Tokens
 from jaxshard._indexes.store import IndexStore
+from jaxshard._manifest import file as manifest_file
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
 from jaxshard._storage.local import DISK
@@ -70,7 +71,28 @@ def _is_one_folder(found: Listing) -> bool:
     return len(found.typed) == 1 and found.typed[0].rstrip("/") == found.root and found.named[0][1]
 
 
+def _says_data(name: str) -> bool:
+    """Whether the name alone settles what a file is."""
+    return any(suffix.search(name) for rank in _RANKS[:2] for suffix in rank.values()) or name.endswith(".idx")
+
+
+def is_manifest(found: Listing) -> bool:
+    """A manifest may have nearly any name, so its first bytes tell."""
+    file, in_folder = found.named[0]
+    if len(found.named) > 1 or in_folder or _says_data(file.base_name):
+        return False
+    return manifest_file.has_magic(file)
+
+
+def check_manifest_name(path: str) -> None:
+    name = path.rpartition("/")[2]
+    if _says_data(name) or name.lower().endswith((".yaml", ".yml")):
+        raise Error(f"A manifest named {name} would be taken for data or a config. Name it like train.manifest.")
+
+
 def format_of(found: Listing, options: Mapping[str, Any]) -> str:
+    if is_manifest(found):
+        return "manifest"
     names = [file.base_name for file, _ in found.named]
     others = [name for name in names if not is_media(name)]
     if not _is_one_folder(found) and all(name.endswith(".idx") for name in names):  # Megatron's, named alone.
@@ -105,7 +127,12 @@ def format_of(found: Listing, options: Mapping[str, Any]) -> str:
 
 
 def _unknown(found: Listing) -> Error:
-    for file, _ in found.named:
+    for file, in_folder in found.named:
+        if file.base_name.endswith(".manifest") and not in_folder:
+            return Error(
+                f"{file.name} is damaged, is not jaxshard's manifest, or is not alone. Open one manifest at a time, "
+                "and mix the sources. If it holds JSON Lines, pass format='jsonl'."
+            )
         if csv := _CSV.search(file.base_name):
             delimiter = "\t" if csv[1].lower() == "t" else ","
             return Error(

@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from jaxshard import _arguments, _executors
 from jaxshard._errors import Error, unknown
@@ -40,6 +40,10 @@ class Network(RemoteOptions, total=False):
     """Those, and the executor or Dask client that builds a source's indexes. Every file source takes them."""
 
     executor: Any
+
+
+def network_among(options: Mapping[str, Any]) -> Network:
+    return cast(Network, {name: options[name] for name in Network.__annotations__ if name in options})
 
 
 def is_url(path: str) -> bool:

@@ -247,7 +247,8 @@ class Arrow(Columnar):
 
     @classmethod
     def from_pin(cls, pin: Pin, stores: Stores) -> Self:
-        return cls(None, None, None)._take_pin(pin)
+        format = cls(None, None, None)
+        return format._take_pin(pin)
 
     def for_file(self, details: Any) -> Self:
         return self._with_partitions(details)

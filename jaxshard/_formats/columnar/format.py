@@ -42,7 +42,7 @@ class Columnar(FullFormat):
     def _settle_fields(
         self, files: Sequence[File], voters: Sequence[FileSchema], root: str, in_tables: Mapping[str, LiveFile]
     ) -> None:
-        """Finds the partitions, and sets each chosen field's type and filler. `voters` are the files that have a say."""
+        """Finds the partitions, and sets each chosen field's type and filler. Only `voters` have a say."""
         if self._pinned_types is not None:
             self._fields = Fields(voters, self._partitions, self._all_null, self._given_types, (), self._pinned_types)
             return
@@ -109,5 +109,5 @@ class Columnar(FullFormat):
 
     def _with_partitions(self, partitions: dict[str, str | None]) -> Self:
         format = copy.copy(self)
-        format._partitions = Partitions([partitions])
+        format._partitions = Partitions([partitions])  # noqa: SLF001
         return format

@@ -29,7 +29,10 @@ class Partitions:
     """
 
     def __init__(
-        self, by_file: Sequence[dict[str, str | None]], below_root: Iterable[str] = (), never_integers: Iterable[str] = ()
+        self,
+        by_file: Sequence[dict[str, str | None]],
+        below_root: Iterable[str] = (),
+        never_integers: Iterable[str] = (),
     ) -> None:
         self.by_file = by_file
         self.below_root = dict.fromkeys(below_root)

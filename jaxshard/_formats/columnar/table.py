@@ -24,7 +24,7 @@ class Table:
     def from_json(cls, values: dict[str, Any]) -> "Table":
         """From `dataclasses.asdict`, after JSON has made text of the ids."""
         names_by_id = {int(number): name for number, name in values["names_by_id"].items()}
-        return cls(**values | {"names_by_id": names_by_id})
+        return dataclasses.replace(cls(**values), names_by_id=names_by_id)
 
     def column_name(self, field: pa.Field) -> str | None:
         """The present name of a file's column, or None if it was dropped."""

@@ -54,7 +54,11 @@ class Jsonl(FullFormat):
     suffix = re.compile(rf"{SURE_SUFFIX.pattern}|^(?!{_SIDECAR}).*\.json{_PACKED}", re.IGNORECASE)
 
     def __init__(
-        self, found: Listing | None, fields: Sequence[str] | None, fill_null: Mapping[str, Any], max_unpacked: int | None
+        self,
+        found: Listing | None,
+        fields: Sequence[str] | None,
+        fill_null: Mapping[str, Any],
+        max_unpacked: int | None,
     ) -> None:
         """`found` is None under a manifest."""
         in_folders = [file for file, in_folder in found.named if in_folder] if found else []

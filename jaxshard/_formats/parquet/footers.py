@@ -115,7 +115,9 @@ def read_footers(
     """
     remote = [file for file in files if store and file.store.remote and file.version]
     tasks = [
-        IndexTask(f"footer-{file.place}", functools.partial(build_index, file), functools.partial(_fits, file), file.name)
+        IndexTask(
+            f"footer-{file.place}", functools.partial(build_index, file), functools.partial(_fits, file), file.name
+        )
         for file in remote
     ]
     found = runner.run(tasks, store, f"Reading {len(tasks):,} Parquet footers", remote=True, threads=REMOTE_THREADS)

@@ -227,5 +227,5 @@ class Parquet(Columnar):
     def for_file(self, details: Any) -> Self:
         partitions, table = details
         format = self._with_partitions(partitions)
-        format._pinned_table = None if table is None else self._tables[table]
+        format._pinned_table = None if table is None else self._tables[table]  # noqa: SLF001
         return format

@@ -46,7 +46,9 @@ class TfRecord(Shards):
         if records:
             check_fields([*(self._chosen or ()), *self._fill_null], dict.fromkeys(known))
         fields = {name: field_of(name, surveys, records) for name in self._chosen or known}
-        self._fill_null = {name: value for name, value in self._fill_null.items() if name in fields and value is not None}
+        self._fill_null = {
+            name: value for name, value in self._fill_null.items() if name in fields and value is not None
+        }
         self._fillers = {name: values.filler(name, fields[name].type, value) for name, value in self._fill_null.items()}
         return _filled(fields, self._fillers)
 
@@ -85,7 +87,10 @@ class TfRecord(Shards):
 
     def pin(self) -> Pin:
         return {
-            "fields": [[each.name, each.part, each.kind, each.length, each.absent, each.memory] for each in self._fields.values()],
+            "fields": [
+                [each.name, each.part, each.kind, each.length, each.absent, each.memory]
+                for each in self._fields.values()
+            ],
             "fillers": ipc.of_scalars(self._fillers),
             "max_unpacked": self._max_unpacked,
             "allow_truncated": self._allow_truncated,

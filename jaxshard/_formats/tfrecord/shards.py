@@ -188,7 +188,7 @@ class Shards(FullFormat):
 
     def for_file(self, details: Any) -> Self:
         format = copy.copy(self)
-        format._runs = details and [details]
+        format._runs = details and [details]  # noqa: SLF001
         return format
 
 

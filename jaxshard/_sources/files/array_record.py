@@ -5,9 +5,10 @@ from typing import Any, Unpack
 
 from jaxshard._formats.array_record import ArrayRecord
 from jaxshard._formats.files import open_listing
+from jaxshard._indexes.store import IndexStore
 from jaxshard._sources.source import Source
 from jaxshard._storage.listing import Paths, listing
-from jaxshard._storage.stores import Network, Stores
+from jaxshard._storage.stores import Network, PathLike, Stores
 
 
 class ArrayRecordSource(Source):
@@ -16,6 +17,7 @@ class ArrayRecordSource(Source):
     Args:
       paths: A path, URL, folder, glob or brace range, or a list of them.
       split: Takes only the files whose names or folders say `"train"`, `"validation"` or `"test"`, as on the hub.
+      index_dir: Where the passes of its views are kept; by default the user's cache folder. It may be a URL.
       storage_options, network: For object storage, as in `js.open`.
 
     Example:
@@ -28,8 +30,10 @@ class ArrayRecordSource(Source):
         paths: Paths,
         *,
         split: str | None = None,
+        index_dir: PathLike | None = None,
         storage_options: Mapping[str, Any] | None = None,
         **network: Unpack[Network],
     ) -> None:
         stores = Stores(storage_options, network)
-        super().__init__(open_listing(ArrayRecord(stores.copies()), listing(paths, stores), split, None))
+        format = ArrayRecord(stores.copies())
+        super().__init__(open_listing(format, listing(paths, stores), split, IndexStore(index_dir, stores)))

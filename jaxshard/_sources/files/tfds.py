@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from jaxshard import _arguments
+from jaxshard._formats import tfds
 from jaxshard._formats.choice import Choice
 from jaxshard._formats.files import open_files
-from jaxshard._formats import tfds
 from jaxshard._indexes.store import IndexStore
 from jaxshard._sources.source import Source
 from jaxshard._storage.stores import Network, PathLike, Stores

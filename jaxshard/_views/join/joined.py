@@ -12,7 +12,7 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, log, unknown
 from jaxshard._fetch.cache import BlockCache
 from jaxshard._fetch.request import Request
-from jaxshard._fetch.view import Derived, Location, Need, View
+from jaxshard._fetch.view import Derived, Location, Need, Origin, View
 from jaxshard._formats.format import KEY
 from jaxshard._plan.footprint import union
 from jaxshard._views import passes
@@ -128,6 +128,8 @@ class Joined(Derived):
             lasting=source.origin.lasting and other.origin.lasting,
             settings=digest(source.origin.settings, other.origin.settings),
             finer_blocks=source.origin.finer_blocks or other.origin.finer_blocks,
+            remote=source.origin.remote or other.origin.remote,
+            pinned=_pinned(source.origin, other.origin),
         )
 
     def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
@@ -228,3 +230,10 @@ class Joined(Derived):
 
 def _rows(columns: Columns) -> np.ndarray:
     return objects(records_of(columns, len(next(iter(columns.values())))))
+
+
+def _pinned(*origins: Origin) -> str | None:
+    """What stands for the versions of both sides' files, if a manifest pins either."""
+    if not any(origin.pinned for origin in origins) or not all(origin.versioned for origin in origins):
+        return None
+    return digest(*(stamp for origin in origins for stamp in origin.stamps(with_places=True)))

@@ -1,0 +1,144 @@
+"""`js.prepare`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxshard._digest import digest
+from jaxshard._errors import Error, StorageError
+from jaxshard._formats.files import Files
+from jaxshard._formats.format import Format
+from jaxshard._indexes.file import Index
+from jaxshard._manifest import file as manifest_file
+from jaxshard._manifest import pins, places
+from jaxshard._manifest.format import Pinned
+from jaxshard._sources import opening, recipe, recognising
+from jaxshard._sources.manifest import identity_of, pinned_sources
+from jaxshard._sources.source import Source, view_of
+from jaxshard._storage.file import File, Missing
+from jaxshard._storage.folders import draft
+from jaxshard._storage.listing import Paths
+from jaxshard._storage.remote import Remote
+from jaxshard._storage.stores import PathLike, Stores, absolute, network_among
+
+
+def prepare(config_or_paths: Paths, manifest: PathLike, *, executor: Any = None, **options: Any) -> Any:
+    """Indexes a data set, and writes a manifest: one file that pins it, from which `js.open` opens it at once.
+
+    Args:
+      config_or_paths: What `js.open` takes. Or a YAML config, whose source or mixture is pinned with its views.
+      manifest: The path or URL to write. An existing file is never replaced.
+      executor: A `concurrent.futures.Executor` or a Dask client, to do the indexing and counting.
+      **options: With paths, those of `js.open`. The manifest fixes those that choose or shape records, and holds no
+        credentials. `index_dir` is by default the folder `.jaxshard-indexes` beside it.
+
+    Returns:
+      The source, opened from the manifest.
+
+    Example:
+      >>> _ = js.prepare("data/train-*.tar", "train.manifest", fields=["cls"])
+      >>> js.open("train.manifest")[1]
+      {'cls': b'1'}
+    """
+    path = absolute(manifest)
+    recognising.check_manifest_name(path)
+    index_dir = f"{places.folder_of(path)}/{places.INDEX_FOLDER}"
+    if opening.is_own_source(config_or_paths):
+        raise Error("js.prepare takes paths or a config, not a source. Apply views to the source that it returns.")
+    if not is_config(config_or_paths):
+        options = options | {"index_dir": options.get("index_dir") or index_dir, "executor": executor}
+        job = _Job(path, options)
+        return job.run([opening.open(config_or_paths, **options)], {"files": 0}, "")
+    if options:
+        raise Error(f"A config stands alone: put {', '.join(options)} in the file.")
+
+    from jaxshard._config.sources import ConfigSources  # Only a config needs pydantic and a YAML parser.
+
+    config = ConfigSources(os.fspath(config_or_paths), executor, index_dir)  # type: ignore[arg-type]
+    steps = config.recipe()
+    job = _Job(path, config.storage_of_all())
+    return job.run(config.open_files(), steps, config.name)
+
+
+def is_config(path: Any) -> bool:
+    return isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith((".yaml", ".yml"))
+
+
+class _Job:
+    """The writing of one manifest. Making it checks the place, before any long work."""
+
+    def __init__(self, path: str, options: dict[str, Any]) -> None:
+        self._path = path
+        self._network = network_among(options)
+        self._storage_options = options.get("storage_options")
+        self._format = options["format"] if isinstance(options.get("format"), Format) else None
+        self._stores = Stores(self._storage_options, self._network)
+        places.check_no_secret(path)
+        self._existing()
+
+    def _existing(self) -> File | None:
+        """The manifest that is there already, if any."""
+        try:
+            file = self._stores.store(self._path).stat(self._path)
+        except Missing:
+            return None
+        if file is None or not manifest_file.has_magic(file):
+            raise Error(f"{self._path} exists, and is not a manifest. Give the name of a new file.")
+        return file
+
+    def run(self, opened: list[Source], steps: recipe.Recipe, name: str) -> Any:
+        self._save(self._content(list(map(_files_of, opened)), steps, name))
+        own = {"format": self._format} if self._format else {}
+        return opening.open(self._path, storage_options=self._storage_options, **own, **self._network)
+
+    def _content(self, views: list[Files], steps: recipe.Recipe, name: str) -> dict[str, Any]:
+        """The passes run over the pinned files, as they will for whoever opens the manifest."""
+        content: dict[str, Any] = {
+            "recipe": steps,
+            "pins": [pins.pin(view, self._path, self._stores) for view in views],
+        }
+        bundles: dict[str, Index] = {}
+        for pin, source in zip(content["pins"], self._pinned(content, bundles), strict=True):
+            pin["shares"] = pins.shares(_files_of(source, pinned=True))
+        source = recipe.follow(steps, self._pinned(content, bundles), name)
+        content["bundles"] = {name: [bundle.summary, bundle.table] for name, bundle in sorted(bundles.items())}
+        content["identity"] = identity_of(source)
+        marks = [[view.origin.settings, *view.field_settings()] for view in views]
+        versions = [pin["versions"] for pin in content["pins"]]
+        content["digest"] = digest(content["identity"], marks, versions, manifest_file.encode(steps))
+        return content
+
+    def _pinned(self, content: dict[str, Any], bundles: dict[str, Index]) -> Any:
+        stored = manifest_file.decode(manifest_file.encode(content), self._path)
+        return pinned_sources(stored, self._path, self._stores, bundles, self._format)
+
+    def _save(self, content: dict[str, Any]) -> None:
+        store = self._stores.store(self._path)
+        if isinstance(store, Remote):
+            if not self._is_saved(content):
+                store.write(self._path, manifest_file.encode(content))
+            return
+        try:
+            with draft(Path(self._path)) as held:
+                if not self._is_saved(content):
+                    held.stream.write(manifest_file.encode(content))
+                    held.publish()
+        except OSError as error:
+            raise StorageError(f"{self._path} cannot be written: {error.strerror}.") from error
+
+    def _is_saved(self, content: dict[str, Any]) -> bool:
+        if (file := self._existing()) is None:
+            return False
+        if manifest_file.read(file)["digest"] != content["digest"]:
+            raise Error(
+                f"{self._path} exists, and pins other files or settings. A run may depend on it, so it is not "
+                "replaced. Give a new name; the indexes are kept, so that will be quick."
+            )
+        return True
+
+
+def _files_of(source: Source, *, pinned: bool = False) -> Files:
+    view = view_of(source)
+    if not isinstance(view, Files) or isinstance(view.format, Pinned) != pinned:
+        raise Error("A manifest cannot be prepared from another. Give the paths of the data.")
+    return view

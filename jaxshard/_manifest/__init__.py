@@ -1,0 +1,1 @@
+"""Manifests. One file pins a data set, so that opening it lists nothing and opens no index."""
