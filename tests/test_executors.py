@@ -1,6 +1,7 @@
 """Index tasks and js.write on other processes: a real Dask cluster on loopback, and Python's own pool."""
 
 import concurrent.futures
+import json
 import multiprocessing
 import os
 import signal
@@ -12,7 +13,7 @@ import pytest
 import s3fs
 
 import jaxshard as js
-from support import write_parquet, write_tars
+from support import bpe, write_parquet, write_tars
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 
@@ -138,3 +139,22 @@ def test_workers_that_cannot_save_are_an_error(tmp_path):
         js.open(folder, index_dir=tmp_path / "file/indexes", executor=pool)
     with pytest.raises(js.Error, match="executor must be"):
         js.open(folder, executor="tcp://127.0.0.1:8786")
+
+
+def test_a_manifest_from_a_cluster_is_a_local_runs(tmp_path, s3, dask):
+    options, upload = s3
+    write_tars(tmp_path / "data/tars", [30, 20, 5])
+    url = upload(tmp_path / "data")
+    pack = {"field": "bin", "length": 8, "tokenizer": "tokenizer.json"}
+    bpe(["".join(map(chr, range(64)))], 0).save(str(tmp_path / "tokenizer.json"))
+    config = tmp_path / "config.yaml"
+    config.write_text(json.dumps({"source": {"path": f"{url}/tars", "pack": pack}, "storage_options": options}))
+    client = s3fs.S3FileSystem(**options, skip_instance_cache=True)
+    saved = []
+    for executor in (None, dask):
+        before = dask.cluster.scheduler.n_tasks
+        assert len(js.prepare(config, f"{url}/out/m", executor=executor)) == 55
+        assert (dask.cluster.scheduler.n_tasks > before) == bool(executor)
+        saved.append(contents(f"{url}/out", options))
+        client.rm(f"{url}/out", recursive=True)
+    assert saved[0] == saved[1]

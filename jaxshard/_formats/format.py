@@ -19,7 +19,7 @@ from jaxshard._storage.stores import Stores
 
 BLOCK_BYTES = 2 << 20  # Of formats that have no blocks of their own. It shapes released orders.
 KEY = "__key__"  # The field with a record's name, in formats whose records have one.
-Pin = dict[str, Any]  # What a manifest stores: JSON values, bytes, and flat arrays of int64.
+Pin = dict[str, Any]  # What a manifest stores: JSON values, bytes, and flat arrays of numbers.
 
 
 class Format(abc.ABC):
@@ -171,6 +171,10 @@ class FullFormat(Format):
     def for_file(self, details: Any) -> "FullFormat":
         """A copy of such a format, to `open` one file with."""
         return copy.copy(self)
+
+    def held_bytes(self, contents: Contents) -> int:
+        """About the memory that `open` has taken."""
+        return 100 * len(contents.block_bytes)
 
     @property
     def of_files(self) -> "FullFormat":

@@ -1,4 +1,4 @@
-"""The container of a manifest: JSON in which bytes and arrays of int64 may stand. docs/formats.md gives the layout."""
+"""The container of a manifest: JSON in which bytes and flat arrays may stand. docs/formats.md gives the layout."""
 
 import json
 import struct
@@ -26,9 +26,12 @@ def encode(content: dict[str, Any]) -> bytes:
     sections: list[bytes] = []
 
     def set_aside(value: bytes | np.ndarray) -> dict[str, Any]:
-        is_array = isinstance(value, np.ndarray)
-        sections.append(value.astype("<i8").tobytes() if isinstance(value, np.ndarray) else bytes(value))
-        return {_SECTION: len(sections), "is_array": is_array}
+        dtype = None
+        if isinstance(value, np.ndarray):
+            dtype = "<f8" if value.dtype.kind == "f" else "<i8"
+            value = value.astype(dtype).tobytes()
+        sections.append(bytes(value))
+        return {_SECTION: len(sections), "dtype": dtype}
 
     text = json.dumps(content, default=set_aside, separators=(",", ":")).encode()
     body = b"".join(map(_packed, [text, *sections]))
@@ -64,7 +67,7 @@ def decode(data: bytes, name: str) -> dict[str, Any]:
         if _SECTION not in value:
             return value
         section = sections[value[_SECTION]]
-        return np.frombuffer(section, "<i8") if value["is_array"] else section
+        return np.frombuffer(section, value["dtype"]) if value["dtype"] else section
 
     return dict(json.loads(sections[0], object_hook=put_back))
 

@@ -9,7 +9,6 @@ import numpy as np
 from jaxshard._columns import Columns, merge, take
 from jaxshard._errors import Error, MissingExtra, StorageError
 from jaxshard._fetch.view import Costs, Location
-from jaxshard._formats.columnar.format import Columnar
 from jaxshard._formats.files import blame
 from jaxshard._formats.folder.format import Folder
 from jaxshard._formats.format import Contents, FullFormat
@@ -21,10 +20,8 @@ from jaxshard._storage.file import File, Meter
 from jaxshard._storage.kept import with_second_try
 from jaxshard.shuffle._order import groups
 
-_OPEN_BYTES = 256 << 20  # For the files that are held open, by these estimates:
-_FILE_BYTES = 128 << 10
-_BLOCK_BYTES = 100
-_COLUMN_BYTES = 500  # In each block of Parquet or Arrow.
+_OPEN_BYTES = 256 << 20  # For the files that are held open.
+_FILE_BYTES = 128 << 10  # What each takes for its objects and its index's pages, besides its `held_bytes`.
 # Threads that want the same file wait for one to open it. Being shared, the locks never have to be pickled.
 _LOCKS = [threading.Lock() for _ in range(1024)]
 
@@ -55,8 +52,7 @@ class OpenFile(NamedTuple):
 
 
 def _weight(opened: OpenFile) -> int:
-    columns = len(opened.contents.forms) if isinstance(opened.format, Columnar) else 0
-    return _FILE_BYTES + len(opened.contents.block_bytes) * (_BLOCK_BYTES + columns * _COLUMN_BYTES)
+    return _FILE_BYTES + opened.format.held_bytes(opened.contents)
 
 
 class Pinned(FullFormat):

@@ -66,7 +66,7 @@ def pin(view: Files, manifest: str, stores: Stores) -> Pin:
         "blocks_by_file": blocks.counts,
         "block_sizes": blocks.values,
         "block_bytes": contents.block_bytes,
-        "costs": list(map(np.asarray, format.costs(contents, list(contents.forms)))),
+        "costs": [np.asarray(cost, np.int64) for cost in format.costs(contents, list(contents.forms))],
         "shares": dict.fromkeys(contents.forms, (1, 1, 1)),
         "identity": contents.identity,
         "forms": _pin_forms(contents.forms),

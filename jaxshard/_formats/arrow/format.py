@@ -252,3 +252,6 @@ class Arrow(Columnar):
 
     def for_file(self, details: Any) -> Self:
         return self._with_partitions(details)
+
+    def held_bytes(self, contents: Contents) -> int:
+        return super().held_bytes(contents) + 64 * len(self._catalog.sizes_before)  # It has an entry for each buffer.

@@ -229,3 +229,7 @@ class Parquet(Columnar):
         format = self._with_partitions(partitions)
         format._pinned_table = None if table is None else self._tables[table]  # noqa: SLF001
         return format
+
+    def held_bytes(self, contents: Contents) -> int:
+        footers = sum(index.handle.size for index in contents.indexes)
+        return super().held_bytes(contents) + 8 * int(footers)  # Parsing makes them several times as large.

@@ -1,0 +1,325 @@
+"""Manifests, against the files opened directly. tests/test_formats.py also runs its contract through one."""
+
+import gzip
+import json
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+import jaxshard as js
+import servers
+from jaxshard._indexes.task import IndexTask
+from jaxshard._sources.source import view_of
+from jaxshard._storage.local import Disk
+from jaxshard.shuffle import Global, Stratified
+from support import (
+    assert_same,
+    bpe,
+    job,
+    manuals_format,
+    state_after,
+    take,
+    write_ivecs,
+    write_parquet,
+    write_tars,
+    write_tfds,
+)
+from test_formats import CASES, RECORDS, class_folders, largest_file, written
+
+
+@pytest.fixture(params=CASES)
+def data(request, tmp_path):
+    (tmp_path / "job").mkdir()
+    return written(CASES[request.param], tmp_path / "job/data")
+
+
+def prepared(data):
+    manifest = data.folder.parent / "data.manifest"
+    js.prepare(data.folder, manifest, **data.case.options)
+    return manifest
+
+
+@pytest.fixture
+def forbid_work(monkeypatch):
+    """Once it is called, listing a folder or running an index task fails the test."""
+
+    def forbid():
+        run = IndexTask.run
+        monkeypatch.setattr(Disk, "walk", lambda *_: pytest.fail("It listed a folder."))
+        # ArrayRecord files have an index of their own, so none is kept.
+        monkeypatch.setattr(IndexTask, "run", lambda t: run(t) if "array-record" in t.name else pytest.fail(t.name))
+
+    return forbid
+
+
+def assert_same_records(source, expected):
+    assert repr(source) == repr(expected)
+    np.testing.assert_equal(list(source), list(expected))
+
+
+def test_it_opens_with_no_data_at_hand_and_has_the_same_state(data, forbid_work):
+    direct = data.open()
+    state = state_after(js.Loader(direct, **data.options(shuffle=True)), 3)
+    manifest = prepared(data)
+    forbid_work()
+    away = data.folder.rename(data.folder.with_name("away"))
+    source = js.open(manifest)
+    assert (repr(source), source.block_sizes.tolist()) == (repr(direct), direct.block_sizes.tolist())
+    assert (view_of(source).forms, view_of(source).data_bytes) == (view_of(direct).forms, view_of(direct).data_bytes)
+    assert source.skipped == getattr(direct, "skipped", {})
+    assert getattr(source, "classes", None) == getattr(direct, "classes", None)
+    with pytest.raises(js.Error, match=r"/data/.*(does not exist|removed)"):
+        source[0]
+
+    away.rename(data.folder)
+    assert state_after(js.Loader(source, **data.options(shuffle=True)), 3) == state
+    assert [source.locate(n) for n in range(RECORDS)] == [direct.locate(n) for n in range(RECORDS)]
+
+
+def test_data_and_manifest_move_together(data, tmp_path, forbid_work, cache):
+    prepared(data)
+    shutil.copytree(tmp_path / "job", tmp_path / "moved", copy_function=shutil.copy)
+    shutil.rmtree(tmp_path / "job")
+    forbid_work()
+    source = js.open(tmp_path / "moved/data.manifest")
+    assert data.ids(source) == list(range(RECORDS))
+    assert source.locate(0).file.startswith(str(tmp_path / "moved/data"))
+
+
+def test_they_move_to_an_object_store_and_back(data, tmp_path, s3):
+    options, upload = s3
+    prepared(data)
+    expected = take(js.Loader(data.open(), **data.options(shuffle=Stratified(2))))
+    url = upload(tmp_path / "job")
+    remote = js.open(f"{url}/data.manifest", storage_options=options)
+    assert remote.locate(0).file.startswith(url)
+    direct = data.open(f"{url}/data", storage_options=options)
+    assert view_of(remote).cached == view_of(direct).cached
+    assert_same(job(remote, 2, **data.options(shuffle=Stratified(2))), expected)
+
+    js.prepare(f"{url}/data", f"{url}/remote.manifest", storage_options=options, **data.case.options)
+    manifest = view_of(remote).origin.files[0].store.stat(f"{url}/remote.manifest")
+    (tmp_path / "job/remote.manifest").write_bytes(manifest.read(0, manifest.size))
+    back = js.open(tmp_path / "job/remote.manifest")
+    assert back.locate(0).file.startswith(str(tmp_path))
+    assert_same(take(js.Loader(back, **data.options(shuffle=Stratified(2)))), expected)
+
+
+def test_a_changed_file_is_named_and_never_masked(data):
+    manifest = prepared(data)
+    path = largest_file(data.folder)
+    os.utime(path, (1, 1))
+    with pytest.raises(js.Error, match=f"{path.name} was changed"):
+        take(js.Loader(js.open(manifest), **data.options(on_error="mask", max_masked=1)))
+
+
+def test_a_copy_with_another_file_is_named(data, tmp_path):
+    """The other files have the same names and, but for the compressed ones, the same sizes."""
+    prepared(data)
+    shutil.copytree(tmp_path / "job", tmp_path / "moved")
+    path = largest_file(tmp_path / "moved/data")
+    if data.case.write is class_folders:  # Only their sizes are known.
+        path.write_bytes(b"short")
+    else:
+        shutil.copy(written(data.case, tmp_path / "other", first=150).folder / path.name, path)
+    with pytest.raises(js.Error, match=f"{path.name} (is not the file|has .* bytes)"):
+        list(js.open(tmp_path / "moved/data.manifest"))
+
+
+def test_a_manifest_that_moves_alone_finds_its_data_and_indexes(tmp_path, forbid_work):
+    js.prepare(write_tars(tmp_path / "job/tars", [3, 4]), tmp_path / "job/m")
+    (tmp_path / "elsewhere").mkdir()
+    forbid_work()
+    assert js.open(shutil.copy(tmp_path / "job/m", tmp_path / "elsewhere"))[6]["cls"] == b"6"
+
+
+def test_indexes_that_were_left_behind_are_built_in_the_cache(tmp_path, cache):
+    js.prepare(write_tars(tmp_path / "job", [3, 4]), tmp_path / "job/m")
+    shutil.rmtree(tmp_path / "job/.jaxshard-indexes")
+    moved = (tmp_path / "job").rename(tmp_path / "moved")
+    assert js.open(moved / "m")[6]["cls"] == b"6"
+    assert sorted(path.name for path in tmp_path.rglob("*indexes")) == ["indexes"]
+
+
+def test_it_freezes_a_growing_folder_and_is_never_replaced(tmp_path):
+    folder = write_tars(tmp_path / "tars", [3, 4])
+    manifest = folder / "first.manifest"
+    js.prepare(folder, manifest)
+    before = manifest.read_bytes()
+    assert len(js.prepare(folder, manifest)) == 7
+    with pytest.raises(js.Error, match="pins other files or settings"):
+        js.prepare(folder, manifest, fields=["cls"])
+    shutil.copy(folder / "000.tar", folder / "002.tar")
+    with pytest.raises(js.Error, match="pins other files or settings"):
+        js.prepare(folder, manifest)
+    assert manifest.read_bytes() == before
+    assert len(js.open(manifest)) == 7
+    assert len(js.prepare(folder, folder / "second.manifest")) == len(js.open(folder)) == 10
+
+
+def test_every_damage_is_refused(tmp_path):
+    manifest = tmp_path / "m.manifest"
+    js.prepare(write_tars(tmp_path / "tars", [3]), manifest)
+    whole = manifest.read_bytes()
+    places = [*range(40), *range(40, len(whole), 23)]
+    for damaged in [*(whole[:n] for n in places), *(servers.Flip(n).apply(whole) for n in places), whole + b"\n"]:
+        manifest.write_bytes(damaged)
+        with pytest.raises(js.Error, match=r"m\.manifest (is damaged|has version .* newer)"):
+            js.open(manifest)
+
+
+def test_mistakes(tmp_path):
+    folder = write_tars(tmp_path / "tars", [3])
+    manifest = tmp_path / "m"
+    source = js.prepare(folder, manifest)
+    (tmp_path / "notes").write_text("mine")
+    for arguments, message in [
+        ((folder, tmp_path / "notes"), "exists, and is not a manifest"),
+        ((folder, folder), "exists, and is not a manifest"),
+        ((folder, tmp_path / "m.parquet"), "would be taken for data"),
+        ((folder, "http://user:secret@127.0.0.1/m"), "URL of http://127.0.0.1/m holds a password"),
+        ((manifest, tmp_path / "again"), "cannot be prepared from another"),
+        ((source, tmp_path / "again"), "not a source"),
+    ]:
+        with pytest.raises(js.Error, match=message):
+            js.prepare(*arguments)
+    assert (tmp_path / "notes").read_text() == "mine"
+    with pytest.raises(js.Error, match=r"'fields'.*give those to js\.prepare"):
+        js.open(manifest, fields=["cls"])
+
+
+@pytest.mark.parametrize("protocol", ["http", "s3", "gs", "hf"])
+def test_opening_asks_for_nothing_but_the_manifest(tmp_path, protocol, cache):
+    write_parquet(tmp_path / "bucket", [5] * 12)
+    with servers.Faulty(tmp_path) as server:
+        url, options = server.place(protocol)
+        paths = f"{url}/{{000..011}}.parquet"
+        js.prepare(paths, tmp_path / "here/m", storage_options=options)
+        server.log.clear()
+        source = js.open(tmp_path / "here/m", storage_options=options)
+        assert not server.log
+        assert source[7]["id"] == 7
+        assert {name for path in server.log for name in path.split("?")[0].split("/") if "parquet" in name} == {
+            "001.parquet"
+        }
+        (tmp_path / "bucket/002.parquet").write_bytes((tmp_path / "bucket/003.parquet").read_bytes())
+        with pytest.raises(js.Error, match=r"002\.parquet"):
+            js.open(tmp_path / "here/m", storage_options=options)[12]
+
+
+def test_no_credentials_are_stored(tmp_path):
+    write_parquet(tmp_path / "bucket", [5])
+    with servers.Faulty(tmp_path) as server, pytest.raises(js.Error, match="a signature") as error:
+        js.prepare(f"{server.url}/bucket/000.parquet?signature=secret", tmp_path / "m")
+    assert "secret" not in str(error.value)
+    assert not (tmp_path / "m").exists()
+
+
+def test_parquet_keeps_what_was_settled_from_all_its_files(tmp_path, forbid_work):
+    """Each file alone would give other fields and types."""
+    for year, columns in [
+        ("2024", {"id": pa.array(range(2000), pa.int16()), "late": pa.nulls(2000)}),
+        ("2025", {"id": pa.array(range(2000, 4000), pa.int64()), "late": np.arange(2000.0), "more": ["a"] * 2000}),
+    ]:
+        (tmp_path / f"job/rows/year={year}").mkdir(parents=True)
+        pq.write_table(pa.table(columns), tmp_path / f"job/rows/year={year}/0.parquet", data_page_size=1)
+    options = {
+        "where": (pc.field("id") < 3) | ((pc.field("year") == 2025) & (pc.field("id") > 3990)),
+        "fill_null": {"late": -1, "more": "none"},
+        "types": {"late": "float32"},
+        "block_bytes": 4096,
+    }
+    direct = js.open(tmp_path / "job/rows", **options)
+    expected = take(js.Loader(direct, batch_size=4, shuffle=Global()))
+    js.prepare(tmp_path / "job/rows", tmp_path / "job/m", **options)
+    shutil.copytree(tmp_path / "job", tmp_path / "year=1999")
+    for folder in ("year=1999", "job"):
+        source = js.open(tmp_path / folder / "m")
+        assert source[0] == {"id": 0, "late": -1.0, "more": "none", "year": 2024}
+        assert_same(take(js.Loader(source, batch_size=4, shuffle=Global())), expected)
+        forbid_work()  # Only a copy is filtered again.
+
+
+def test_a_narrower_view_is_planned_with_its_own_costs(tmp_path):
+    folder = write_parquet(tmp_path / "rows", [500, 500], group=100, width=64)
+    direct, pinned = (view_of(each).narrowed(["id"]) for each in (js.open(folder), js.prepare(folder, tmp_path / "m")))
+    np.testing.assert_allclose(pinned.costs.memory_bytes, direct.costs.memory_bytes, rtol=0.1)
+
+
+def test_a_format_of_your_own_is_given_again(tmp_path):
+    _, ivecs = manuals_format()
+    path = write_ivecs(tmp_path / "a.ivecs", [[1, 2], [3, 4]])
+    js.prepare(path, tmp_path / "m", format=ivecs())
+    assert_same_records(js.open(tmp_path / "m", format=ivecs()), js.open(path, format=ivecs()))
+    with pytest.raises(js.Error, match=r"Pass format=Ivecs\(\.\.\.\)"):
+        js.open(tmp_path / "m")
+    with pytest.raises(js.Error, match="code or settings differ"):
+        js.open(tmp_path / "m", format=type("Ivecs", (ivecs,), {"version": "other"})())
+
+
+def test_a_slice_of_a_tfds_split(tmp_path):
+    options = {"split": "train[15:50]", "skip_decoding": ["image"]}
+    folder = write_tfds(tmp_path / "tfds")
+    source = js.prepare(folder, tmp_path / "m", **options)
+    assert_same_records(pickle.loads(pickle.dumps(source)), js.open(folder, **options))
+
+
+def test_passes_over_it_are_found_in_one_index(tmp_path, forbid_work):
+    js.prepare(write_parquet(tmp_path / "job/rows", [200, 200]), tmp_path / "job/m")
+
+    def packed(source):
+        odd = source.filter(lambda row: row["id"] % 2, version=1)
+        return js.Packed(odd, "text", length=16, tokenize=lambda text: list(text.encode()))
+
+    expected = packed(js.open(tmp_path / "job/rows"))
+    rows = list(expected)
+    packed(js.open(tmp_path / "job/m"))
+    moved = (tmp_path / "job").rename(tmp_path / "moved")
+    for path in moved.glob(".jaxshard-indexes/packed-*"):
+        path.unlink()
+    forbid_work()
+    source = packed(js.open(moved / "m"))
+    assert repr(source) == repr(expected)
+    np.testing.assert_equal(list(source), rows)
+
+
+def test_a_config_is_pinned_with_its_views_and_its_tokenizer(tmp_path, forbid_work):
+    texts = [f"line {n} " * (n % 5 + 1) for n in range(60)]
+    (tmp_path / "web.jsonl.gz").write_bytes(gzip.compress("\n".join(json.dumps({"text": t}) for t in texts).encode()))
+    write_parquet(tmp_path / "rows", [30, 30])
+    pq.write_table(pa.table({"id": range(0, 60, 2), "score": [1.0] * 30}), tmp_path / "scores.parquet")
+    bpe([*texts, "row"], 5).save(str(tmp_path / "tokenizer.json"))
+    pack = {"field": "text", "length": 16, "tokenizer": "tokenizer.json"}
+    join = {"source": "scores.parquet", "on": "id", "missing": "skip"}
+    subset = {"shares": {"a": 0.8, "b": 0.2}, "take": "a"}
+    sources = {
+        "web": {"path": "web.jsonl.gz", "pack": pack},
+        "rows": {"path": "rows", "join": join, "subset": subset, "pack": pack},
+    }
+    curriculum = {0: {"web": 1, "rows": 1}, 16: {"web": 3, "rows": 1}}
+    loading = {"batch_size": 4, "shuffle": True}
+    config = tmp_path / "direct.yaml"
+    config.write_text(json.dumps({"mixture": {"sources": sources, "curriculum": curriculum}, **loading}))
+    expected = take(js.Loader.from_config(config))
+    state = state_after(js.Loader.from_config(config), 2)
+
+    assert isinstance(js.prepare(config, tmp_path / "mix.manifest"), js.Mixture)
+    (tmp_path / "tokenizer.json").unlink()
+    for path in tmp_path.glob(".jaxshard-indexes/*"):
+        if path.name.startswith(("bundle", "packed")):
+            path.unlink()
+    forbid_work()
+    config.write_text(json.dumps({"source": "mix.manifest", **loading}))
+    assert_same(take(js.Loader.from_config(config), state=state), expected[2:])
+
+
+def test_worker_processes_read_it(tmp_path):
+    source = js.prepare(write_tars(tmp_path / "tars", [9, 11]), tmp_path / "m")
+    options = {"batch_size": 4, "shuffle": True}
+    assert_same(take(js.Loader(source, processes=1, **options)), take(js.Loader(js.open(tmp_path / "tars"), **options)))
