@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 pytest = PATH="$$PATH:$(abspath $(S3))/bin" $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-.PHONY: bench demo test test-lowest check kernel s3-server
+.PHONY: bench demo docs test test-lowest check kernel s3-server
 
 demo: $(DEMO)/installed kernel
 	$(DEMO)/bin/python examples/digits.py
@@ -26,6 +26,10 @@ test-lowest: $(LOWEST)/installed kernel s3-server
 # It installs the peers and makes the data under DATA, which takes about 30 GiB.
 bench: $(TEST)/installed kernel
 	$(TEST)/bin/python benchmarks/loaders.py $(DATA) $(ARGS)
+
+# The manual as a site, in build/site. A link or an anchor that leads nowhere is an error.
+docs: $(TEST)/installed
+	PATH="$(abspath $(TEST))/bin:$$PATH" $(TEST)/bin/python -m mkdocs build
 
 check: $(TEST)/installed
 	$(TEST)/bin/ruff check .

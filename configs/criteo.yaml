@@ -1,5 +1,5 @@
 # Criteo-style click logs in Parquet: 23 days to train on. criteo-validation.yaml has the last day.
-# The categories C1 and C2 are hex strings, which stay on the host. docs/configs.md shows how to make ids of them.
+# The categories C1 and C2 are hex strings, which stay on the host. docs/guides/tables.md makes ids of them.
 version: 1
 source:
   path: data/criteo/day_{0..22}.parquet

@@ -38,6 +38,6 @@ def test_hex_categories(tmp_path, recipe, days, nulls):
 
     assert rows() == [(0, 5, 0, "68fd1e64", "")] * days + [(1, 0, -1, "", "f0cf0024")] * days
     manual = {}
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/configs.md").read_text(), re.DOTALL)[-1], manual)
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/tables.md").read_text(), re.DOTALL)[-1], manual)
     ids = rows(batch_transforms=[manual["category_ids"]])
     assert ids == [(0, 5, 0, 0xD1E64, 0)] * days + [(1, 0, -1, 0, 0xF0024)] * days

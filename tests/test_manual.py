@@ -1,12 +1,14 @@
-"""The code in the README, the docs and the docstrings runs, and their links lead somewhere."""
+"""The code in the README, the docs and the docstrings runs and prints what they show, and the site is whole."""
 
 import doctest
+import html
 import inspect
 import json
 import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -29,9 +31,10 @@ from support import (
 )
 from tfrecords import write_tfrecords
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FROM_NOTHING = ("README.md", "tutorial.md")  # These run in an empty folder, with nothing defined.
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
-# What the pages leave to the reader: a model, and a cluster to join.
+# What the other pages leave to the reader: a model, and a cluster to join.
 READERS_OWN = """
 import jax
 import numpy
@@ -45,13 +48,32 @@ def train_step(params, batch):
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    """Each block's text, with that of any `text` block right after it."""
+    pattern = rf"^```{language}\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
+    return re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def file_name(block):
+    """The name that its first line gives it, as `# train.py` does."""
+    found = re.match(r"# (\w+\.(py|yaml))\n", block)
+    return found and found[1]
+
+
+def check_output(shown, printed):
+    printed = re.sub(r"^\[Gloo\].*\n", "", printed, flags=re.MULTILINE)  # JAX's CPU collectives greet each other.
+    assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), f"Shown:\n{shown}Printed:\n{printed}"
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
     folder = tmp_path_factory.mktemp("samples")
-    picture = encoded(np.full((30, 40, 3), 99, np.uint8), "JPEG")
+    picture = encoded(np.random.default_rng(0).integers(256, size=(30, 40, 3), dtype=np.uint8), "JPEG")
     for shard in range(4):
         members = [(f"{n}.{field}", data) for n in range(40) for field, data in [("jpg", picture), ("cls", b"%d" % n)]]
         write_tar(folder / f"data/train-{shard:03d}.tar", members)
@@ -73,27 +95,46 @@ def samples(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") or blocks(p, "console")], ids=lambda p: p.stem
+    "page",
+    [page for page in PAGES if blocks(page, "python") or blocks(page, "console")],
+    ids=lambda page: page.relative_to(ROOT).as_posix().removeprefix("docs/").removesuffix(".md"),
 )
-def test_a_pages_code_runs(page, samples, warm_python, tmp_path, request):
-    folder, code = shutil.copytree(samples, tmp_path / "work"), "\n".join(blocks(page, "python"))
-    environment = {}
-    if "s3://" in code:
+def test_a_pages_code_runs_and_prints_what_it_shows(page, samples, warm_python, tmp_path, request):
+    folder, environment = tmp_path / "work", {}
+    if page.name in FROM_NOTHING:
+        folder.mkdir()
+        environment["JAX_NUM_CPU_DEVICES"] = "1"
+    else:
+        shutil.copytree(samples, folder)
+    for text, _ in blocks(page, "python") + blocks(page, "yaml"):
+        if name := file_name(text):
+            (folder / name).write_text(re.sub(r"127\.0\.0\.1:\d+", free_address(), text))
+
+    snippets = [(code, shown) for code, shown in blocks(page, "python") if not file_name(code)]
+    program = "".join(code + "print(end='\\f')\n" for code, _ in snippets)
+    if "s3://" in program:
         options, upload = request.getfixturevalue("s3")
         upload(folder / "data", "s3://bucket/train")
         environment["FSSPEC_S3"] = json.dumps(options)
-    for config in blocks(page, "yaml"):
-        (folder / config.splitlines()[0].removeprefix("# ")).write_text(config)
-    commands = [["-c", READERS_OWN + code]] if code else []
-    for line in "".join(blocks(page, "console")).splitlines():
-        commands.append(["-m", *shlex.split(line.removeprefix("$ "))])
-    for command in commands:
-        if page.name == "README.md":  # As a newcomer runs it, with nothing imported beforehand.
-            fresh = [sys.executable, *command]
+    if snippets:
+        if page.name == "README.md":  # With nothing imported beforehand, either.
+            fresh = [sys.executable, "-c", program]
             done = subprocess.run(fresh, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
         else:
-            done = warm_python.run(*command, cwd=folder, env=environment)
+            prelude = "" if page.name in FROM_NOTHING else READERS_OWN
+            done = warm_python.run("-c", prelude + program, cwd=folder, env=environment)
         assert done.returncode == 0, done.stderr
+        for (code, shown), printed in zip(snippets, done.stdout.split("\f")[:-1], strict=True):
+            check_output(shown or "".join(re.findall(r"^ *print\(.*\)  # (.*\n)", code, re.MULTILINE)), printed)
+
+    session = "".join(text for text, _ in blocks(page, "console"))
+    for line, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", session, re.MULTILINE):
+        commands = [shlex.split(command) for command in line.removesuffix("; wait").split(" & ")]
+        commands = [words[1:] if words[0] == "python" else ["-m", *words] for words in commands]
+        results = warm_python.run_together(commands, cwd=folder, env=environment)
+        assert not any(done.returncode for done in results), "".join(done.stderr for done in results)
+        if shown:
+            check_output(shown, "".join(done.stdout for done in results))
 
 
 def public_objects():
@@ -126,12 +167,44 @@ def test_the_docstrings_give_arguments_and_examples_that_run(samples, tmp_path, 
         assert not doctest.DocTestRunner().run(example).failed, each
 
 
-def test_links_lead_somewhere():
+def test_the_site_builds_and_its_reference_has_every_public_name(tmp_path):
+    build = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    done = subprocess.run(build, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    reference = (tmp_path / "reference.html").read_text()
+    entries = set(re.findall(r'<h[34] id="([\w.]+)"', reference))
+    words = set(re.findall(r"\w+", html.unescape(re.sub(r"<[^>]*>", " ", reference))))
+
+    modules = (js, js.analysis, js.checkpoint, js.image, js.shuffle)
+    kinds = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    for private in (type(iter(js.Loader([1], batch_size=1))), js.ArraySource.__base__):
+        kinds[f"{private.__module__}.{private.__name__}"] = private
+    _, methods = public_objects()
+    wanted = {path for path, kind in kinds.items() if not inspect.ismodule(kind)}
+    for path, kind in kinds.items():
+        own = vars(kind) if inspect.isclass(kind) else ()
+        wanted |= {f"{path}.{name}" for name in own if not name.startswith("_") and getattr(kind, name) in methods}
+    assert wanted - entries == set()
+
+    # What has no entry of its own, such as an argument or a report's figure.
+    pinned = re.findall(r"^(?:js|<\w+>)\.(.*)", (ROOT / "tests/fixtures/public.txt").read_text(), re.MULTILINE)
+    assert set(re.findall(r"(?<![\w=])[A-Za-z]\w*", " ".join(pinned))) - words == set()
+
+
+def test_links_lead_somewhere_in_the_repository():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
-            if anchor:
+            if anchor and f"\n::: {anchor}\n" not in target.read_text():
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (page, anchor)
-    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+    assert [page for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
+
+
+def test_the_pages_that_other_files_name_exist():
+    folders = ("benchmarks", "configs", "examples", "jaxshard", "notebooks", "tests")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*")]
+    texts = [path.read_text() for path in files if path.suffix in (".py", ".c", ".h", ".yaml", ".ipynb")]
+    named = set(re.findall(r"\bdocs/[\w/-]+\.md", "".join(texts)))
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
