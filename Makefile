@@ -29,7 +29,7 @@ bench: $(TEST)/installed kernel
 
 # The manual as a site, in build/site. A link or an anchor that leads nowhere is an error.
 docs: $(TEST)/installed
-	PATH="$(abspath $(TEST))/bin:$$PATH" $(TEST)/bin/python -m mkdocs build
+	PATH="$(abspath $(TEST))/bin:$$PATH" $(TEST)/bin/mkdocs build
 
 check: $(TEST)/installed
 	$(TEST)/bin/ruff check .

@@ -18,6 +18,8 @@ theme:
   font: false # Nothing is fetched from elsewhere.
   features: [navigation.sections, navigation.footer, content.code.copy]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -31,7 +33,11 @@ plugins:
           paths: [.]
           options:
             extensions: ["docs/hooks.py:AsUsersSeeIt"]
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
+              warn_unknown_params: false
             docstring_section_style: list
             filters: ["!^_", "^__(len|getitem|getitems)__$"]
             heading_level: 3

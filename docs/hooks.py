@@ -6,7 +6,7 @@ from typing import Any
 
 import griffe
 from mkdocs.config.defaults import MkDocsConfig
-from mkdocs.structure.files import File, Files, InclusionLevel
+from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parent.parent
 LINKED_FOLDERS = ("configs", "examples", "notebooks")
@@ -18,7 +18,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
     for folder in LINKED_FOLDERS:
         for path in filter(Path.is_file, (ROOT / folder).iterdir()):
-            files.append(File.generated(config, f"{folder}/{path.name}", content=path.read_bytes(), inclusion=InclusionLevel.INCLUDED))
+            files.append(File.generated(config, f"{folder}/{path.name}", content=path.read_bytes()))
     return files
 
 
@@ -34,6 +34,7 @@ class AsUsersSeeIt(griffe.Extension):
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring:
             text = re.sub(r"^Example:$", "Examples:", obj.docstring.value, flags=re.MULTILINE)
+            text = re.sub(r"^ {4}(\w+(, \w+)*):", r"\n    - `\1`:", text, flags=re.MULTILINE)  # The keys of **options.
             # Arguments may share a line, as in "shuffle, seed: ...". After a plain space, Griffe would expect a type.
             obj.docstring.value = re.sub(r"^ +\w+(, \w+)+:", _join_names, text, flags=re.MULTILINE)
 

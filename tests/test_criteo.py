@@ -4,6 +4,7 @@ import io
 import re
 import shutil
 
+import numpy as np
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
@@ -37,7 +38,7 @@ def test_hex_categories(tmp_path, recipe, days, nulls):
         return sorted(zip(*(column(batches, name) for name in ("label", "I1", "I2", "C1", "C2")), strict=True))
 
     assert rows() == [(0, 5, 0, "68fd1e64", "")] * days + [(1, 0, -1, "", "f0cf0024")] * days
-    manual = {}
+    manual = {"np": np}
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/tables.md").read_text(), re.DOTALL)[-1], manual)
     ids = rows(batch_transforms=[manual["category_ids"]])
     assert ids == [(0, 5, 0, 0xD1E64, 0)] * days + [(1, 0, -1, 0, 0xF0024)] * days

@@ -31,8 +31,9 @@ from support import (
 )
 from tfrecords import write_tfrecords
 
-FROM_NOTHING = ("README.md", "tutorial.md")  # These run in an empty folder, with nothing defined.
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# These make their own data, and run as pasted. A guide may ask the reader for a tokenizer.
+FROM_NOTHING = [ROOT / "README.md", ROOT / "docs/tutorial.md", *ROOT.glob("docs/guides/*.md")]
 
 # What the other pages leave to the reader: a model, and a cluster to join.
 READERS_OWN = """
@@ -96,21 +97,25 @@ def samples(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "python") or blocks(page, "console")],
+    [page for page in PAGES if any(blocks(page, language) for language in ("python", "console", "yaml"))],
     ids=lambda page: page.relative_to(ROOT).as_posix().removeprefix("docs/").removesuffix(".md"),
 )
 def test_a_pages_code_runs_and_prints_what_it_shows(page, samples, warm_python, tmp_path, request):
     folder, environment = tmp_path / "work", {}
-    if page.name in FROM_NOTHING:
+    if page in FROM_NOTHING:
         folder.mkdir()
-        environment["JAX_NUM_CPU_DEVICES"] = "1"
+        shutil.copy(samples / "tokenizer.json", folder)
     else:
         shutil.copytree(samples, folder)
+    if page.name == "tutorial.md":
+        environment["JAX_NUM_CPU_DEVICES"] = "1"
     for text, _ in blocks(page, "python") + blocks(page, "yaml"):
         if name := file_name(text):
             (folder / name).write_text(re.sub(r"127\.0\.0\.1:\d+", free_address(), text))
 
     snippets = [(code, shown) for code, shown in blocks(page, "python") if not file_name(code)]
+    for config, _ in blocks(page, "yaml"):
+        snippets.append((f"import jaxshard\njaxshard.Loader.from_config({file_name(config)!r}).read(0)\n", ""))
     program = "".join(code + "print(end='\\f')\n" for code, _ in snippets)
     if "s3://" in program:
         options, upload = request.getfixturevalue("s3")
@@ -121,7 +126,7 @@ def test_a_pages_code_runs_and_prints_what_it_shows(page, samples, warm_python, 
             fresh = [sys.executable, "-c", program]
             done = subprocess.run(fresh, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
         else:
-            prelude = "" if page.name in FROM_NOTHING else READERS_OWN
+            prelude = "" if page in FROM_NOTHING else READERS_OWN
             done = warm_python.run("-c", prelude + program, cwd=folder, env=environment)
         assert done.returncode == 0, done.stderr
         for (code, shown), printed in zip(snippets, done.stdout.split("\f")[:-1], strict=True):
@@ -184,7 +189,8 @@ def test_the_site_builds_and_its_reference_has_every_public_name(tmp_path):
     for path, kind in kinds.items():
         own = vars(kind) if inspect.isclass(kind) else ()
         wanted |= {f"{path}.{name}" for name in own if not name.startswith("_") and getattr(kind, name) in methods}
-    assert wanted - entries == set()
+    described_once = {f"jaxshard.shuffle.{name}.order" for name in js.shuffle.__all__ if name != "Schedule"}
+    assert wanted - entries == described_once
 
     # What has no entry of its own, such as an argument or a report's figure.
     pinned = re.findall(r"^(?:js|<\w+>)\.(.*)", (ROOT / "tests/fixtures/public.txt").read_text(), re.MULTILINE)

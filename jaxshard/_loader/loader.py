@@ -33,20 +33,20 @@ class Loader(grain.IterDataset):
 
     Args:
       source: One of jaxshard's sources, a `Mixture`, or anything with `__len__` and `__getitem__`.
-      batch_size: Of the global batch.
+      batch_size: The rows in a global batch, over all hosts.
       shuffle: True picks a schedule from the data; or give one from `js.shuffle`. For a `Mixture`, it may be a dict
         of these by source.
-      seed: Of the order, and of the random transforms.
-      epochs: None repeats for ever.
+      seed: Chooses the order, and the numbers that random transforms draw.
+      epochs: How many times to go through the data. None repeats for ever.
       remainder: `"pad"` fills the last batch with real records and adds `"__mask__"`; `"drop"` leaves it out.
-      transforms: For each record: functions, or Grain's `Map` and `RandomMap`.
-      batch_transforms: For some rows as columns. They must treat each row on its own.
+      transforms: Applied to each record in turn: functions, or Grain's `Map` and `RandomMap`.
+      batch_transforms: Applied after those, to some rows as a dict of columns. They must treat each row on its own.
       ragged: Fields that stay on the host, one object a row.
       sharding: A JAX sharding, or a dict of them by field, gives global arrays. `grain.sharding.ShardOptions` gives
         that range of rows as NumPy, and None gives this JAX process's.
-      threads: By default, the cores that this process may use.
+      threads: How many read and transform on this host; by default the cores that this process may use, up to 32.
       processes: Worker processes, for transforms that hold the GIL.
-      memory: Bounds this host's blocks; by default a quarter of its RAM.
+      memory: The most that this host's blocks may take, such as `"8GiB"`; by default a quarter of its RAM.
       on_error: `"mask"` turns a record that cannot be decoded or transformed into a masked row of zeros.
       max_masked: The share of this host's rows that may be masked so; past it, the loader raises.
       nested: Whether dicts and tuples inside a record are pytrees, each leaf of which is stacked and sharded. Then
