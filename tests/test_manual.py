@@ -208,6 +208,13 @@ def test_links_lead_somewhere_in_the_repository():
     assert [page for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
 
 
+def test_the_source_files_that_the_pages_name_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    named = [ROOT / name for name in re.findall(r"\b(?:benchmarks|examples|tests)/[\w/]+\.py", text)]
+    named += [ROOT / "jaxshard" / name for name in re.findall(r"`(_[a-z]+/[\w/]+\.py)`", text)]
+    assert named and [path for path in named if not path.exists()] == []
+
+
 def test_the_pages_that_other_files_name_exist():
     folders = ("benchmarks", "configs", "examples", "jaxshard", "notebooks", "tests")
     files = [path for folder in folders for path in (ROOT / folder).rglob("*")]
