@@ -4,7 +4,7 @@ use_directory_urls: false # So that the site can be read from the disk, with no 
 strict: true
 hooks: [docs/hooks.py]
 exclude_docs: |
-  *.py
+  /hooks.py
   __pycache__/
 
 validation:
