@@ -75,6 +75,7 @@ nav:
       - mixtures.md
       - writing.md
       - dask.md
+      - manifests.md
   - Batches:
       - batches.md
       - images.md
@@ -82,6 +83,7 @@ nav:
       - shuffles.md
   - Running:
       - hosts.md
+      - large-runs.md
       - checkpoints.md
       - steering.md
       - grain.md
