@@ -10,7 +10,7 @@ import pytest
 
 import jaxshard as js
 from jaxshard import analysis
-from jaxshard.analysis import _forecast, _sampling
+from jaxshard.analysis import _sampling, _trace
 from jaxshard.shuffle import Block, Buffer, Global, Sequential, Sliding, Stratified
 from support import host, numbers, write_parquet, write_tars
 
@@ -99,8 +99,8 @@ def test_sampling_agrees_with_the_whole_epoch(monkeypatch, schedule):
 
     whole = figures()
     monkeypatch.setattr(_sampling, "_WHOLE_EPOCH", 0)
-    monkeypatch.setattr(_forecast, "_WHOLE_COST", 0)
-    monkeypatch.setattr(_forecast, "_WINDOW_COST", 1 << 16)
+    monkeypatch.setattr(_trace, "_WHOLE_COST", 0)
+    monkeypatch.setattr(_trace, "_WINDOW_COST", 1 << 16)
     sampled = figures()
     assert (whole[0], sampled[0]) == ([False, False], [True, True])
     assert sampled[1] == pytest.approx(whole[1], rel=0.12)

@@ -4,26 +4,20 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from jaxshard import _arguments
 from jaxshard._arguments import show_size
-from jaxshard._loader.job import Job
-from jaxshard._loader.memory import HEADROOM, finer_blocks, floor_power
-from jaxshard._plan import by_source
-from jaxshard._plan.footprint import cached_bytes, union
-from jaxshard.analysis._forecast import Forecast, first_host, forecast
-from jaxshard.analysis._quality import Labels, Mixing, Quality, quality
+from jaxshard.analysis._best import best, rivals
+from jaxshard.analysis._forecast import Forecast, forecast
+from jaxshard.analysis._labels import Labels
+from jaxshard.analysis._quality import Mixing, Quality, quality
 from jaxshard.analysis._report import Report
 from jaxshard.analysis._sampling import job_of
-from jaxshard.shuffle import Block, Buffer, Global, Schedule, Sliding, Stratified
-from jaxshard.shuffle._stratified import BLOCKS_PER_LANE
-
-_GOOD_LANES = 32  # From here on, a batch of class-sorted data is about as well mixed as by a true shuffle.
-_MOST_LANES = 4096
+from jaxshard.shuffle import Schedule
 
 
 def comparison_table(rows: list[tuple[Quality, Forecast]]) -> tuple[str, list[list[str]]]:
+    """A caption, and a table with a line for each schedule."""
+
     def mixing_cells(mixing: Mixing) -> list[str]:
         return [f"{mixing.batch_distance:.3f}", f"{mixing.host_distance:.3f}", f"{mixing.blocks_per_batch:.1f}"]
 
@@ -60,58 +54,6 @@ class Recommendation(Report):
         if self.quality and self.forecast:
             return self.advice, comparison_table([(self.quality, self.forecast)])[1]
         return self.advice, []
-
-
-def _per_lane_by_source(job: Job, hosts: int) -> float:
-    """Where rows are sorted by source, small sources crowd one host: the bytes a lane, if all hosts were like it."""
-    if not job.mix or not job.stream.by_source:
-        return 0
-    block_bytes = [part.footprint.block_bytes.mean() if part.footprint.cached else 0 for part in job.parts]
-    return hosts * max(float(by_source.by_host(block_bytes, shares, hosts).max()) for _, shares in job.mix.curriculum)
-
-
-def _best(job: Job, hosts: int, memory: int | str | None) -> tuple[Schedule | None, bool, str]:
-    memory = first_host(job, hosts, memory, 0, 1)[0].memory
-    cached = [part.footprint for part in job.parts if part.footprint.cached]
-    if not cached:
-        return Global(), True, "Use Global(): these records can be read singly, so a true shuffle needs no cache."
-    sizes = [footprint.block_bytes for footprint in cached]
-    total = int(cached_bytes(union(footprint.used for footprint in cached)).sum())
-    blocks = max(map(len, sizes))
-    if total <= memory and (hosts == 1 or total <= 2**30):
-        return Global(), True, f"Use Global(): all {show_size(total)} fit in each host's memory."
-
-    per_lane = sum(float(each.mean()) for each in sizes)
-    room = memory / max(per_lane, _per_lane_by_source(job, hosts)) / HEADROOM  # Lanes on one host.
-    fitting = floor_power(max(room, 1) * hosts)
-    good = min(_GOOD_LANES, floor_power(job.batch_size))
-    # More lanes than this would split so many blocks that reading grows.
-    lanes = min(fitting, max(floor_power(blocks / BLOCKS_PER_LANE), floor_power(2 * hosts - 1), good), _MOST_LANES)
-    largest = max(int(each.max()) for each in sizes)
-    if lanes >= good and max(largest, per_lane) <= memory:
-        return Stratified(lanes), True, f"Use Stratified({lanes}): it mixes well within {show_size(memory)} a host."
-    enough = memory / HEADROOM / max(good / hosts, 1) / len(sizes)
-    records = max(int(enough / max(footprint.view.record_bytes for footprint in cached)), 1)
-    coarsest = max(job.parts, key=lambda part: part.footprint.block_bytes.max(initial=0))
-    problem = (
-        f"The blocks (row groups, in Parquet) take up to {show_size(largest)}, which is too large to mix well in "
-        f"{show_size(memory)}. Blocks of {show_size(enough)}, about {records:,} records, would do; so would "
-        f"memory={show_size(max(per_lane * HEADROOM * max(good / hosts, 1), largest))}. "
-        f"For smaller blocks, {finer_blocks(coarsest)}."
-    )
-    if max(largest, per_lane) > memory:
-        return None, False, f"No schedule fits. {problem}"
-    return Stratified(lanes), False, f"{problem} Until then, Stratified({lanes}) is the best that fits."
-
-
-def rivals(job: Job, hosts: int, memory: int | str | None) -> list[Schedule]:
-    """Each kind of shuffle, with about the same number of open blocks."""
-    best = _best(job, hosts, memory)[0]
-    block_sizes = job.parts[0].view.block_sizes
-    lanes = getattr(best, "lanes", min(64, floor_power(len(block_sizes) / 4)))
-    ways = min(hosts, lanes)
-    size = min(int(np.median(block_sizes)) * lanes // ways, 2**31)
-    return [Global(), Stratified(lanes), Block(size, ways, jitter=True), Sliding(size, ways), Buffer(size, ways)]
 
 
 def compare(
@@ -166,8 +108,14 @@ def recommend(
       Stratified(lanes=32)
     """
     job = job_of(source, False, batch_size, 0, record_bytes)
-    schedule, mixes_well, advice = _best(job, _arguments.whole("hosts", hosts), memory)
+    schedule, mixes_well, advice = best(job, _arguments.whole("hosts", hosts), memory)
     if schedule is None:
         return Recommendation(None, False, advice, None, None)
     figures = compare(source, [schedule], batch_size=batch_size, hosts=hosts, memory=memory, record_bytes=record_bytes)
-    return Recommendation(schedule, mixes_well, advice, *figures.rows[0])
+    [(mixing, costs)] = figures.rows
+    if not costs.fits:  # As when the other side of a join lies in another order.
+        advice = (
+            f"{schedule!r} is the nearest, but a host would need {show_size(costs.peak_cache_bytes)} for its open "
+            "blocks. Give it that memory, or write the records anew with js.write."
+        )
+    return Recommendation(schedule, mixes_well and costs.fits, advice, mixing, costs)

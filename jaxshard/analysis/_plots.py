@@ -1,24 +1,30 @@
 """Pictures of an epoch. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxshard._errors import require
-from jaxshard.analysis._forecast import first_host, stretches, trace
-from jaxshard.analysis._quality import Labels, labels_of
-from jaxshard.analysis._sampling import job_of, name_of, rows_of, sampled_steps
+from jaxshard._loader.job import Job
+from jaxshard.analysis import _keys
+from jaxshard.analysis._labels import Classes, Labels, classes_of
+from jaxshard.analysis._sampling import job_of, name_of, places_of, rows_of, sampled_steps
+from jaxshard.analysis._trace import first_host, stretches, trace
 
 _MOST_POINTS = 8000
 _MOST_BATCHES = 400
-_MOST_BANDS = 20
+_TITLE_WIDTH = 50
+_SINGLY = "These records are read singly,\nso no block is held."
 
 
 def _axes(ax: Any, title: str, x: str, y: str) -> Any:
     if ax is None:
         ax = require("matplotlib.pyplot", "plot", "Plotting").subplots(layout="constrained")[1]
-    ax.set_title(title, fontsize="medium", parse_math=False)
+    ax.set_title(textwrap.fill(title, _TITLE_WIDTH, max_lines=3), fontsize="medium", **_keys.PLAIN)
     ax.set(xlabel=x, ylabel=y)
+    ax.locator_params(axis="x", nbins=5, integer=True)  # Positions and steps are long numbers.
     return ax
 
 
@@ -43,8 +49,8 @@ def plot_order(source: Any, shuffle: Any = True, *, seed: int = 0, ax: Any = Non
         ids = np.concatenate([job.ids(job.stream.rows(step, width, np.arange(1))) for step in steps.tolist()])
     shown = np.random.default_rng(0).permutation(len(ids))[:_MOST_POINTS]
     ax = _axes(ax, name_of(job), "position", "record id")
-    ax.locator_params(axis="x", nbins=5)  # Positions are long numbers.
-    ax.scatter(positions[shown], ids[shown], s=2, linewidths=0)
+    dot_area = np.clip(2000 / len(shown), 2, 20)
+    ax.scatter(positions[shown], ids[shown], s=dot_area, linewidths=0)
     return ax
 
 
@@ -58,7 +64,10 @@ def plot_batches(
     seed: int = 0,
     ax: Any = None,
 ) -> Any:
-    """Each label's share of each batch, over an epoch. Level bands are a good mix. Many labels share 20 bands.
+    """Each label's share of each batch, over an epoch. Level bands are a good mix.
+
+    Each band has a colour of its own, which a key names; the plots of one figure share a key where they can. More than
+    20 labels are sorted, and neighbours share a band.
 
     Args:
       source, shuffle, batch_size, field, labels, seed: As in `quality`.
@@ -67,17 +76,39 @@ def plot_batches(
     Example:
       >>> js.analysis.plot_batches([100] * 64, js.shuffle.Stratified(8), batch_size=64).figure.savefig("batches.png")
     """
-    job = job_of(source, shuffle, batch_size, seed)
-    steps = sampled_steps(job)
-    steps = steps[:: -(-len(steps) // _MOST_BATCHES)]
-    rows = rows_of(job, steps)
-    classes = labels_of(job, rows.ids + np.array([part.offset for part in job.parts])[rows.part], field, labels)
-    bands = min(classes.max() + 1, _MOST_BANDS)
-    classes = (classes * bands // (classes.max() + 1)).reshape(len(steps), -1)
-    ax = _axes(ax, name_of(job), "step", "share of the batch, by label")
-    ax.stackplot(steps, [(classes == band).mean(1) for band in range(bands)], step="mid", linewidth=0)
-    ax.margins(0)
-    return ax
+    return draw_batches([job_of(source, shuffle, batch_size, seed)], [ax], field, labels)[0]
+
+
+def draw_batches(jobs: Sequence[Job], axes: Sequence[Any], field: str | None, labels: Labels = 10) -> list[Any]:
+    """`plot_batches` for several schedules of one source, in which a label has the same colour throughout."""
+    steps = [each[:: -(-len(each) // _MOST_BATCHES)] for each in map(sampled_steps, jobs)]
+    ids = [places_of(job, rows_of(job, each)) for job, each in zip(jobs, steps, strict=True)]
+    classes = classes_of(jobs[0], np.concatenate(ids), field, labels)
+    band_count = min(classes.count, _keys.MOST_ENTRIES)
+    band_of = np.arange(classes.count) * band_count // classes.count
+    names = [_band_name(classes, np.flatnonzero(band_of == band)) for band in range(band_count)]
+    title = field or ("label" if classes.labels else "place in storage")
+    bands_by_job = np.split(band_of[classes.numbers], np.cumsum([len(each) for each in ids])[:-1])
+
+    drawn = []
+    for job, shown, bands, given in zip(jobs, steps, bands_by_job, axes, strict=True):
+        ax = _axes(given, name_of(job), "step", "share of the batch")
+        bands = bands.reshape(len(shown), -1)
+        bands = np.vstack([bands, bands[-1]])  # Once more for the end of the last step.
+        shares = [(bands == band).mean(1) for band in range(band_count)]
+        edges = np.append(shown, shown[-1] + 1)
+        areas = ax.stackplot(edges, shares, colors=_keys.colours(band_count), step="post", linewidth=0)
+        ax.margins(0)
+        _keys.add_beside(ax, title, areas[::-1], names[::-1])
+        drawn.append(ax)
+    return drawn
+
+
+def _band_name(classes: Classes, members: np.ndarray) -> str:
+    first, last = members[[0, -1]].tolist()
+    if classes.labels is None:
+        return f"{first / classes.count:.0%} to {(last + 1) / classes.count:.0%}"
+    return " to ".join(_keys.shortened(classes.labels[number]) for number in dict.fromkeys([first, last]))
 
 
 def plot_cache(
@@ -94,6 +125,8 @@ def plot_cache(
 ) -> Any:
     """The blocks that the first host holds, step by step; of a huge epoch, in one stretch.
 
+    Where records are read singly, as from local tars, none is held, and the picture says so.
+
     Args:
       source, shuffle, batch_size, hosts, memory, read_ahead, record_bytes, seed: As in `forecast`.
       ax: The Matplotlib axes to draw on and return, which lines can share; by default those of a new figure.
@@ -103,10 +136,14 @@ def plot_cache(
     """
     job = job_of(source, shuffle, batch_size, seed, record_bytes)
     plan, ahead = first_host(job, hosts, memory, read_ahead, None)
-    run = trace(plan, ahead, *stretches(job, ahead, 1)[0])
+    first, length = stretches(job, ahead, 1)[0]
+    run = trace(plan, ahead, first, length)
     ax = _axes(ax, "Cache on one host", "step", "blocks held")
-    ax.plot(run.steps, run.held, label=name_of(job), drawstyle="steps-post")
+    ax.plot([*run.steps, first + length], [*run.held, run.held[-1]], label=name_of(job), drawstyle="steps-post")
     ax.set_ylim(0, 1.05 * max(ax.dataLim.ymax, 1))
+    ax.locator_params(axis="y", integer=True)
+    if not any(part.footprint.cached for part in job.parts) and not ax.texts:
+        ax.text(0.5, 0.3, _SINGLY, ha="center", transform=ax.transAxes)
     for text in ax.legend(fontsize="small").get_texts():
-        text.set_parse_math(False)
+        text.set(**_keys.PLAIN)
     return ax

@@ -1,26 +1,19 @@
 """How well a schedule mixes, beside a true shuffle."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxshard import _arguments
-from jaxshard._codecs import extensions
-from jaxshard._columns import check_fields
-from jaxshard._errors import Error
-from jaxshard._fetch.request import Request
-from jaxshard._fetch.view import View
 from jaxshard._loader.job import Job
 from jaxshard._plan.placement import check_divides
 from jaxshard._plan.stream import Rows
+from jaxshard.analysis._labels import Labels, classes_of
 from jaxshard.analysis._report import Report
-from jaxshard.analysis._sampling import BlockSizes, job_of, name_of, rows_of, sampled_steps
+from jaxshard.analysis._sampling import job_of, name_of, places_of, rows_of, sampled_steps
 from jaxshard.shuffle import Global
 from jaxshard.shuffle._order import groups
-
-Labels = int | Sequence[Any] | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,36 +47,6 @@ class Quality(Report, Mixing):
         return f"{self.schedule}, over {'a sample of ' if self.sampled else ''}one epoch", rows
 
 
-def _field_values(view: View, field: str, ids: np.ndarray) -> list[str]:
-    view = view.narrowed([field])
-    decode = extensions.codec(field) or bytes
-    values = []
-    for start in range(0, len(ids), 1 << 16):
-        for record in Request(view, ids[start : start + (1 << 16)]).records():
-            check_fields([field], record)
-            values.append(str(decode(record[field]) if isinstance(record[field], bytes) else record[field]))
-    return values
-
-
-def labels_of(job: Job, ids: np.ndarray, field: str | None, labels: Labels) -> np.ndarray:
-    """A class number for each record id."""
-    records = sum(part.view.records for part in job.parts)
-    if field is None and np.ndim(labels) == 0:
-        return (ids * (_arguments.whole("labels", labels, 1, 2**20) / records)).astype(np.int64)
-    if field is None:
-        if np.shape(labels) != (records,):
-            raise Error(f"labels must be a count, or one label for each of the {records:,} records.")
-        return np.unique(np.asarray(labels)[ids], return_inverse=True)[1]
-    distinct, places = np.unique(ids, return_inverse=True)
-    values: list[str] = []
-    for part in sorted(job.parts, key=lambda part: part.offset):
-        if isinstance(part.view, BlockSizes):
-            raise Error("Block sizes have no fields. Pass a source, or labels= instead of field=.")
-        ours = distinct[(part.offset <= distinct) & (distinct < part.offset + part.view.records)]
-        values += _field_values(part.view, field, ours - part.offset)
-    return np.unique(values, return_inverse=True)[1][places]
-
-
 def _runs(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row, value and count of each distinct value in each row."""
     ordered = np.sort(rows, axis=1)
@@ -92,6 +55,7 @@ def _runs(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _distances(labels: np.ndarray, size: int, overall: np.ndarray) -> np.ndarray:
+    """The distance of each group of `size` consecutive rows."""
     group, label, count = _runs(labels.reshape(-1, size))
     return np.bincount(group, np.maximum(count / size - overall[label], 0))
 
@@ -102,27 +66,38 @@ def _entropy(values: np.ndarray) -> float:
     return abs(float((shares * np.log2(shares)).sum()))
 
 
-def _mixing(
-    job: Job, steps: np.ndarray, rows: Rows, ids: np.ndarray, labels: np.ndarray, overall: np.ndarray, *ways: int
-) -> Mixing:
-    size = job.batch_size
+def _distinct_per_batch(values: np.ndarray, batch_size: int) -> float:
+    batches = values.reshape(-1, batch_size)
+    return len(_runs(batches)[0]) / len(batches)
+
+
+def _blocks_of(job: Job, rows: Rows) -> np.ndarray:
+    """A number for each row's stored block, which differs between the parts of a mixture."""
     blocks = np.empty(len(rows), np.int64)
     for number, where in groups(rows.part):
         _, homes = job.parts[number].footprint.homes_of_records(rows.ids[where])
         blocks[where] = homes * len(job.parts) + number
+    return blocks
+
+
+def _mixing(
+    job: Job, steps: np.ndarray, rows: Rows, labels: np.ndarray, overall: np.ndarray, hosts: int, devices: int
+) -> Mixing:
+    """`rows` are those of `steps`, and `labels` are theirs. `overall` is each label's share of the data."""
+    size = job.batch_size
+    ids = places_of(job, rows)
+    blocks = _blocks_of(job, rows)
     by_batch = _distances(labels, size, overall)
     positions = (steps[:, None] * size + np.arange(size)).ravel()
     of_records = _entropy(ids)
     of_blocks = _entropy(blocks)
-    by_host, by_device = (float(_distances(labels, size // count, overall).mean()) for count in ways)
-    distinct_labels, distinct_blocks = (len(_runs(values.reshape(-1, size))[0]) for values in (labels, blocks))
     return Mixing(
         batch_distance=float(by_batch.mean()),
         tail_distance=float(by_batch[steps >= 0.95 * steps[-1]].mean()),
-        host_distance=by_host,
-        device_distance=by_device,
-        labels_per_batch=distinct_labels / len(steps),
-        blocks_per_batch=distinct_blocks / len(steps),
+        host_distance=float(_distances(labels, size // hosts, overall).mean()),
+        device_distance=float(_distances(labels, size // devices, overall).mean()),
+        labels_per_batch=_distinct_per_batch(labels, size),
+        blocks_per_batch=_distinct_per_batch(blocks, size),
         rank_correlation=float(np.corrcoef(positions, ids)[0, 1]) if np.ptp(ids) else 0.0,
         entropy=2 * of_records * of_blocks / (of_records + of_blocks or 1),
     )
@@ -153,18 +128,22 @@ def quality(
       True
     """
     job = job_of(source, shuffle, batch_size, seed)
-    ways = _arguments.whole("hosts", hosts), _arguments.whole("devices", hosts if devices is None else devices)
-    for count, what in zip(ways, ("hosts", "devices"), strict=True):
-        check_divides(job.batch_size, count, what)
-    jobs = job, job_of(source, Global(), batch_size, seed)
+    hosts = _arguments.whole("hosts", hosts)
+    devices = hosts if devices is None else _arguments.whole("devices", devices)
+    check_divides(job.batch_size, hosts, "hosts")
+    check_divides(job.batch_size, devices, "devices")
+
     steps = sampled_steps(job)
-    rows = [rows_of(each, steps) for each in jobs]
-    offsets = np.array([part.offset for part in job.parts])
-    ids = np.stack([each.ids + offsets[each.part] for each in rows])
-    classes = labels_of(job, ids.ravel(), field, labels).reshape(2, -1)
-    overall = np.bincount(classes[1], minlength=classes.max() + 1) / classes.shape[1]
-    if field is None and np.ndim(labels) == 0 and not job.mix:  # These shares are known without a sample.
-        overall = np.full(labels, 1 / min(labels, job.epoch_length))  # type: ignore[type-var,operator,arg-type]
-    ours, true = (_mixing(job, steps, rows[n], ids[n], classes[n], overall, *ways) for n in range(2))
+    our_rows = rows_of(job, steps)
+    true_rows = rows_of(job_of(source, Global(), batch_size, seed), steps)
+    classes = classes_of(job, np.concatenate([places_of(job, our_rows), places_of(job, true_rows)]), field, labels)
+    our_labels, true_labels = np.split(classes.numbers, 2)
+    if classes.labels is None and not job.mix:  # These shares are known without a sample.
+        overall = np.full(classes.count, 1 / min(classes.count, job.epoch_length))
+    else:
+        overall = np.bincount(true_labels, minlength=classes.count) / len(true_labels)
+
+    ours = _mixing(job, steps, our_rows, our_labels, overall, hosts, devices)
+    true = _mixing(job, steps, true_rows, true_labels, overall, hosts, devices)
     sampled = len(steps) < job.epoch_length // job.batch_size
     return Quality(**vars(ours), schedule=name_of(job), true_shuffle=true, sampled=sampled)

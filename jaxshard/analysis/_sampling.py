@@ -12,7 +12,8 @@ from jaxshard._loader.job import Job
 from jaxshard._plan.stream import Rows
 
 _WHOLE_EPOCH = 1 << 21  # Positions that are planned in full.
-_SAMPLE_COST = 1 << 21
+_SAMPLE_COST = 1 << 21  # Positions that a sample may cost.
+_STEP_COST = 2048  # Of planning a step on its own, in positions.
 
 
 class BlockSizes(Stored):
@@ -33,6 +34,7 @@ class BlockSizes(Stored):
 
 
 def job_of(source: Any, shuffle: Any, batch_size: int, seed: int, record_bytes: int = 1024) -> Job:
+    """One epoch of a source, a mixture or a list of block sizes."""
     if isinstance(source, list | tuple | np.ndarray):
         source = BlockSizes(source, record_bytes)
     job = Job(source, shuffle, seed, batch_size, 1, pad=True)
@@ -40,7 +42,15 @@ def job_of(source: Any, shuffle: Any, batch_size: int, seed: int, record_bytes: 
     return job
 
 
+def places_of(job: Job, rows: Rows) -> np.ndarray:
+    """Each row's place in storage order. It is the record id, less what tells a weighted source's draws apart."""
+    offsets = np.array([part.offset for part in job.parts])
+    sizes = np.array([part.view.records for part in job.parts])
+    return offsets[rows.part] + rows.ids % sizes[rows.part]
+
+
 def name_of(job: Job) -> str:
+    """Of its schedule or, in a mixture, of its schedules."""
     return " and ".join(dict.fromkeys(repr(part.schedule) for part in job.parts))
 
 
@@ -49,11 +59,12 @@ def sampled_steps(job: Job) -> np.ndarray:
     steps = max(job.epoch_length // job.batch_size, 1)
     if job.epoch_length <= _WHOLE_EPOCH:
         return np.arange(steps)
-    cost = job.batch_size + 2048 + sum(order.seek_cost() for order in job.stream.orders)
+    cost = job.batch_size + _STEP_COST + sum(order.seek_cost() for order in job.stream.orders)
     return np.unique(np.linspace(0, steps - 1, max(_SAMPLE_COST // cost, 5)).astype(np.int64))
 
 
 def rows_of(job: Job, steps: np.ndarray) -> Rows:
+    """All the rows of some steps, which ascend."""
     everyone = np.arange(job.batch_size)
     if steps[-1] == len(steps) - 1:
         return job.stream.rows(0, len(steps), everyone)
