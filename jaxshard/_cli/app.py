@@ -115,12 +115,13 @@ def show(
     step: Annotated[int, typer.Option(help="The step, counted from 0.")],
     state: Annotated[str | None, typer.Option(help="Count from this saved state: a JSON file or a checkpoint.")] = None,
     text: Annotated[bool, typer.Option("--text", help="Print the text of each document in packed rows.")] = False,
+    plot: Annotated[str | None, typer.Option(help="Draw the batch's images into this new image file.")] = None,
     batch_size: BatchSize = None,
     shuffle: Shuffle = None,
     seed: Seed = None,
 ) -> None:
     """List the records, and their files, that made a batch; in packed rows, every document."""
-    run(step, state, text, batch_size=batch_size, shuffle=shuffle, seed=seed)
+    run(step, state, text, plot, batch_size=batch_size, shuffle=shuffle, seed=seed)
 
 
 @_command

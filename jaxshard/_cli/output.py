@@ -7,11 +7,13 @@ from typing import Any
 
 from jaxshard._text import printable, table
 
+Table = Sequence[Sequence[object]]  # Its first row is the heading.
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
     data: Any
-    parts: Sequence[str | Sequence[Sequence[object]]]  # Sentences, and tables whose first row is the heading.
+    parts: Sequence[str | Table]
     failure: str | None = None  # Makes the exit status 1.
 
 

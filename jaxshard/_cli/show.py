@@ -1,4 +1,4 @@
-"""`jaxshard show`: the records that made a batch and, in packed rows, their documents."""
+"""`jaxshard show`: the records that made a batch and, in packed rows, their documents; and its picture."""
 
 import dataclasses
 import json
@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._cli.output import Result
+import jaxshard as js
+from jaxshard._cli.figure_file import FigureFile
+from jaxshard._cli.output import Result, Table
+from jaxshard._cli.sheet import draw_batch
 from jaxshard._cli.target import Target
 from jaxshard._errors import Error
 from jaxshard._fetch.request import Request
@@ -32,7 +35,8 @@ def _state(path: Path) -> Any:
         raise Error(f"The state in {found[0]} cannot be read: {error}") from error
 
 
-def show(target: Target, step: int, state: str | None, with_text: bool) -> Result:
+def show(target: Target, step: int, state: str | None, with_text: bool, plot: str | None = None) -> Result:
+    file = None if plot is None else FigureFile(plot)
     arguments = target.arguments
     # Guessing the shuffle would name the wrong records with no sign of it.
     shuffle = arguments.get("shuffle", False) if target.is_config else target.need("shuffle")
@@ -40,20 +44,32 @@ def show(target: Target, step: int, state: str | None, with_text: bool) -> Resul
     job = Job(target.source, shuffle, arguments.get("seed", 0), target.need("batch_size"), arguments["epochs"], pad)
     if buckets := arguments.get("buckets"):
         put_in_buckets(job, buckets, arguments.get("on_error") == "mask")
-    stream, position = seek(job, step, None if state is None else _state(Path(state)))
-    records = _records(job, stream.rows(position, 1, np.arange(job.batch_size)), with_text)
+    saved = None if state is None else _state(Path(state))
+    stream, position = seek(job, step, saved)
+    rows = stream.rows(position, 1, np.arange(job.batch_size))
+    records = _records(job, rows, with_text)
     if with_text and not any("documents" in record for record in records):
         raise Error("--text prints the documents in packed rows, and this step has none. Give a config with pack.")
 
     lines = [line for record in records for line in _lines(record)]
-    names = [name for name in dict.fromkeys(name for line in lines for name in line) if name != "text"]
-    names = [name for name in names if any(line.get(name) is not None for line in lines)] + ["text"] * with_text
-    table = [names, *(["" if line.get(name) is None else line[name] for name in names] for line in lines)]
     files = len({line["file"] for line in lines})
     documents = sum(len(record.get("documents", ())) for record in records)
     held = f"{len(records):,} records" + (f" with {documents:,} documents" if documents else "")
     summary = f"Step {step:,} starts at position {position:,}, and has {held} from {files:,} files."
-    return Result({"step": step, "position": position, "records": records}, [table, summary])
+    data: dict[str, Any] = {"step": step, "position": position, "records": records}
+    if file:
+        data["notes"] = draw_batch(_batch(target, step, saved), rows.real, f"Step {step:,}", file)
+    return Result(data, [_table(lines, with_text), summary, *data.get("notes", ())])
+
+
+def _batch(target: Target, step: int, state: Any) -> dict[str, Any]:
+    """The whole global batch, after the transforms."""
+    from grain.sharding import ShardOptions  # It takes seconds, and only a picture needs it.
+
+    arguments = target.arguments | {"sharding": ShardOptions(0, 1)}
+    if not target.is_config:  # Then nothing says that the records are alike.
+        arguments["ragged"] = list(target.views[None].forms)
+    return js.Loader(**arguments).read(step, state=state)
 
 
 def _records(job: Job, rows: Rows, with_text: bool) -> list[Entry]:
@@ -86,6 +102,13 @@ def _documents(packed: PackedRows, row: int, values: list[Any]) -> list[Entry]:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+def _table(lines: list[Entry], with_text: bool) -> Table:
+    """It has the columns in which some line has a value, with the text last."""
+    names = [name for name in dict.fromkeys(name for line in lines for name in line) if name != "text"]
+    names = [name for name in names if any(line.get(name) is not None for line in lines)] + ["text"] * with_text
+    return [names, *(["" if line.get(name) is None else line[name] for name in names] for line in lines)]
 
 
 def _lines(record: Entry) -> list[Entry]:

@@ -5,53 +5,81 @@ import dataclasses
 
 import numpy as np
 
+import jaxshard as js
+from jaxshard._cli.target import Target
 from jaxshard._columns import records_of
 from jaxshard._errors import Error, StorageError
 from jaxshard._fetch.request import Request
+from jaxshard._formats.files import Files
+from jaxshard._formats.folder.format import Folder
 from jaxshard._loader.collate import BadRecord, Collator, Forms, empty
+from jaxshard._loader.job import Job, Part
 from jaxshard._loader.probe import probe
 from jaxshard._progress import progress
 from jaxshard._threads import default_threads, parallel
+from jaxshard._transforms.calls import calls
 from jaxshard._transforms.check import with_checks
 
 
-def bad_records(collator: Collator, *, batched: bool) -> list[str]:
-    """With `batched`, a record must also have the first record's forms."""
-    forms: Forms | None = None
+def bad_records(target: Target) -> list[str]:
+    """A sentence on each. With a config, a record must also have the first record's forms."""
+    if not len(target.source):
+        return []
+    collator = _collator(target)
+    forms = None
     with contextlib.suppress(BadRecord, StorageError):  # Then the first records are among those listed below.
-        forms = probe(collator) if batched else None
-    collator = dataclasses.replace(collator, transforms=with_checks(collator.transforms, from_config=batched))
-
-    def check(part: int, ids: np.ndarray) -> list[str]:
-        try:
-            stored = records_of(Request(collator.job.parts[part].view, ids).fetch(), len(ids))
-        except Error as error:
-            if len(ids) > 1 and not collator.job.parts[part].footprint.cached:
-                return [problem for half in np.array_split(ids, 2) for problem in check(part, half)]
-            return [f"Cannot read {len(ids):,} records from id {ids[0]} on: {error}"]
-        problems = []
-        row = empty(forms.records if forms else {}, 1)
-        for number, record in zip(ids.tolist(), stored, strict=True):
-            try:
-                if forms:
-                    collator.fill(row, 0, forms, part, record, 0, number)
-                else:
-                    with collator.blame(part, number):
-                        collator.transformed(part, collator.decoded(part, record), 0, number)
-            except BadRecord as error:
-                problems.append(str(error))
-        return problems
-
-    blocks = [
-        (number, start, start + size)
-        for number, part in enumerate(collator.job.parts)
-        for start, size in zip(part.view.block_starts, part.view.block_sizes, strict=True)
-    ]
+        forms = probe(collator) if target.is_config else None
+    blocks = []
+    for number, part in enumerate(collator.job.parts):
+        checks = with_checks(collator.transforms, _image_fields(part), from_config=target.is_config)
+        checking = dataclasses.replace(collator, transforms=checks)
+        starts = part.view.block_starts
+        blocks += [(checking, number, *span) for span in zip(starts, starts + part.view.block_sizes, strict=True)]
     with progress("Verifying", len(blocks)) as advance:
 
-        def block(span: tuple[int, int, int]) -> list[str]:
-            problems = check(span[0], np.arange(*span[1:]))
+        def verify(block: tuple[Collator, int, int, int]) -> list[str]:
+            checking, number, start, stop = block
+            problems = _problems(checking, forms, number, np.arange(start, stop))
             advance(1)
             return problems
 
-        return [problem for problems in parallel(block, blocks, default_threads()) for problem in problems]
+        return [problem for problems in parallel(verify, blocks, default_threads()) for problem in problems]
+
+
+def _collator(target: Target) -> Collator:
+    arguments = target.arguments
+    is_plain_tar = not target.is_config and target.format == "tar"
+    transforms = [js.Decode()] if is_plain_tar else arguments.get("transforms", ())
+    job = Job(target.source, shuffle=False, seed=arguments.get("seed", 0), batch_size=1, epochs=1, pad=False)
+    shapes = {name: arguments[name] for name in ("nested", "buckets") if name in arguments}
+    return Collator(job, calls("transforms", transforms), (), arguments.get("ragged", ()), masking=False, **shapes)
+
+
+def _image_fields(part: Part) -> dict[str, bool]:
+    """Whether each field that comes from a folder of files holds only images."""
+    known: dict[str, bool] = {}
+    for stored in part.footprint.used:
+        if isinstance(stored, Files) and isinstance(stored.format, Folder):
+            known |= stored.format.image_fields()
+    return known
+
+
+def _problems(collator: Collator, forms: Forms | None, part: int, ids: np.ndarray) -> list[str]:
+    try:
+        stored = records_of(Request(collator.job.parts[part].view, ids).fetch(), len(ids))
+    except Error as error:
+        if len(ids) > 1 and not collator.job.parts[part].footprint.cached:
+            return [problem for half in np.array_split(ids, 2) for problem in _problems(collator, forms, part, half)]
+        return [f"Cannot read {len(ids):,} records from id {ids[0]} on: {error}"]
+    problems = []
+    row = empty(forms.records if forms else {}, 1)
+    for number, record in zip(ids.tolist(), stored, strict=True):
+        try:
+            if forms:
+                collator.fill(row, 0, forms, part, record, 0, number)
+            else:
+                with collator.blame(part, number):
+                    collator.transformed(part, collator.decoded(part, record), 0, number)
+        except BadRecord as error:
+            problems.append(str(error))
+    return problems

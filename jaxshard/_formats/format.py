@@ -136,6 +136,10 @@ class FullFormat(Format):
         """As in `View`, for records that are given as to `read_scattered`."""
         return None
 
+    def null_counts(self, contents: Contents, fields: Sequence[str]) -> dict[str, int]:
+        """For `jaxshard inspect`: the nulls of those fields for which the indexes tell them exactly, and quickly."""
+        return {}
+
     def unknown_field(self, field: str, fields: Collection[str]) -> Error:
         """For a name that is not among the fields."""
         return Error(unknown("field", field, fields))

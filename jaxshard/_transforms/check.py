@@ -17,24 +17,30 @@ _IMAGE_WORDS = ("image", "images", "img")
 _IMAGE_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\x00|MM\x00\*", re.DOTALL)
 
 
-def with_checks(transforms: Sequence[Call], *, from_config: bool) -> tuple[Call, ...]:
+def with_checks(transforms: Sequence[Call], known: Mapping[str, bool], *, from_config: bool) -> tuple[Call, ...]:
     """A config's transforms, then a check of the images that they leave encoded.
 
     Without a config, the only transform is the `Decode` that stands for a tar's extensions. A check takes its place.
     """
-    check = check_fields if transforms and not from_config else check_images
+    check: Callable[[Any], Any]
+    check = check_fields if transforms and not from_config else functools.partial(check_images, known=known)
     kept = transforms if from_config else ()
     return (*kept, Call("the check", check, check, random=False))
 
 
-def check_images(record: Any) -> Any:
+def check_images(record: Any, known: Mapping[str, bool]) -> Any:
     """Gives the record back if every encoded image in it is sound, in lists and structs too. An error names the field.
 
     Bytes are an image if their field's name ends in an image's extension or in "image". A Hugging Face struct, which
-    may also hold sound or video, is one if its field's name, its path or its first bytes say so.
+    may also hold sound or video, is one if its field's name, its path or its first bytes say so. `known` tells,
+    in place of their names, whether some fields hold only images; where one does not, the first bytes decide.
     """
-    for place, value in _images(record, "", named=False):
+    by_name = {field: value for field, value in record.items() if field not in known} if known else record
+    for place, value in _images(by_name, "", named=False):
         _check(place, _decode_image, value)
+    for field, only_images in known.items():
+        for place, value in _images(record.get(field), field, only_images or starts_as_image(record.get(field))):
+            _check(place, _decode_image, value)
     return record
 
 
@@ -76,7 +82,11 @@ def _holds_an_image(struct: Mapping[str, Any]) -> bool:
     data, path = struct["bytes"], struct.get("path")
     if isinstance(path, str) and extensions.codec(path) is extensions.image:
         return True
-    return isinstance(data, bytes) and bool(_IMAGE_SIGNATURE.match(data))
+    return starts_as_image(data)
+
+
+def starts_as_image(value: Any) -> bool:
+    return isinstance(value, bytes) and bool(_IMAGE_SIGNATURE.match(value))
 
 
 def _images(value: Any, place: str, named: bool) -> Iterator[tuple[str, Any]]:

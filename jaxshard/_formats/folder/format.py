@@ -68,10 +68,8 @@ class Folder(FullFormat):
         self._class_stops = np.cumsum(list(summary["classes"].values()))
 
         notes = list(summary["warnings"])
-        if self._field == "image" and not is_image(first := self._pages.get(0, self._page)[0][0]):
-            notes.append(
-                f"Files such as {first} are given as 'image', and --verify takes them so. Name them with field=."
-            )
+        if self._field == "image" and not is_image(first := self._first_name()):
+            notes.append(f"Files such as {first} are given as 'image'. Name them with field=.")
         forms = {self._field: HOST}
         if self.classes:
             forms[LABEL] = Form(np.dtype(np.int64))
@@ -89,6 +87,17 @@ class Folder(FullFormat):
             skipped=collections.Counter(summary["skipped"]),
             notes=notes,
         )
+
+    def _first_name(self) -> str:
+        return str(self._pages.get(0, self._page)[0][0])
+
+    def image_fields(self) -> dict[str, bool]:
+        """Whether the field holds only images. The files' names tell that, and its own name does not."""
+        names = [f"a.{suffix}" for suffix in self._suffixes] if self._suffixes else [self._first_name()]
+        return {self._field: all(map(is_image, names))}
+
+    def null_counts(self, contents: Contents, fields: Sequence[str]) -> dict[str, int]:
+        return dict.fromkeys(fields, 0)
 
     def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
         records = contents.block_sizes[0]

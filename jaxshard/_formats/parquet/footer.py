@@ -120,6 +120,18 @@ class Footer:
             for chunk in self.chunks(group, [column])
         )
 
+    def null_count(self, column: str) -> int | None:
+        """The rows in which a column is null, if the statistics tell."""
+        is_nested = pa.types.is_nested(nested.storage(self.type(column)))
+        total = 0
+        for group in filter(self.rows, range(self.metadata.num_row_groups)):
+            by_leaf = [chunk.statistics for chunk in self.chunks(group, [column])]
+            least = min((each.null_count for each in by_leaf if each and each.has_null_count), default=None)
+            if least is None or (least and is_nested):  # A leaf also counts empty lists, and nulls inside.
+                return None
+            total += least
+        return total
+
     def with_exact_times(
         self, decode: Decode, columns: Sequence[str], one_unit: Collection[str]
     ) -> dict[str, pa.Array]:

@@ -29,6 +29,10 @@ from jaxshard._storage.stores import Stores
 
 T = TypeVar("T")
 
+# Beyond these, going through the statistics takes more than some seconds.
+_MOST_FOOTERS = 4096
+_MOST_CHUNKS = 500_000
+
 
 @dataclasses.dataclass
 class _FileIndex:
@@ -168,6 +172,23 @@ class Parquet(Columnar):
 
         costs = _joined(list(map(of_file, contents.indexes)), COSTS)
         return Costs(costs["memory"], costs["read"], costs["requests"])
+
+    def null_counts(self, contents: Contents, fields: Sequence[str]) -> dict[str, int]:
+        """From the footers' statistics, which know nothing of `where` and `fill_null`."""
+        chunks = sum(map(len, contents.block_sizes)) * len(fields)
+        if self._where is not None or len(contents.files) > _MOST_FOOTERS or chunks > _MOST_CHUNKS:
+            return {}
+        counts = {name: 0 for name in fields if name not in self.fillers}
+        for index in (index for index in contents.indexes if index.rows.any()):
+            footer = self._footers.whole(index.schema.number)
+            for field in self._fields_of(index, list(counts)):
+                if field.constant is not None:
+                    counts[field.name] += 0 if field.constant.is_valid else int(index.rows.sum())
+                elif (nulls := footer.null_count(field.name)) is not None:
+                    counts[field.name] += nulls
+                else:
+                    del counts[field.name]
+        return counts
 
     def read(self, file: File, index: _FileIndex, block: int, fields: Sequence[str]) -> Columns:
         rows = index.passing_rows(block)

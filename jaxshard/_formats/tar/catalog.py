@@ -1,5 +1,6 @@
 """The indexes of all shards as one, with the user's choice of fields applied. Blocks count through all shards."""
 
+import collections
 from collections.abc import Sequence
 
 import numpy as np
@@ -49,14 +50,16 @@ class Catalog:
         self.first_records = numbering.starts_in_file(self.blocks["records"])
 
         self.lacking = np.zeros(len(self.blocks), np.int64)  # By block, the records that lack a field.
+        self.absent: collections.Counter[str] = collections.Counter()  # By field, the records that lack it.
         identity = []
         for each, first, (_, tallies) in zip(indexes, self.first_blocks.tolist(), tables, strict=True):
             identity.append(each.summary["digest"])
             for number, pattern in enumerate(each.summary["patterns"]):
                 has = {each.summary["fields"][field] for field in pattern}
-                if any(has.isdisjoint(options) for options in self.choices.values()):
+                if absent := [name for name, options in self.choices.items() if has.isdisjoint(options)]:
                     ours = tallies[tallies["pattern"] == number]
                     self.lacking[first + ours["block"].astype(np.int64)] += ours["records"]
+                    self.absent.update(dict.fromkeys(absent, int(ours["records"].sum())))
                     identity += [number] if skip else []
         self.identity = digest(*identity)
         self.sizes = self.blocks["records"] - self.lacking * skip

@@ -130,6 +130,9 @@ class Tar(FullFormat):
             at_once |= bridged
         return Costs(read_bytes, read_bytes, np.where(at_once, 1, catalog.sizes))
 
+    def null_counts(self, contents: Contents, fields: Sequence[str]) -> dict[str, int]:
+        return {field: self._catalog.absent[field] if self._missing == "none" else 0 for field in fields}
+
     def field_settings(self) -> list[str]:
         return [repr(self._choices)]
 

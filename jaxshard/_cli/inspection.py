@@ -1,0 +1,115 @@
+"""`jaxshard inspect`: what each source holds."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxshard._arguments import show_size
+from jaxshard._cli import verify
+from jaxshard._cli.counts import count
+from jaxshard._cli.output import Result, Table
+from jaxshard._cli.target import Target
+from jaxshard._fetch.view import View
+from jaxshard._loader.job import Job
+from jaxshard._plan.footprint import Footprint
+
+Facts = dict[str, Any]  # Of one source, as `--json` prints them.
+
+_HUGE_BLOCK = 512 << 20
+_LARGE_BLOCK = 64 << 20
+
+
+def inspect(target: Target, verifying: bool) -> Result:
+    sources = [_facts(name, view) for name, view in target.views.items()]
+    parts: list[str | Table] = []
+    for facts in sources:
+        parts += [_summary(facts), _fields(facts), *_how_counted(facts), *facts["notes"]]
+    if not verifying:
+        return Result({"sources": sources}, parts)
+    bad = verify.bad_records(target)
+    parts += bad or ["Every record was read and decoded."]
+    return Result({"sources": sources, "bad": bad}, parts, f"Found {len(bad):,} problems." if bad else None)
+
+
+def _facts(name: str | None, view: View) -> Facts:
+    footprint = Footprint(view)
+    memory = [size for stored, used in footprint.used.items() for size in stored.costs.memory_bytes[used].tolist()]
+    counts = count(view)
+    notes = [*view.origin.notes, *counts.notes]
+    if footprint.cached and max(memory) > _HUGE_BLOCK:
+        notes.append(f"A block takes {show_size(max(memory))}, so few can be open at once and batches mix poorly.")
+    if footprint.cached and max(memory) > _LARGE_BLOCK and view.origin.finer_blocks:
+        notes.append(f"Open the files with {view.origin.finer_blocks} to mix better in the same memory.")
+    if not view.records:
+        notes.append("There are no records.")
+    return {
+        "source": name,
+        "kind": view.label,
+        "files": len(view.origin.files),
+        "file_bytes": sum(file.size for file in view.origin.files),
+        "splits": dict(view.origin.splits),
+        "records": view.records,
+        "blocks": len(view.block_sizes),
+        "block_records": _range(view.block_sizes),
+        "block_bytes": _range(memory),
+        "default_shuffle": repr(Job(view, True, 0, 1, 1, False).parts[0].schedule) if view.records else None,
+        "fields": {field: view.type_name(field) for field in view.forms},
+        "nulls": {field: dataclasses.asdict(nulls) for field, nulls in counts.nulls.items()},
+        "list_lengths": {field: dataclasses.asdict(lengths) for field, lengths in counts.lengths.items()},
+        "sample": counts.sample and dataclasses.asdict(counts.sample),
+        "notes": notes,
+    }
+
+
+def _range(values: Any) -> list[int]:
+    return [int(pick(values)) for pick in (np.min, np.median, np.max)] if len(values) else []
+
+
+def _summary(facts: Facts) -> Table:
+    summary = [
+        [facts["source"] or "source", facts["kind"]],
+        ["files", f"{facts['files']:,} of {show_size(facts['file_bytes'])} in all"],
+        ["records", f"{facts['records']:,}"],
+        ["blocks", f"{facts['blocks']:,}"],
+        ["records a block (least, median, most)", ", ".join(f"{n:,}" for n in facts["block_records"])],
+        ["memory a block", ", ".join(map(show_size, facts["block_bytes"]))],
+        ["shuffle=True gives", facts["default_shuffle"]],
+    ]
+    if facts["splits"]:
+        summary.append(["files by split", ", ".join(f"{name} {n:,}" for name, n in facts["splits"].items())])
+    return summary
+
+
+def _fields(facts: Facts) -> Table:
+    columns = {
+        "type": facts["fields"],
+        "nulls": {field: _nulls(**nulls) for field, nulls in facts["nulls"].items()},
+        "list length (least, median, most)": {field: _lengths(**each) for field, each in facts["list_lengths"].items()},
+    }
+    columns = {heading: cells for heading, cells in columns.items() if cells}
+    rows = [[field, *(cells.get(field, "") for cells in columns.values())] for field in facts["fields"]]
+    return [["field", *columns], *rows]
+
+
+def _nulls(count: int, among: int, exact: bool) -> str:
+    share = count / among
+    figure = f"{count:,}" if exact else f"{count:,} of {among:,} sampled"
+    if not count:
+        return figure
+    return f"{figure} (under 0.1%)" if share < 0.001 else f"{figure} ({share:.1%})"
+
+
+def _lengths(least: int, median: int, most: int, exact: bool) -> str:
+    return f"{least:,}, {median:,}, {most:,}{'' if exact else ' sampled'}"
+
+
+def _how_counted(facts: Facts) -> list[str]:
+    exact = [each["exact"] for kind in ("nulls", "list_lengths") for each in facts[kind].values()]
+    if all(exact):
+        return ["These counts are exact."] if exact else []
+    sample = facts["sample"]
+    return [
+        f"Figures marked 'sampled' are from {sample['records']:,} records in {sample['blocks']:,} of the "
+        f"{facts['blocks']:,} blocks, spread evenly over the data.{' The others are exact.' if any(exact) else ''}"
+    ]
