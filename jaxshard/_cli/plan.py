@@ -8,14 +8,17 @@ from jaxshard import analysis
 from jaxshard._cli.figure_file import FigureFile
 from jaxshard._cli.output import Result
 from jaxshard._cli.target import Target
-from jaxshard._loader.job import Job
 from jaxshard._progress import progress
 from jaxshard.analysis._best import rivals
 from jaxshard.analysis._choice import comparison_table
+from jaxshard.analysis._forecast import Forecast
 from jaxshard.analysis._plots import draw_batches
 from jaxshard.analysis._sampling import job_of
 
-_PANEL_INCHES = 4, 3
+# In inches.
+_PANEL_WIDTH = 4
+_PANEL_HEIGHT = 3
+_KEY_WIDTH = 2
 
 
 def plan(target: Target, hosts: int, label: str | None, plot: str | None) -> Result:
@@ -33,11 +36,13 @@ def plan(target: Target, hosts: int, label: str | None, plot: str | None) -> Res
             rows += analysis.compare(source, [schedule], field=label, **setup).rows
             advance(1)
     if file:
-        _draw(file, source, [job_of(source, schedule, batch_size, seed=0) for schedule in schedules], label, setup)
+        file.save(_figure(file, source, schedules, [costs for _, costs in rows], label, setup))
     notes = [note for view in target.views.values() for note in view.origin.notes]
     data = {
         "notes": notes,
-        "schedules": [{"quality": dataclasses.asdict(q), "forecast": dataclasses.asdict(f)} for q, f in rows],
+        "schedules": [
+            {"quality": dataclasses.asdict(mixing), "forecast": dataclasses.asdict(costs)} for mixing, costs in rows
+        ],
         "recommended": best.schedule and repr(best.schedule),
         "mixes_well": best.mixes_well,
         "advice": best.advice,
@@ -46,25 +51,34 @@ def plan(target: Target, hosts: int, label: str | None, plot: str | None) -> Res
     return Result(data, [*notes, table, caption, best.advice])
 
 
-def _draw(file: FigureFile, source: Any, jobs: Sequence[Job], label: str | None, setup: dict[str, Any]) -> None:
+def _figure(
+    file: FigureFile,
+    source: Any,
+    schedules: Sequence[Any],
+    forecasts: Sequence[Forecast],
+    label: str | None,
+    setup: dict[str, Any],
+) -> Any:
     """A column for each schedule: its order, its batches and, unless records are read singly, its cache."""
+    jobs = [job_of(source, schedule, setup["batch_size"], seed=0) for schedule in schedules]
     holds_blocks = any(part.footprint.cached for part in jobs[0].parts)
     row_count = 3 if holds_blocks else 2
-    width, height = _PANEL_INCHES
-    figure = file.new_figure(figsize=(width * len(jobs) + 2, height * row_count), layout="constrained")
-    orders, batches, *caches = figure.subplots(row_count, len(jobs), sharey="row", squeeze=False)
-    for job, ax in zip(jobs, orders, strict=True):
-        analysis.plot_order(source, job.shuffle, ax=ax)
-    for ax in draw_batches(jobs, batches, label):
+    size = _PANEL_WIDTH * len(jobs) + _KEY_WIDTH, _PANEL_HEIGHT * row_count
+    figure = file.new_figure(figsize=size, layout="constrained")
+    axes = figure.subplots(row_count, len(jobs), sharey="row", squeeze=False)
+    for schedule, ax in zip(schedules, axes[0], strict=True):
+        analysis.plot_order(source, schedule, ax=ax)
+    for ax in draw_batches(jobs, axes[1], label):
         ax.set_title("")
-    for row in caches:
-        for job, ax in zip(jobs, row, strict=True):
-            analysis.plot_cache(source, job.shuffle, ax=ax, **setup)
-            ax.set_title("")
+    if holds_blocks:
+        for schedule, costs, ax in zip(schedules, forecasts, axes[2], strict=True):
+            analysis.plot_cache(source, schedule, ax=ax, **setup)
+            # A schedule that does not fit holds no more than one that does, so its line alone would mislead.
+            verdict = "fits" if costs.fits else "does not fit"
+            ax.set_title(f"{verdict}; reads {costs.read_amplification:.2f}x", fontsize="medium")
             ax.set_ylabel("blocks held on one host")
             ax.get_legend().remove()
-        row[0].set_ylim(0, 1.05 * max(1, *(ax.dataLim.ymax for ax in row)))
-    for ax in figure.axes:
-        if not ax.get_subplotspec().is_first_col():
-            ax.set_ylabel("")
-    file.save(figure)
+        axes[2, 0].set_ylim(0, 1.05 * max(1, *(ax.dataLim.ymax for ax in axes[2])))
+    for ax in axes[:, 1:].flat:
+        ax.set_ylabel("")
+    return figure

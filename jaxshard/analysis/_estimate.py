@@ -1,12 +1,14 @@
 """From traces of some hosts over some steps, to the costs of a whole epoch."""
 
 import collections
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from jaxshard._loader.job import Job, Part
-from jaxshard._plan.footprint import BlockSet, union
+from jaxshard._plan.footprint import BlockSet, cached_bytes, union
 from jaxshard.analysis._trace import BLOCKS, Trace, costs_of
 from jaxshard.shuffle import Global, Sequential
 from jaxshard.shuffle._order import Order
@@ -17,11 +19,25 @@ _SAMPLED_VISITS = 256
 _NONE = np.empty(0, np.int64)
 
 
-def epoch_costs(job: Job, traces: Sequence[Trace], length: int) -> np.ndarray:
-    """One host's, from its traces of `length` steps each."""
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """Of one host's epoch."""
+
+    costs: np.ndarray
+    kept_bytes: np.ndarray  # The memory of each block that it will hold for a later use, by the epoch's end.
+
+
+def estimate(job: Job, traces: Sequence[Trace], length: int, memory: int) -> Estimate:
+    """From one host's traces of `length` steps each."""
     steps = job.stream.steps(0) or 0
     if length == steps:
-        return np.sum(traces[0].costs, 0)
+        return Estimate(np.sum(traces[0].costs, 0), _NONE)
+
+    visits = list(_visits(job, traces, share=length * len(traces) / steps))
+    wanted = cached_bytes(union(each.revisited for each in visits))
+    held_share = min(memory / max(int(wanted.sum()), 1), 1)
+    kept_bytes = wanted[np.cumsum(wanted) <= memory]
+
     # The second half of each stretch is free of the cost of starting cold.
     late_costs = np.zeros(3)
     late_single_costs = np.zeros(3)
@@ -33,13 +49,55 @@ def epoch_costs(job: Job, traces: Sequence[Trace], length: int) -> np.ndarray:
         late_steps += each.steps[0] + length - each.steps[half]
     in_order = isinstance(job.parts[0].schedule, Sequential) and late_costs[BLOCKS] >= _ENOUGH_BLOCKS
     if in_order or any(each.evictions for each in traces):
-        return late_costs * steps / late_steps
-    return _block_costs(job, traces, length * len(traces) / steps) + late_single_costs * steps / late_steps
+        return Estimate(late_costs * steps / late_steps, kept_bytes)
+    block_costs = sum(each.costs(held_share) for each in visits)
+    return Estimate(block_costs + late_single_costs * steps / late_steps, kept_bytes)
 
 
-def _block_costs(job: Job, traces: Sequence[Trace], share: float) -> np.ndarray:
-    """Of the blocks that a host reads whole, from how much of each lane came to it in this `share` of the epoch."""
-    costs = np.zeros(3)
+class _Visits:
+    """A host's visits to the blocks of one part, in an epoch. `by_lane` is the share of each lane that comes to it."""
+
+    def __init__(self, part: Part, order: Order, by_lane: np.ndarray, epochs: float) -> None:
+        self._footprint = part.footprint
+        self._epochs = epochs
+        self._is_stored = part.view in part.footprint.used
+        # Then a stored block's uses come together, or every block is open throughout.
+        self._reads_once = isinstance(part.schedule, Global) or not order.shuffle_blocks
+        self._blocks, self._chances = _blocks_and_chances(part, order, by_lane)
+        self._visited = self._blocks[np.random.default_rng(0).random(len(self._blocks)) < self._chances]
+
+    @functools.cached_property
+    def revisited(self) -> BlockSet:
+        """The stored blocks that the host keeps once it has read them, since several of the view's need them."""
+        if self._is_stored or self._reads_once or not len(self._visited):
+            return {}
+        view = self._footprint.view
+        stored, homes = self._footprint.homes(np.arange(len(view.block_sizes)))
+        shared = union([{stored: np.flatnonzero(np.bincount(homes) > 1)}, dict(view.shared_blocks)])
+        needed = self._footprint.under(self._visited)
+        return {stored: np.intersect1d(numbers, shared.get(stored, _NONE)) for stored, numbers in needed.items()}
+
+    def costs(self, held_share: float) -> np.ndarray:
+        """Of the blocks that are read whole, on every side of a join. Memory holds that share of the revisited."""
+        if self._is_stored:
+            [stored] = self._footprint.used
+            return np.asarray(self._chances @ costs_of(stored, self._blocks) * self._epochs)
+        if not len(self._visited):
+            return np.zeros(3)
+        if self._reads_once:
+            return _total_costs(self._footprint.under(self._visited)) * self._epochs
+
+        sample = np.random.default_rng(0).permutation(self._visited)[:_SAMPLED_VISITS]
+        needs = [self._footprint.under(block) for block in sample[:, None]]
+        count = self._chances.sum()
+        if_none_is_held = count * np.mean([_total_costs(each) for each in needs], 0)
+        of_others = count * np.mean([_total_costs(_without(each, self.revisited)) for each in needs], 0)
+        if_all_are_held = of_others + _total_costs(self.revisited)
+        return np.asarray((held_share * if_all_are_held + (1 - held_share) * if_none_is_held) * self._epochs)
+
+
+def _visits(job: Job, traces: Sequence[Trace], share: float) -> Iterator[_Visits]:
+    """For each part that has blocks to hold. The traces cover this `share` of the epoch."""
     rows = sum((each.lanes for each in traces), collections.Counter())
     for number, drawn in enumerate(job.stream.cursors(job.epoch_length)):
         part = job.parts[number]
@@ -47,12 +105,10 @@ def _block_costs(job: Job, traces: Sequence[Trace], share: float) -> np.ndarray:
         if drawn and part.footprint.cached:
             taken = np.array([rows[number, lane] for lane in range(order.lanes)])
             by_lane = np.minimum(taken * order.lanes / max(drawn * share, 1), 1)
-            blocks, chances = _visits(part, order, by_lane)
-            costs += _visit_costs(part, order, blocks, chances, epochs=drawn / order.records)
-    return costs
+            yield _Visits(part, order, by_lane, epochs=drawn / order.records)
 
 
-def _visits(part: Part, order: Order, by_lane: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _blocks_and_chances(part: Part, order: Order, by_lane: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The block of each visit that a lane makes in an epoch, and the chance that a record of it comes to the host."""
     sizes = part.view.block_sizes
     blocks = np.arange(len(sizes))
@@ -67,38 +123,13 @@ def _visits(part: Part, order: Order, by_lane: np.ndarray) -> tuple[np.ndarray, 
     return blocks, 1 - (1 - of_record) ** sizes
 
 
-def _visit_costs(part: Part, order: Order, blocks: np.ndarray, chances: np.ndarray, epochs: float) -> np.ndarray:
-    """Of the stored blocks under a view's own, on every side of a join."""
-    if part.view in part.footprint.used:  # It is stored itself.
-        [stored] = part.footprint.used
-        return np.asarray(chances @ costs_of(stored, blocks) * epochs)
-    rng = np.random.default_rng(0)
-    visited = blocks[rng.random(len(blocks)) < chances]
-    if not len(visited):
-        return np.zeros(3)
-    kept = _kept(part, order)
-    once = _split_costs(part.footprint.under(visited), kept)[0]
-    sample = rng.permutation(visited)[:_SAMPLED_VISITS]
-    each_time = np.mean([_split_costs(part.footprint.under(block), kept)[1] for block in sample[:, None]], 0)
-    return np.asarray((once + each_time * chances.sum()) * epochs)
+def _without(blocks: BlockSet, others: BlockSet) -> BlockSet:
+    return {stored: numbers[~np.isin(numbers, others.get(stored, _NONE))] for stored, numbers in blocks.items()}
 
 
-def _kept(part: Part, order: Order) -> BlockSet:
-    """The stored blocks that a host with the memory for them reads once, however many of the view's need them."""
-    if isinstance(part.schedule, Global) or not order.shuffle_blocks:
-        return part.footprint.used
-    stored, homes = part.footprint.homes(np.arange(len(part.view.block_sizes)))
-    return union([{stored: np.flatnonzero(np.bincount(homes) > 1)}, dict(part.view.shared_blocks)])
-
-
-def _split_costs(blocks: BlockSet, kept: BlockSet) -> np.ndarray:
-    """The costs of those blocks that are kept, and of the others."""
-    costs = np.zeros((2, 3))
-    for stored, numbers in blocks.items():
-        if stored.cached:
-            is_kept = np.isin(numbers, kept.get(stored, _NONE))
-            costs += np.stack([is_kept, ~is_kept]) @ costs_of(stored, numbers)
-    return costs
+def _total_costs(blocks: BlockSet) -> np.ndarray:
+    """Of reading those that are read whole."""
+    return sum((costs_of(stored, numbers).sum(0) for stored, numbers in blocks.items() if stored.cached), np.zeros(3))
 
 
 def bytes_if_read_once(job: Job) -> float:

@@ -11,7 +11,7 @@ from jaxshard._arguments import show_size
 from jaxshard._loader.job import Job
 from jaxshard._plan import by_source
 from jaxshard._plan.host import HostPlan
-from jaxshard.analysis._estimate import bytes_if_read_once, epoch_costs, for_all_sources
+from jaxshard.analysis._estimate import bytes_if_read_once, estimate, for_all_sources
 from jaxshard.analysis._report import Report
 from jaxshard.analysis._sampling import job_of, name_of
 from jaxshard.analysis._trace import BLOCKS, BYTES, REQUESTS, Trace, first_host, plan_of, stretches, trace
@@ -101,7 +101,8 @@ def forecast(
     plans = [plan_of(job, (2 * n + 1) * hosts // (2 * followed), hosts, first.memory) for n in range(followed)]
     by_host = [[trace(plan, ahead, *span) for span in spans] for plan in plans]
     traces = [each for of_host in by_host for each in of_host]
-    costs = np.mean([epoch_costs(job, of_host, length) for of_host in by_host], 0) * hosts
+    estimates = [estimate(job, of_host, length, first.memory) for of_host in by_host]
+    costs = np.mean([each.costs for each in estimates], 0) * hosts
     misses_sources = job.stream.by_source and followed < hosts
     if misses_sources:
         costs *= for_all_sources(job, traces)
@@ -111,9 +112,10 @@ def forecast(
     fits = all(each.sum() <= first.memory for each in open_bytes)
     peak_bytes = max(each.peak_bytes for each in traces)
     peak_blocks = max(max(each.held) for each in traces)
-    if length < steps or misses_sources or not fits:  # Then the traces may not show all that must be open.
-        peak_bytes = max(peak_bytes, *(int(each.sum()) for each in open_bytes))
-        peak_blocks = max(peak_blocks, *map(len, open_bytes))
+    if length < steps or misses_sources or not fits:  # Then the traces may not show all that is held.
+        held_bytes = [*open_bytes, *(each.kept_bytes for each in estimates)]
+        peak_bytes = max(peak_bytes, *(int(each.sum()) for each in held_bytes))
+        peak_blocks = max(peak_blocks, *map(len, held_bytes))
 
     once = bytes_if_read_once(job)
     return Forecast(
