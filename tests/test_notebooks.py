@@ -1,7 +1,6 @@
 """The notebooks run, on made-up data and on a reader's files."""
 
 import gzip
-import re
 
 import nbclient
 import nbformat
@@ -11,6 +10,17 @@ import pytest
 from support import ROOT, write_parquet
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+SMALL = {
+    "1-schedules": {"SAMPLE_BLOCKS": 64, "LARGE_SAMPLE_BLOCKS": 128},
+    "2-costs": {"SAMPLE_BLOCKS": 128, "HOSTS": 2},
+    # A fifteenth of the made-up images would not hold one row group.
+    "3-accuracy": {"SEEDS": 2, "FASHION": "fashion", "FASHION_SEEDS": 2, "SHARE_HELD": 2},
+}
+ON_FILES = {
+    "1-schedules": {"FILES": "data", "LABEL": "id"},
+    "2-costs": {"FILES": "data"},
+    "3-accuracy": {"FILES": "data", "LABEL": "id", "FEATURES": "x", "FASHION": "absent"},
+}
 
 
 def pictures(cells):
@@ -25,16 +35,17 @@ def write_fashion(folder):
         labels = bytes(n % 10 for n in range(count))
         (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + pixels))
         (folder / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels))
-    return folder
 
 
-def smaller_cells(path, settings):
-    """A notebook's code, with less to compute and with further settings in its first cell."""
-    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
-    for cell in cells:
-        cell.source = re.sub(r"\b(1500|4096)\b", "128", cell.source)  # The blocks of the made-up data sets.
-    cells[0].source += f"\nHOSTS, SEEDS, FASHION_SEEDS = 2, 2, 2\n{settings}"
-    return cells
+def cells_with(path, parameters):
+    """A notebook's code, with one cell more after the one that is tagged "parameters", as papermill would add it."""
+    first, *rest = (cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    assert first.metadata["tags"] == ["parameters"]
+    defaults = {}
+    exec(first.source, defaults)
+    assert parameters.keys() <= defaults.keys()
+    settings = "\n".join(f"{name} = {value!r}" for name, value in parameters.items())
+    return [first, nbformat.v4.new_code_cell(settings), *rest]
 
 
 @pytest.mark.filterwarnings("ignore")  # Jupyter's client leaves sockets to the garbage collector.
@@ -43,11 +54,10 @@ def test_a_notebook_runs_on_sample_data_and_on_the_readers_files(path, tmp_path,
     monkeypatch.delenv("MPLBACKEND")
     notebook = nbformat.read(path, 4)
     saved = pictures(notebook.cells)
-    fashion = write_fashion(tmp_path / "fashion")
-    files = write_parquet(tmp_path / "data", [500], group=5)
-    # A fifteenth of the made-up images would not hold one row group.
-    on_samples = smaller_cells(path, f"FASHION, SHARE_HELD = {str(fashion)!r}, 2")
-    on_files = smaller_cells(path, f"FILES, LABEL, FEATURES, FASHION = {str(files)!r}, 'id', 'x', 'absent'")
+    write_fashion(tmp_path / "fashion")
+    write_parquet(tmp_path / "data", [500], group=5)
+    on_samples = cells_with(path, SMALL[path.stem])
+    on_files = cells_with(path, SMALL[path.stem] | ON_FILES[path.stem])
     # One kernel runs both, and forgets every name between them. A tight box would draw each figure twice.
     draw_once = nbformat.v4.new_code_cell("%config InlineBackend.print_figure_kwargs = {'bbox_inches': None}")
     notebook.cells = [draw_once, *on_samples, nbformat.v4.new_code_cell("%reset -f"), *on_files]
