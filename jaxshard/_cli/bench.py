@@ -1,5 +1,6 @@
 """`jaxshard bench`: a pipeline's throughput on this machine, and its bottleneck."""
 
+import dataclasses
 import time
 from typing import Any
 
@@ -16,6 +17,22 @@ _REMEDIES = {
     "transforms": "More cores would help, or --processes if the transforms hold the GIL.",
     "transfer": "Larger batches would help.",
 }
+# By stage, the name of the statistic that counts the time spent waiting on it.
+_WAITS = {"reading": "read_wait_seconds", "transforms": "transform_wait_seconds", "transfer": "transfer_wait_seconds"}
+_ALL_IN_MEMORY = "The blocks were all in memory, so that is gathering rows. More threads or fewer fields would help."
+_PROGRESS_SECONDS = 0.2  # Between reports, which would otherwise slow the run.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """All but the first two figures leave out the first batch."""
+
+    first_batch_seconds: float
+    peak_cache_bytes: int
+    seconds: float
+    steps: int
+    bytes_read: int
+    wait_seconds: dict[str, float]  # By stage.
 
 
 def bench(target: Target, seconds: float) -> Result:
@@ -24,47 +41,29 @@ def bench(target: Target, seconds: float) -> Result:
         ragged = [field for field, form in target.views[None].forms.items() if not form or form.shape is None]
         arguments = {"shuffle": True, "ragged": ragged} | arguments
     loader = js.Loader(**arguments)
-    with iter(loader) as batches, progress("Measuring", seconds) as advance:
-        began = time.perf_counter()
-        next(batches)
-        before = batches.stats()
-        start = time.perf_counter()
-        steps = 0
-        shown = 0.0
-        while (elapsed := time.perf_counter() - start) < seconds or not steps:
-            next(batches)
-            steps += 1
-            if elapsed > shown + 0.2:
-                advance(elapsed - shown)
-                shown = elapsed
-        stats = batches.stats()
-    waits = {
-        name: getattr(stats, f"{kind}_wait_seconds") - getattr(before, f"{kind}_wait_seconds")
-        for name, kind in zip(_REMEDIES, ("read", "transform", "transfer"), strict=True)
-    }
-    records = steps * arguments["batch_size"]
-    bottleneck = max(waits, key=waits.__getitem__)
-    remedy = _REMEDIES[bottleneck]
-    if bottleneck == "reading" and stats.bytes_read == before.bytes_read:
-        remedy = "The blocks were all in memory, so that is gathering rows. More threads or fewer fields would help."
+    run = _measure(loader, seconds)
+
+    records = run.steps * arguments["batch_size"]
+    bottleneck = max(run.wait_seconds, key=run.wait_seconds.__getitem__)
+    remedy = _ALL_IN_MEMORY if bottleneck == "reading" and not run.bytes_read else _REMEDIES[bottleneck]
     data: dict[str, Any] = {
         "schedule": repr(loader.schedule),
-        "records_per_second": records / elapsed,
-        "steps_per_second": steps / elapsed,
-        "bytes_per_second": (stats.bytes_read - before.bytes_read) / elapsed,
-        "first_batch_seconds": start - began,
-        "peak_cache_bytes": stats.peak_cache_bytes,
-        "wait_seconds": waits,
+        "records_per_second": records / run.seconds,
+        "steps_per_second": run.steps / run.seconds,
+        "bytes_per_second": run.bytes_read / run.seconds,
+        "first_batch_seconds": run.first_batch_seconds,
+        "peak_cache_bytes": run.peak_cache_bytes,
+        "wait_seconds": run.wait_seconds,
         "bottleneck": bottleneck,
     }
     table = [
         ["schedule", data["schedule"]],
-        ["records a second", f"{records / elapsed:,.0f}"],
-        ["steps a second", f"{steps / elapsed:,.1f}"],
+        ["records a second", f"{data['records_per_second']:,.0f}"],
+        ["steps a second", f"{data['steps_per_second']:,.1f}"],
         ["read a second", show_size(data["bytes_per_second"])],
-        ["first batch", f"{start - began:.2f} s"],
-        ["peak cache", show_size(stats.peak_cache_bytes)],
-        *([f"waiting on {name}", f"{wait / elapsed:.0%}"] for name, wait in waits.items()),
+        ["first batch", f"{run.first_batch_seconds:.2f} s"],
+        ["peak cache", show_size(run.peak_cache_bytes)],
+        *([f"waiting on {stage}", f"{wait / run.seconds:.0%}"] for stage, wait in run.wait_seconds.items()),
     ]
     parts = [table, f"The bottleneck is {bottleneck}. {remedy}"]
     if decoder := fused.status(calls("transforms", arguments.get("transforms", ()))):
@@ -73,3 +72,28 @@ def bench(target: Target, seconds: float) -> Result:
     if records > len(target.source):
         parts.append("The run passed the first epoch, so caches may flatter it.")
     return Result(data, parts)
+
+
+def _measure(loader: Any, seconds: float) -> _Run:
+    with iter(loader) as batches, progress("Measuring", seconds) as advance:
+        asked = time.perf_counter()
+        next(batches)
+        before = batches.stats()
+        start = time.perf_counter()
+        steps = 0
+        reported = 0.0
+        while (elapsed := time.perf_counter() - start) < seconds or not steps:
+            next(batches)
+            steps += 1
+            if elapsed > reported + _PROGRESS_SECONDS:
+                advance(elapsed - reported)
+                reported = elapsed
+        after = batches.stats()
+    return _Run(
+        first_batch_seconds=start - asked,
+        peak_cache_bytes=after.peak_cache_bytes,
+        seconds=elapsed,
+        steps=steps,
+        bytes_read=after.bytes_read - before.bytes_read,
+        wait_seconds={stage: getattr(after, name) - getattr(before, name) for stage, name in _WAITS.items()},
+    )

@@ -1,6 +1,7 @@
 """`jaxshard inspect`: what each source holds."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ Facts = dict[str, Any]  # Of one source, as `--json` prints them.
 
 _HUGE_BLOCK = 512 << 20
 _LARGE_BLOCK = 64 << 20
+_ALL_SOUND = "Every record was read and decoded. Sounds, videos and bytes of unknown kinds are only read."
 
 
 def inspect(target: Target, verifying: bool) -> Result:
@@ -28,7 +30,7 @@ def inspect(target: Target, verifying: bool) -> Result:
     if not verifying:
         return Result({"sources": sources}, parts)
     bad = verify.bad_records(target)
-    parts += bad or ["Every record was read and decoded."]
+    parts += bad or [_ALL_SOUND]
     return Result({"sources": sources, "bad": bad}, parts, f"Found {len(bad):,} problems." if bad else None)
 
 
@@ -36,13 +38,6 @@ def _facts(name: str | None, view: View) -> Facts:
     footprint = Footprint(view)
     memory = [size for stored, used in footprint.used.items() for size in stored.costs.memory_bytes[used].tolist()]
     counts = count(view)
-    notes = [*view.origin.notes, *counts.notes]
-    if footprint.cached and max(memory) > _HUGE_BLOCK:
-        notes.append(f"A block takes {show_size(max(memory))}, so few can be open at once and batches mix poorly.")
-    if footprint.cached and max(memory) > _LARGE_BLOCK and view.origin.finer_blocks:
-        notes.append(f"Open the files with {view.origin.finer_blocks} to mix better in the same memory.")
-    if not view.records:
-        notes.append("There are no records.")
     return {
         "source": name,
         "kind": view.label,
@@ -53,16 +48,35 @@ def _facts(name: str | None, view: View) -> Facts:
         "blocks": len(view.block_sizes),
         "block_records": _range(view.block_sizes),
         "block_bytes": _range(memory),
-        "default_shuffle": repr(Job(view, True, 0, 1, 1, False).parts[0].schedule) if view.records else None,
+        "default_shuffle": _default_shuffle(view),
         "fields": {field: view.type_name(field) for field in view.forms},
         "nulls": {field: dataclasses.asdict(nulls) for field, nulls in counts.nulls.items()},
         "list_lengths": {field: dataclasses.asdict(lengths) for field, lengths in counts.lengths.items()},
         "sample": counts.sample and dataclasses.asdict(counts.sample),
-        "notes": notes,
+        "notes": [*view.origin.notes, *counts.notes, *_block_notes(footprint)],
     }
 
 
+def _block_notes(footprint: Footprint) -> Iterator[str]:
+    view = footprint.view
+    largest = int(footprint.block_bytes.max(initial=0))
+    if largest > _HUGE_BLOCK:
+        yield f"A block takes {show_size(largest)}, so few can be open at once and batches mix poorly."
+    if largest > _LARGE_BLOCK and view.origin.finer_blocks:
+        yield f"Open the files with {view.origin.finer_blocks} to mix better in the same memory."
+    if not view.records:
+        yield "There are no records."
+
+
+def _default_shuffle(view: View) -> str | None:
+    if not view.records:
+        return None
+    job = Job(view, shuffle=True, seed=0, batch_size=1, epochs=1, pad=False)
+    return repr(job.parts[0].schedule)
+
+
 def _range(values: Any) -> list[int]:
+    """The least, the median and the most."""
     return [int(pick(values)) for pick in (np.min, np.median, np.max)] if len(values) else []
 
 

@@ -37,7 +37,8 @@ _AREA = 4096**2  # That the tiles should fit in.
 _LEAST_WIDTH = 720
 _GAP = 8
 _LINE = 14
-_LETTER = 6.7
+_LETTER = 6.7  # The width of one.
+_SWATCH = 10
 _FONT = {"family": "monospace", "fontsize": 8, "va": "top", "color": "black", **_keys.PLAIN}
 
 
@@ -87,20 +88,31 @@ def draw_batch(batch: Mapping[str, Any], real: np.ndarray, title: str, file: Fig
     captioned = _caption_fields(records)
     captions = []
     for place, row in enumerate(rows):
-        lacks = not all(field.frames[place] for field in fields)
-        state = " padding" if not real[row] else " masked" if not good[row] else " no image" if lacks else ""
-        captions.append([f"row {row}{state}", *(_caption(name, records[place].get(name)) for name in captioned)])
+        has_images = all(field.frames[place] for field in fields)
+        first_line = f"row {row} {_remark(real[row], good[row], has_images)}".rstrip()
+        captions.append([first_line, *(_caption(name, records[place].get(name)) for name in captioned)])
     shown = f"{len(rows):,} rows" if len(rows) == len(real) else f"{len(rows):,} of its {len(real):,} rows"
     heading = [f"{title}: {shown}", *map(str, fields)]
     if captioned:
         heading.append(f"Captions: the row, {', '.join(_keys.shortened(name, 30) for name in captioned)}")
     file.save(_figure(file, fields, good[rows], heading, captions))
-    return [f"Drew {', '.join(repr(field.name) for field in fields)} for {shown}."] + [
-        f"{field.name!r} is still encoded, so it is drawn as stored, and a model would get bytes. Give a config with a "
-        f"transform for it, such as transforms: [{{type: CenterCrop, field: {field.name}, size: 224}}]."
-        for field in fields
-        if field.is_encoded
-    ]
+    drawn = ", ".join(repr(field.name) for field in fields)
+    return [f"Drew {drawn} for {shown}.", *(_still_encoded(field.name) for field in fields if field.is_encoded)]
+
+
+def _remark(is_real: bool, is_good: bool, has_images: bool) -> str:
+    if not is_real:
+        return "padding"
+    if not is_good:
+        return "masked"
+    return "" if has_images else "no image"
+
+
+def _still_encoded(field: str) -> str:
+    return (
+        f"{field!r} is still encoded, so it is drawn as stored, and a model would get bytes. Give a config with a "
+        f"transform for it, such as transforms: [{{type: CenterCrop, field: {field}, size: 224}}]."
+    )
 
 
 def _leaves(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -118,6 +130,7 @@ def _described(record: Record) -> str:
 
 
 def _evenly(total: int, most: int) -> list[int]:
+    """At most that many numbers of `range(total)`, with the first and the last."""
     return list(np.linspace(0, total - 1, min(total, most)).round().astype(int).tolist())
 
 
@@ -130,8 +143,12 @@ def _tiles_by_field(records: Sequence[Record]) -> dict[str, int]:
     tiles = {}
     for record in records:
         for name, value in record.items():
-            if name not in tiles and (count := len(_frames(record, name)) or images.is_encoded(name, value)):
-                tiles[name] = min(int(count), _MOST_FRAMES)
+            if name in tiles:
+                continue
+            if frames := _frames(record, name):
+                tiles[name] = min(len(frames), _MOST_FRAMES)
+            elif images.is_encoded(name, value):  # It is damaged, and another row's may be sound.
+                tiles[name] = 1
     return tiles
 
 
@@ -178,7 +195,7 @@ def _tile_size(fields: Sequence[_Field]) -> tuple[int, int]:
 
 
 def _paint(canvas: np.ndarray, fields: Sequence[_Field], row: int, is_good: bool, tile: tuple[int, int]) -> None:
-    """Puts a row's tiles at the canvas's top left."""
+    """Puts a row's tiles at the canvas's top left. Each frame stands on its tile's lower edge, over the caption."""
     left = 0
     for field in fields:
         for number, (frame, is_real) in enumerate(zip(field.frames[row], field.real[row], strict=True)):
@@ -186,7 +203,9 @@ def _paint(canvas: np.ndarray, fields: Sequence[_Field], row: int, is_good: bool
             height, width = (max(round(side * scale), 1) for side in frame.shape[:2])
             pixels = field.palette.pixels(frame, (height, width))
             start = left + number * (tile[1] + 1)
-            canvas[:height, start : start + width] = pixels if is_good and is_real else 255 - _FAINT * (255 - pixels)
+            if not (is_good and is_real):
+                pixels = 255 - _FAINT * (255 - pixels)
+            canvas[tile[0] - height : tile[0], start : start + width] = pixels
         left += field.tiles * (tile[1] + 1)
 
 
@@ -201,26 +220,42 @@ def _figure(
     masks = [field for field in fields if 0 < len(field.palette.classes) <= _keys.MOST_ENTRIES]
     top = (len(heading) + 2 * len(masks)) * _LINE + 2 * _GAP
     width = max(across * cell_width + _GAP, _LEAST_WIDTH, round(max(map(len, heading)) * _LETTER) + 2 * _GAP)
-    canvas = np.full((top + down * cell_height, width, 3), 255, np.uint8)
-    figure = file.new_figure(figsize=(width / _DPI, len(canvas) / _DPI), dpi=_DPI)
+    page = _Page(file, width, top + down * cell_height)
 
-    def write(x: float, y: float, lines: Sequence[str]) -> None:
-        figure.text(x / width, 1 - y / len(canvas), "\n".join(lines), **_FONT)
-
-    write(_GAP, _GAP, heading)
+    page.write(_GAP, _GAP, heading)
     for number, field in enumerate(masks):
-        y = _GAP + (len(heading) + 2 * number) * _LINE
-        write(_GAP, y, [f"The values of {_keys.shortened(field.name, 30)}:"])
-        x = _GAP
-        for value, colour in zip(field.palette.classes, field.palette.class_colours(), strict=True):
-            canvas[y + _LINE : y + _LINE + 10, x : x + 10] = colour * 255
-            write(x + 12, y + _LINE, [str(value)])
-            x += 15 + round(len(str(value)) * _LETTER)
+        _add_key(page, field, _GAP + (len(heading) + 2 * number) * _LINE)
+    letters = int((cell_width - _GAP) / _LETTER)
     for row, caption in enumerate(captions):
         x = _GAP + row % across * cell_width
         y = top + row // across * cell_height
-        _paint(canvas[y:, x:], fields, row, good[row], tile)
-        letters = int((cell_width - _GAP) / _LETTER)
-        write(x, y + tile[0] + 2, [_keys.shortened(line, letters) for line in caption])
-    figure.figimage(canvas, origin="upper", zorder=-1)
-    return figure
+        _paint(page.pixels[y:, x:], fields, row, good[row], tile)
+        page.write(x, y + tile[0] + 2, [_keys.shortened(line, letters) for line in caption])
+    return page.finished()
+
+
+class _Page:
+    """White pixels with text over them. Places count in pixels from the top left."""
+
+    def __init__(self, file: FigureFile, width: int, height: int) -> None:
+        self.pixels = np.full((height, width, 3), 255, np.uint8)
+        self._figure = file.new_figure(figsize=(width / _DPI, height / _DPI), dpi=_DPI)
+
+    def write(self, x: int, y: int, lines: Sequence[str]) -> None:
+        height, width, _ = self.pixels.shape
+        self._figure.text(x / width, 1 - y / height, "\n".join(lines), **_FONT)
+
+    def finished(self) -> Any:
+        self._figure.figimage(self.pixels, origin="upper", zorder=-1)
+        return self._figure
+
+
+def _add_key(page: _Page, mask: _Field, y: int) -> None:
+    """Two lines that give each value's colour."""
+    page.write(_GAP, y, [f"The values of {_keys.shortened(mask.name, 30)}:"])
+    x = _GAP
+    y += _LINE
+    for value, colour in zip(mask.palette.classes, mask.palette.class_colours(), strict=True):
+        page.pixels[y : y + _SWATCH, x : x + _SWATCH] = colour * 255
+        page.write(x + _SWATCH + 2, y, [str(value)])
+        x += _SWATCH + 5 + round(len(str(value)) * _LETTER)

@@ -37,13 +37,7 @@ def _state(path: Path) -> Any:
 
 def show(target: Target, step: int, state: str | None, with_text: bool, plot: str | None = None) -> Result:
     file = None if plot is None else FigureFile(plot)
-    arguments = target.arguments
-    # Guessing the shuffle would name the wrong records with no sign of it.
-    shuffle = arguments.get("shuffle", False) if target.is_config else target.need("shuffle")
-    pad = arguments.get("remainder", "pad") == "pad"
-    job = Job(target.source, shuffle, arguments.get("seed", 0), target.need("batch_size"), arguments["epochs"], pad)
-    if buckets := arguments.get("buckets"):
-        put_in_buckets(job, buckets, arguments.get("on_error") == "mask")
+    job = _job(target)
     saved = None if state is None else _state(Path(state))
     stream, position = seek(job, step, saved)
     rows = stream.rows(position, 1, np.arange(job.batch_size))
@@ -52,14 +46,35 @@ def show(target: Target, step: int, state: str | None, with_text: bool, plot: st
         raise Error("--text prints the documents in packed rows, and this step has none. Give a config with pack.")
 
     lines = [line for record in records for line in _lines(record)]
-    files = len({line["file"] for line in lines})
-    documents = sum(len(record.get("documents", ())) for record in records)
-    held = f"{len(records):,} records" + (f" with {documents:,} documents" if documents else "")
-    summary = f"Step {step:,} starts at position {position:,}, and has {held} from {files:,} files."
     data: dict[str, Any] = {"step": step, "position": position, "records": records}
+    parts = [_table(lines, with_text), f"Step {step:,} starts at position {position:,}, and has {_contents(records)}."]
     if file:
         data["notes"] = draw_batch(_batch(target, step, saved), rows.real, f"Step {step:,}", file)
-    return Result(data, [_table(lines, with_text), summary, *data.get("notes", ())])
+        parts += data["notes"]
+    return Result(data, parts)
+
+
+def _job(target: Target) -> Job:
+    arguments = target.arguments
+    job = Job(
+        target.source,
+        # Guessing the shuffle would name the wrong records with no sign of it.
+        shuffle=arguments.get("shuffle", False) if target.is_config else target.need("shuffle"),
+        seed=arguments.get("seed", 0),
+        batch_size=target.need("batch_size"),
+        epochs=arguments["epochs"],
+        pad=arguments.get("remainder", "pad") == "pad",
+    )
+    if buckets := arguments.get("buckets"):
+        put_in_buckets(job, buckets, arguments.get("on_error") == "mask")
+    return job
+
+
+def _contents(records: list[Entry]) -> str:
+    files = {line["file"] for record in records for line in _lines(record)}
+    documents = sum(len(record.get("documents", ())) for record in records)
+    with_documents = f" with {documents:,} documents" if documents else ""
+    return f"{len(records):,} records{with_documents} from {len(files):,} files"
 
 
 def _batch(target: Target, step: int, state: Any) -> dict[str, Any]:

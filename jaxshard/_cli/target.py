@@ -23,20 +23,23 @@ _FOR_CONFIGS = {"path", "where", "fill_null", "types", "storage_options", *VIEWS
 
 def _schedule(text: str) -> Any:
     """A schedule as it is written in Python, or printed. Nothing is evaluated."""
-    name, bracket, _ = text.strip().partition("(")
+    name, bracket, rest = text.strip().partition("(")
     try:
-        call = ast.parse(f"f{text.strip()[len(name) :] if bracket else '()'}", mode="eval").body
-        assert isinstance(call, ast.Call)
-        kind = getattr(schedules, name.capitalize(), None)
-        names = (
-            [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else ["size", "lanes"]
-        )
-        arguments = dict(zip(names[: len(call.args)], map(ast.literal_eval, call.args), strict=True))
-        arguments |= {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
-        entry = schema.Schedule(type=name, **arguments)
-    except (SyntaxError, ValueError, TypeError, AssertionError, RecursionError, MemoryError):
+        entry = schema.Schedule(type=name, **_schedule_arguments(name, bracket + rest or "()"))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise Error(f"--shuffle must be true, false or a schedule such as 'Stratified(64)', not {text!r}.") from None
     return build.schedule(entry)
+
+
+def _schedule_arguments(name: str, in_brackets: str) -> dict[str, Any]:
+    """By name, from text such as "(400, lanes=4)"."""
+    call = ast.parse(f"f{in_brackets}", mode="eval").body
+    if not isinstance(call, ast.Call):
+        raise ValueError(in_brackets)
+    kind = getattr(schedules, name.capitalize(), None)
+    names = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else ["size", "lanes"]
+    by_place = dict(zip(names[: len(call.args)], map(ast.literal_eval, call.args), strict=True))
+    return by_place | {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
 
 
 def source_options(named: Mapping[str, str | None], pairs: Sequence[str]) -> dict[str, Any]:
@@ -44,13 +47,13 @@ def source_options(named: Mapping[str, str | None], pairs: Sequence[str]) -> dic
     typed: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
     for pair in pairs:
         name, equals, value = pair.partition("=")
-        typed[name.strip().replace("-", "_")] = value
         if not equals:
             raise Error(f"--set needs a name and a value, as in --set length=1024, not {pair!r}.")
+        typed[name.strip().replace("-", "_")] = value
     for name in typed.keys() & _LISTS:
         typed[name] = [each.strip() for each in typed[name].split(",") if each.strip()]
-    for name in typed.keys() & _FOR_CONFIGS:
-        raise Error(f"--set cannot give {name}. Write a config, which has a key for it.")
+    if refused := sorted(typed.keys() & _FOR_CONFIGS):
+        raise Error(f"--set cannot give {refused[0]}. Write a config, which has a key for it.")
     return schema.validated("--set", {"source": {"path": "-", **typed}}).source.given("path")  # type: ignore[union-attr]
 
 
@@ -91,8 +94,11 @@ class Target:
             self.format = _arguments.choice("--format", options.pop("format"), opening.FORMATS)
         else:
             self.format, paths = opening.identify(paths, options)
-        if self.format == "tar" and (lenient or not typed):
-            options = {"missing": "none"} | ({"allow_truncated": True} if lenient else {}) | options
+        only_indexes = not typed  # Every other command has options for the loader.
+        if self.format == "tar" and lenient:
+            options = {"missing": "none", "allow_truncated": True} | options
+        elif self.format == "tar" and only_indexes:
+            options = {"missing": "none"} | options
         self.arguments = {"source": opening.open_as(self.format, paths, options), "epochs": None} | overrides
 
     @property
@@ -106,6 +112,7 @@ class Target:
         return mix.views if mix else {None: view_of(self.source)}
 
     def need(self, name: str) -> Any:
+        """An argument for which there is no safe default."""
         if name not in self.arguments:
             raise Error(f"Give --{name.replace('_', '-')}{', or set it in the config' if self.is_config else ''}.")
         return self.arguments[name]

@@ -15,6 +15,7 @@ from jaxshard.shuffle._stratified import BLOCKS_PER_LANE
 
 _GOOD_LANES = 32  # From here on, a batch of class-sorted data is about as well mixed as by a true shuffle.
 _MOST_LANES = 4096
+_SMALL_BYTES = 1 << 30  # So little that every host may read it all.
 
 
 class Pick(NamedTuple):
@@ -41,28 +42,30 @@ def best(job: Job, hosts: int, memory: int | str | None) -> Pick:
     sizes = [cached_bytes({stored: used}) for each in cached for stored, used in each.used.items() if stored.cached]
     total = int(cached_bytes(union(footprint.used for footprint in cached)).sum())
     blocks = max(map(len, sizes))
-    if total <= memory and (hosts == 1 or total <= 2**30):
+    if total <= memory and (hosts == 1 or total <= _SMALL_BYTES):
         return Pick(Global(), True, f"Use Global(): all {show_size(total)} fit in each host's memory.")
 
     per_lane = sum(float(each.mean()) for each in sizes)
     room = memory / max(per_lane, _per_lane_by_source(job, hosts)) / HEADROOM  # Lanes on one host.
     fitting = floor_power(max(room, 1) * hosts)
     good = min(_GOOD_LANES, floor_power(job.batch_size))
-    # More lanes than this would split so many blocks that reading grows.
-    lanes = min(fitting, max(floor_power(blocks / BLOCKS_PER_LANE), floor_power(2 * hosts - 1), good), _MOST_LANES)
+    cheap = floor_power(blocks / BLOCKS_PER_LANE)  # More lanes would split so many blocks that reading grows.
+    one_for_each_host = floor_power(2 * hosts - 1)
+    lanes = min(fitting, max(cheap, one_for_each_host, good), _MOST_LANES)
     largest = max(int(each.max()) for each in sizes)
     if lanes >= good and max(largest, per_lane) <= memory:
         return Pick(
             Stratified(lanes), True, f"Use Stratified({lanes}): it mixes well within {show_size(memory)} a host."
         )
-    enough = memory / HEADROOM / max(good / hosts, 1) / len(sizes)
-    records = max(int(enough / max(footprint.view.record_bytes for footprint in cached)), 1)
+    good_lanes_a_host = max(good / hosts, 1)
+    small_enough = memory / HEADROOM / good_lanes_a_host / len(sizes)
+    memory_enough = max(per_lane * HEADROOM * good_lanes_a_host, largest)
+    records = max(int(small_enough / max(footprint.view.record_bytes for footprint in cached)), 1)
     coarsest = max(job.parts, key=lambda part: part.footprint.block_bytes.max(initial=0))
     problem = (
         f"The blocks (row groups, in Parquet) take up to {show_size(largest)}, which is too large to mix well in "
-        f"{show_size(memory)}. Blocks of {show_size(enough)}, about {records:,} records, would do; so would "
-        f"memory={show_size(max(per_lane * HEADROOM * max(good / hosts, 1), largest))}. "
-        f"For smaller blocks, {finer_blocks(coarsest)}."
+        f"{show_size(memory)}. Blocks of {show_size(small_enough)}, about {records:,} records, would do; so would "
+        f"memory={show_size(memory_enough)}. For smaller blocks, {finer_blocks(coarsest)}."
     )
     if max(largest, per_lane) > memory:
         return Pick(None, False, f"No schedule fits. {problem}")
@@ -74,6 +77,7 @@ def rivals(job: Job, hosts: int, memory: int | str | None) -> list[Schedule]:
     schedule = best(job, hosts, memory).schedule
     block_sizes = job.parts[0].view.block_sizes
     lanes = getattr(schedule, "lanes", min(64, floor_power(len(block_sizes) / 4)))
-    ways = min(hosts, lanes)
-    size = min(int(np.median(block_sizes)) * lanes // ways, 2**31)
-    return [Global(), Stratified(lanes), Block(size, ways, jitter=True), Sliding(size, ways), Buffer(size, ways)]
+    windows = min(hosts, lanes)  # The other schedules have a lane for each host, and each lane a window of this size.
+    size = min(int(np.median(block_sizes)) * lanes // windows, 2**31)
+    windowed: list[Schedule] = [Block(size, windows, jitter=True), Sliding(size, windows), Buffer(size, windows)]
+    return [Global(), Stratified(lanes), *windowed]

@@ -87,10 +87,11 @@ def compare(
     common: dict[str, Any] = {"batch_size": batch_size, "hosts": hosts, "seed": seed}
     rows = []
     for shuffle in shuffles:
-        job = job_of(source, shuffle, batch_size, seed, record_bytes)
-        shuffle = job.shuffle
-        costs = forecast(source, shuffle, memory=memory, read_ahead=read_ahead, record_bytes=record_bytes, **common)
-        rows.append((quality(source, shuffle, field=field, labels=labels, **common), costs))
+        # `True` becomes a schedule here, since the choice depends on `record_bytes`, which `quality` does not take.
+        schedule = job_of(source, shuffle, batch_size, seed, record_bytes).shuffle
+        costs = forecast(source, schedule, memory=memory, read_ahead=read_ahead, record_bytes=record_bytes, **common)
+        mixing = quality(source, schedule, field=field, labels=labels, **common)
+        rows.append((mixing, costs))
     return Comparison(rows)
 
 

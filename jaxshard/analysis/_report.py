@@ -17,8 +17,9 @@ class Report:
 
     def _repr_html_(self) -> str:
         caption, table = self._table()
-        rows = [
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for tag, row in zip(["th", *["td"] * len(table)], table, strict=False)
-        ]
-        return f"<p>{html.escape(caption)}</p><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        rows = "".join(_html_row(row, "td" if number else "th") for number, row in enumerate(table))
+        return f"<p>{html.escape(caption)}</p><table>{rows}</table>"
+
+
+def _html_row(cells: Sequence[str], tag: str) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"

@@ -37,7 +37,7 @@ def job_of(source: Any, shuffle: Any, batch_size: int, seed: int, record_bytes: 
     """One epoch of a source, a mixture or a list of block sizes."""
     if isinstance(source, list | tuple | np.ndarray):
         source = BlockSizes(source, record_bytes)
-    job = Job(source, shuffle, seed, batch_size, 1, pad=True)
+    job = Job(source, shuffle, seed, batch_size, epochs=1, pad=True)
     job.stream = dataclasses.replace(job.stream, redrawn=())  # In labels, a first draw stands for the later ones.
     return job
 
