@@ -6,6 +6,8 @@ import statistics
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import jaxshard as js
@@ -106,6 +108,29 @@ def test_sampling_agrees_with_the_whole_epoch(monkeypatch, schedule):
     assert sampled[1] == pytest.approx(whole[1], rel=0.12)
 
 
+@pytest.mark.parametrize(
+    ("other_block", "memory"),
+    [(50, "1GB"), (500, "1GB"), (65, "500kB")],
+    ids=["like blocks", "larger", "too many to keep"],
+)
+def test_the_forecast_of_a_join_counts_both_sides(tmp_path, monkeypatch, other_block, memory):
+    values = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(16_000 * 32, "f4"), 32)
+    pq.write_table(pa.table({"id": np.arange(16_000), "y": values}), tmp_path / "b.parquet", row_group_size=other_block)
+    source = js.open(write_parquet(tmp_path / "a", [16_000], 50), fields=["id"])
+    joined = source.join(js.open(tmp_path / "b.parquet"), on="id")
+    options = {"batch_size": 64, "threads": 2, "memory": memory}
+    runs = real_run(joined, Stratified(8), **options)
+
+    whole = analysis.forecast(joined, Stratified(8), hosts=4, **options)
+    monkeypatch.setattr(_trace, "_WHOLE_COST", 0)
+    monkeypatch.setattr(_trace, "_WINDOW_COST", 1 << 13)
+    sampled = analysis.forecast(joined, Stratified(8), hosts=4, **options)
+    assert (whole.sampled, sampled.sampled) == (False, True)
+    for forecast, error in [(whole, 0.05), (sampled, 0.2)]:
+        assert forecast.bytes_read == pytest.approx(sum(run.bytes_read for run in runs), rel=error)
+        assert forecast.peak_cache_bytes == pytest.approx(max(run.peak_cache_bytes for run in runs), rel=2 * error)
+
+
 def test_a_billion_records():
     ((mixing, costs),) = analysis.compare([10_000] * 100_000, [Stratified(256)], batch_size=4096, hosts=64).rows
     assert mixing.batch_distance < mixing.true_shuffle.batch_distance
@@ -151,4 +176,21 @@ def test_plots_show_the_real_order():
     assert len(analysis.plot_batches(sizes, schedule, batch_size=20, labels=4).collections) == 4
     held = analysis.plot_cache(sizes, schedule, batch_size=20, read_ahead=1).lines[0].get_ydata()
     assert max(held) == analysis.forecast(sizes, schedule, batch_size=20, read_ahead=1).peak_blocks
+    plt.close("all")
+
+
+@pytest.mark.parametrize(("classes", "first_names"), [(11, ["0", "1", "2"]), (20, ["0", "1"]), (1000, ["0 to 49"])])
+def test_no_two_bands_have_one_colour_and_the_key_names_them(classes, first_names):
+    source = js.ArraySource({"label": np.arange(2000) * classes // 2000})
+    ax = analysis.plot_batches(source, False, batch_size=100, field="label")
+    colours = [tuple(band.get_facecolor()[0]) for band in ax.collections]
+    assert len(set(colours)) == len(colours) == min(classes, 20)
+    key = ax.get_legend()
+    assert [tuple(handle.get_facecolor()) for handle in key.legend_handles][::-1] == colours
+    assert [text.get_text() for text in key.get_texts()][::-1][: len(first_names)] == first_names
+    plt.close("all")
+
+
+def test_the_plot_of_an_empty_cache_says_why(tar):
+    assert "read singly" in analysis.plot_cache(tar, batch_size=64).texts[0].get_text()
     plt.close("all")

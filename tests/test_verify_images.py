@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from jaxshard._cli.app import app
-from support import encoded, write_tar
+from support import encoded, write_files, write_tar
 
 PIXELS = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype="u1")
 PNG = encoded(PIXELS)
@@ -20,9 +20,9 @@ JPEG = encoded(PIXELS, "JPEG")
 DEPTH = encoded(np.float32(PIXELS[:, :, 0] / 255), "TIFF")
 
 
-def blamed(path):
+def blamed(path, *options):
     """The record and the field of each problem."""
-    done = CliRunner().invoke(app, ["inspect", str(path), "--verify", "--json"])
+    done = CliRunner().invoke(app, ["inspect", str(path), "--verify", "--json", *options])
     bad = json.loads(done.stdout)["bad"]
     assert done.exit_code == bool(bad)
     return [re.search(r"record (\d+) .*The field '(.*?)'", problem).groups() for problem in bad]
@@ -55,12 +55,16 @@ def test_a_broken_image_in_a_table_is_listed(tmp_path, name, sound, broken, plac
     assert blamed(table(tmp_path, **{name: [sound, broken, None, sound]})) == [("1", place)]
 
 
-def test_other_bytes_in_a_table_are_not_taken_for_images(tmp_path):
+def wav():
     sound = io.BytesIO()
     with wave.open(sound, "wb") as writer:
         writer.setparams((1, 2, 8000, 0, "NONE", ""))
         writer.writeframes(bytes(64))
-    audio = [struct(sound.getvalue(), "a.wav"), struct(sound.getvalue())]
+    return sound.getvalue()
+
+
+def test_other_bytes_in_a_table_are_not_taken_for_images(tmp_path):
+    audio = [struct(wav(), "a.wav"), struct(wav())]
     digests = [b"\xff\xd8\xff" + bytes(13)] * 2
     assert blamed(table(tmp_path, audio=audio, id=digests, image_hash=digests, image=["a.png", "b.png"])) == []
 
@@ -74,3 +78,12 @@ def test_a_config_is_checked_for_the_images_that_its_transforms_leave_encoded(tm
     table(tmp_path, image=[struct(PNG)] * 3, mask=[struct(PNG), struct(PNG), struct(PNG[:-200])])
     (tmp_path / "c.yaml").write_text("source: a.parquet\ntransforms: [{type: Decode, fields: image}]")
     assert blamed(tmp_path / "c.yaml") == [("2", "mask")]
+
+
+def test_in_a_folder_the_files_names_tell_what_is_an_image(tmp_path):
+    write_files(tmp_path / "sounds", {"no/0.wav": wav(), "yes/1.wav": wav()})
+    assert blamed(tmp_path / "sounds") == []
+    write_files(tmp_path / "photos", {"cat/0.png": PNG, "dog/1.png": b"<html>"})
+    assert blamed(tmp_path / "photos", "--set", "field=photo") == [("1", "photo")]
+    write_files(tmp_path / "both", {"a/0.png": PNG, "a/1.png": PNG[:-200], "a/2.wav": wav()})
+    assert blamed(tmp_path / "both", "--set", "suffixes=png,wav") == [("1", "image")]
