@@ -130,6 +130,12 @@ def test_each_class_of_a_mask_has_its_own_colour_beside_its_image(tmp_path):
     assert np.array_equal(line[::3], line[2::3])
 
 
+def test_the_advice_on_encoded_images_names_a_mask_as_one(tmp_path):
+    notes = drawn(tmp_path / "a.png", image=[encoded(NOISE[0])], mask=[encoded(NOISE[0, :, :, 0] // 64)])
+    assert ["CenterCrop" in note for note in notes] == [False, True, False]
+    assert "field: image, size: 224, masks: [mask]" in notes[1]
+
+
 def test_a_windows_frames_lie_side_by_side_and_those_that_pad_it_are_faint(tmp_path):
     drawn(tmp_path / "a.png", camera=NOISE[None, :3], camera_mask=np.array([[False, True, True]]))
     padding, first, second = (place_of(frame, tmp_path / "a.png") for frame in NOISE[:3])

@@ -97,7 +97,7 @@ def draw_batch(batch: Mapping[str, Any], real: np.ndarray, title: str, file: Fig
         heading.append(f"Captions: the row, {', '.join(_keys.shortened(name, 30) for name in captioned)}")
     file.save(_figure(file, fields, good[rows], heading, captions))
     drawn = ", ".join(repr(field.name) for field in fields)
-    return [f"Drew {drawn} for {shown}.", *(_still_encoded(field.name) for field in fields if field.is_encoded)]
+    return [f"Drew {drawn} for {shown}.", *_notes_on_encoded(fields)]
 
 
 def _remark(is_real: bool, is_good: bool, has_images: bool) -> str:
@@ -108,11 +108,17 @@ def _remark(is_real: bool, is_good: bool, has_images: bool) -> str:
     return "" if has_images else "no image"
 
 
-def _still_encoded(field: str) -> str:
-    return (
-        f"{field!r} is still encoded, so it is drawn as stored, and a model would get bytes. Give a config with a "
-        f"transform for it, such as transforms: [{{type: CenterCrop, field: {field}, size: 224}}]."
-    )
+def _notes_on_encoded(fields: Sequence[_Field]) -> Iterator[str]:
+    """Masks are named as such, since a crop of their own would blend their classes."""
+    encoded = [field for field in fields if field.is_encoded]
+    masks = [field.name for field in encoded if field.palette.classes]
+    with_masks = f", masks: [{', '.join(masks)}]" if masks else ""
+    for field in encoded:
+        note = f"{field.name!r} is still encoded, so it is drawn as stored, and a model would get bytes."
+        if field.name not in masks:
+            transform = f"{{type: CenterCrop, field: {field.name}, size: 224{with_masks}}}"
+            note += f" Give a config with a transform for it, such as transforms: [{transform}]."
+        yield note
 
 
 def _leaves(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
