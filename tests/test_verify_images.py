@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
+import jaxshard as js
 from jaxshard._cli.app import app
 from support import encoded, write_files, write_tar
 
@@ -87,3 +88,11 @@ def test_in_a_folder_the_files_names_tell_what_is_an_image(tmp_path):
     assert blamed(tmp_path / "photos", "--set", "field=photo") == [("1", "photo")]
     write_files(tmp_path / "both", {"a/0.png": PNG, "a/1.png": PNG[:-200], "a/2.wav": wav()})
     assert blamed(tmp_path / "both", "--set", "suffixes=png,wav") == [("1", "image")]
+
+
+def test_a_manifest_is_checked_as_its_files_are(tmp_path):
+    write_files(tmp_path / "sounds", {"no/0.wav": wav(), "yes/1.wav": wav()})
+    js.prepare(tmp_path / "sounds", tmp_path / "sounds.jsmanifest")
+    assert blamed(tmp_path / "sounds.jsmanifest") == []
+    js.prepare(write_tar(tmp_path / "a.tar", [("0.cls", b"1"), ("1.cls", b"?")]), tmp_path / "tar.jsmanifest")
+    assert blamed(tmp_path / "tar.jsmanifest") == [("1", "cls")]

@@ -91,15 +91,15 @@ class Target:
         options = options | {"executor": executor}
         paths: Any = data[0] if len(data) == 1 else data
         if "format" in options:
-            self.format = _arguments.choice("--format", options.pop("format"), opening.FORMATS)
+            format = _arguments.choice("--format", options.pop("format"), opening.FORMATS)
         else:
-            self.format, paths = opening.identify(paths, options)
+            format, paths = opening.identify(paths, options)
         only_indexes = not typed  # Every other command has options for the loader.
-        if self.format == "tar" and lenient:
+        if format == "tar" and lenient:
             options = {"missing": "none", "allow_truncated": True} | options
-        elif self.format == "tar" and only_indexes:
+        elif format == "tar" and only_indexes:
             options = {"missing": "none"} | options
-        self.arguments = {"source": opening.open_as(self.format, paths, options), "epochs": None} | overrides
+        self.arguments = {"source": opening.open_as(format, paths, options), "epochs": None} | overrides
 
     @property
     def source(self) -> Any:

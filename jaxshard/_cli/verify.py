@@ -12,9 +12,11 @@ from jaxshard._errors import Error, StorageError
 from jaxshard._fetch.request import Request
 from jaxshard._formats.files import Files
 from jaxshard._formats.folder.format import Folder
+from jaxshard._formats.tar.format import Tar
 from jaxshard._loader.collate import BadRecord, Collator, Forms, empty
 from jaxshard._loader.job import Job, Part
 from jaxshard._loader.probe import probe
+from jaxshard._manifest.format import Pinned
 from jaxshard._progress import progress
 from jaxshard._threads import default_threads, parallel
 from jaxshard._transforms.calls import calls
@@ -48,7 +50,7 @@ def bad_records(target: Target) -> list[str]:
 
 def _collator(target: Target) -> Collator:
     arguments = target.arguments
-    is_plain_tar = not target.is_config and target.format == "tar"
+    is_plain_tar = not target.is_config and target.views[None].label == Tar.label  # Also from a manifest.
     transforms = [js.Decode()] if is_plain_tar else arguments.get("transforms", ())
     job = Job(target.source, shuffle=False, seed=arguments.get("seed", 0), batch_size=1, epochs=1, pad=False)
     shapes = {name: arguments[name] for name in ("nested", "buckets") if name in arguments}
@@ -59,8 +61,11 @@ def _image_fields(part: Part) -> dict[str, bool]:
     """Whether each field that comes from a folder of files holds only images."""
     known: dict[str, bool] = {}
     for stored in part.footprint.used:
-        if isinstance(stored, Files) and isinstance(stored.format, Folder):
-            known |= stored.format.image_fields()
+        format = stored.format if isinstance(stored, Files) else None
+        if isinstance(format, Pinned) and isinstance(format.of_files, Folder):
+            format = format.opened(0).format
+        if isinstance(format, Folder):
+            known |= format.image_fields()
     return known
 
 
