@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from jaxshard._transforms.pad import Pad
     from jaxshard._write.write import write
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArrayRecordSource",

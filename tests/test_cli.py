@@ -47,6 +47,14 @@ def test_index(run, tmp_path):
     assert len(list(tmp_path.glob("index/*.jsidx"))) == 2
 
 
+def test_index_writes_a_manifest_that_the_other_commands_take(run, tmp_path):
+    write_tars(tmp_path / "tars", [3, 4])
+    assert "7 records in 2 files" in run("index", "tars", "--fields", "cls", "--manifest", "m")
+    assert list(js.open(tmp_path / "m")) == list(js.open(tmp_path / "tars", fields=["cls"]))
+    assert "001.tar" in run("show", "m", "--step", "1", "--batch-size", "4", "--shuffle", "false")
+    assert "is not replaced" in run("index", "tars", "--manifest", "m", status=1)
+
+
 def test_inspect(run, tmp_path):
     write_parquet(tmp_path / "data", [25, 10])
     (facts,) = run("inspect", "data", "--json")["sources"]

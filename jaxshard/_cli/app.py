@@ -82,9 +82,14 @@ def _command(function: Callable[..., None]) -> None:
 
 
 @_command
-def index(run: Run) -> None:
+def index(
+    run: Run,
+    manifest: Annotated[
+        str | None, typer.Option(help="Also pin the data in this new file, which opens at once.")
+    ] = None,
+) -> None:
     """Build the indexes ahead of a job, in parallel."""
-    run()
+    run(manifest, manifest=manifest)
 
 
 @_command

@@ -12,7 +12,7 @@ from jaxshard._sources.source import view_of
 from jaxshard._storage.file import redact
 
 
-def index(target: Target) -> Result:
+def index(target: Target, manifest: str | None) -> Result:
     rows = [
         {
             "source": name,
@@ -27,6 +27,8 @@ def index(target: Target) -> Result:
         + (f" Indexes, where the format needs them, are in {row['index_dir']}." if row["index_dir"] else "")
         for row in rows
     ]
+    if manifest:
+        lines.append(f"Open {manifest} in place of the data.")
     return Result(rows, lines)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from jaxshard import _arguments
 from jaxshard import shuffle as schedules
 from jaxshard._config import build, schema
+from jaxshard._config.prepare import is_config, prepare
 from jaxshard._errors import Error, require
 from jaxshard._fetch.view import View
 from jaxshard._sources import opening
@@ -72,34 +73,50 @@ def cluster(address: str | None) -> Iterator[Any]:
         yield client
 
 
+def _open(paths: Any, options: dict[str, Any], *, lenient: bool, only_indexes: bool) -> Any:
+    if "format" in options:
+        format = _arguments.choice("--format", options.pop("format"), opening.FORMATS)
+    else:
+        format, paths = opening.identify(paths, options)
+    if format == "tar" and lenient:
+        options = {"missing": "none", "allow_truncated": True} | options
+    elif format == "tar" and only_indexes:
+        options = {"missing": "none"} | options
+    return opening.open_as(format, paths, options)
+
+
 class Target:
-    """`arguments` are those of `Loader`. With `lenient`, tars open in spite of their faults, and note them."""
+    """`arguments` are those of `Loader`.
+
+    Args:
+      lenient: Tars open in spite of their faults, and note them.
+      manifest: It is prepared first, and the data is opened from it.
+    """
 
     def __init__(
-        self, data: list[str], options: dict[str, Any], executor: Any = None, lenient: bool = False, **typed: Any
+        self,
+        data: list[str],
+        options: dict[str, Any],
+        executor: Any = None,
+        lenient: bool = False,
+        manifest: str | None = None,
+        **typed: Any,
     ) -> None:
         self.executor = executor
         overrides = {name: value for name, value in typed.items() if value is not None}
         if "shuffle" in overrides:
             overrides["shuffle"] = _schedule(overrides["shuffle"])
-        self.is_config = any(path.lower().endswith((".yaml", ".yml")) for path in data)
-        if self.is_config:
-            if len(data) > 1 or options:
-                raise Error("A config stands alone: put its paths, fields, split and index_dir in the file.")
+        self.is_config = any(map(is_config, data))
+        if self.is_config and (len(data) > 1 or options):
+            raise Error("A config stands alone: put its paths, fields, split and index_dir in the file.")
+        paths = data[0] if len(data) == 1 else data
+        if manifest is not None:
+            self.arguments = {"source": prepare(paths, manifest, executor=executor, **options)}
+        elif self.is_config:
             self.arguments = build.loader_arguments(data[0], overrides, executor)
-            return
-        options = options | {"executor": executor}
-        paths: Any = data[0] if len(data) == 1 else data
-        if "format" in options:
-            format = _arguments.choice("--format", options.pop("format"), opening.FORMATS)
         else:
-            format, paths = opening.identify(paths, options)
-        only_indexes = not typed  # Every other command has options for the loader.
-        if format == "tar" and lenient:
-            options = {"missing": "none", "allow_truncated": True} | options
-        elif format == "tar" and only_indexes:
-            options = {"missing": "none"} | options
-        self.arguments = {"source": opening.open_as(format, paths, options), "epochs": None} | overrides
+            source = _open(paths, options | {"executor": executor}, lenient=lenient, only_indexes=not typed)
+            self.arguments = {"source": source, "epochs": None} | overrides
 
     @property
     def source(self) -> Any:
