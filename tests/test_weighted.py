@@ -241,3 +241,28 @@ def test_the_draw_the_blocks_and_the_identity_never_change():
     assert weighted.block_sizes.tolist() == [2, 5, 4]
     assert repr(weighted) == "InBlocks.weighted(records=11, blocks=3, digest='21fe29bf015f3ad8')"
     assert [row["id"] for row in numbers(2).weighted([1, 2], length=6)] == [0, 1, 0, 1, 1, 1]
+
+
+def test_the_loaders_seed_picks_the_draws():
+    weighted = numbers(200).weighted(np.ones(200), length=20)
+    loaders = [js.Loader(weighted, batch_size=20, epochs=3, seed=seed, threads=1) for seed in (0, 1, 2, 2**64 - 1)]
+    epochs = [frozenset(batch["id"].tolist()) for loader in loaders for batch in take(loader)]
+    assert len(set(epochs)) == 12
+    assert max(len(one & other) for one in epochs for other in epochs if one is not other) <= 8
+    assert epochs[0] == {record["id"] for record in weighted}
+    assert [loader.records(0)[0] // 20 for loader in loaders] == [0, 1_296_111, 495_070, 801_040]
+
+
+@pytest.mark.parametrize("shuffle", [Global(), Stratified(4)])
+def test_every_way_of_reading_has_the_seeds_draws(tmp_path, shuffle):
+    pq.write_table(pa.table({"id": np.arange(20_000)}), tmp_path / "a.parquet", row_group_size=5000)
+    weighted = js.open(tmp_path).weighted(np.random.default_rng(0).random(20_000), length=18_000)
+    options = {"batch_size": 9000, "shuffle": shuffle, "seed": 7}
+    loader = js.Loader(weighted, epochs=2, **options)
+    drawn = column(take(loader))
+    ids = np.concatenate([loader.records(step) for step in range(4)])
+    assert [record["id"] for record in weighted.__getitems__(ids)] == drawn
+    sampler = js.IndexSampler(weighted, num_epochs=2, shard_options=host(0, 1), **options)
+    assert [weighted[sampler[index].record_key]["id"] for index in (0, 35_999)] == [drawn[0], drawn[-1]]
+    distinct = (len(set(drawn[:9000])) + len(set(drawn[9000:18_000]))) / 2
+    assert js.analysis.quality(weighted, field="id", **options).labels_per_batch == distinct

@@ -17,6 +17,7 @@ from jaxshard._plan.host import HostPlan
 from jaxshard._plan.stream import Rows, Stream
 from jaxshard._sources.mixture import mix_of
 from jaxshard._sources.source import view_of
+from jaxshard._views.draws import first_draw
 from jaxshard._views.mixture import Mix
 from jaxshard.shuffle import Global, Schedule, Sequential, _keyed
 from jaxshard.shuffle._schedules import choose, order_of
@@ -89,7 +90,7 @@ class Job:
         orders = [order_of(part.schedule, part.view.block_sizes, part.seed) for part in self.parts]
         blend = Blend(mix.curriculum, layout=mix.layout) if mix else None
         redrawn = [number for number, part in enumerate(self.parts) if part.view.redrawn]
-        self.stream = Stream(orders, self.batch_size, end, pad, blend, redrawn)
+        self.stream = Stream(orders, self.batch_size, end, pad, blend, redrawn, first_draw(self.seed))
 
     @functools.cached_property
     def drawn_parts(self) -> list[int]:

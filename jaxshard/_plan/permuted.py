@@ -45,7 +45,8 @@ def chunk_maker(stream: Stream, footprints: Sequence[Footprint]) -> Callable[...
     epochs: weakref.WeakValueDictionary[int, _Permuted] = weakref.WeakValueDictionary()
 
     def permuted(epoch: int) -> _Permuted:
-        return epochs.get(epoch) or epochs.setdefault(epoch, _Permuted(footprints[0], order, epoch, costs))
+        draw = stream.first_draw + epoch
+        return epochs.get(epoch) or epochs.setdefault(epoch, _Permuted(footprints[0], order, epoch, draw, costs))
 
     return functools.partial(PermutedChunk, order=order, permuted=permuted)
 
@@ -64,16 +65,17 @@ def _stand_in(footprint: Footprint, stored: Stored, homes: np.ndarray) -> bool:
 class _Permuted(Stored):
     """A view's blocks, each in the order in which one epoch gives its records."""
 
-    def __init__(self, footprint: Footprint, order: StratifiedOrder, epoch: int, costs: Costs) -> None:
+    def __init__(self, footprint: Footprint, order: StratifiedOrder, epoch: int, draw: int, costs: Costs) -> None:
         super().__init__(footprint.view.block_sizes, costs, cached=True)
         self._view = footprint.view
         self._order = order
         self._epoch = epoch
+        self._draw = draw
 
     def read_block(self, block: int) -> Columns:
         ids = self._order.block_order(self._epoch, block)
         if self._view.redrawn:
-            ids += self._epoch * self.records
+            ids += self._draw * self.records
         return Request(self._view, ids, np.broadcast_to(self._epoch, len(ids))).fetch()
 
 

@@ -40,6 +40,7 @@ class Stream:
     pad: bool = True
     blend: Blend | None = None
     redrawn: Sequence[int] = ()  # The parts whose ids count on from one epoch to the next.
+    first_draw: int = 0  # The draw that those parts have in their first epoch.
 
     @property
     def by_source(self) -> bool:
@@ -96,7 +97,7 @@ class Stream:
         for number, where in groups(part):
             ids[where] = self.orders[number].ids(epoch[where], lane[where], rank[where])
             if number in self.redrawn:
-                ids[where] += epoch[where] * self.orders[number].records
+                ids[where] += (self.first_draw + epoch[where]) * self.orders[number].records
         return Rows(part, ids, epoch, lane, rank, real)
 
     def _padding_turn(self, end: int) -> int:

@@ -226,7 +226,8 @@ class Source:
         """The source whose every epoch is a new draw of these records, in proportion to their weights.
 
         In each epoch, a record comes the floor or the ceiling of its share, `length * weight / sum(weights)` times.
-        Iterating gives the first draw, and the ids from `length` on are those of the later ones.
+        Iterating gives the first draw, and the ids from `length` on are those of the later ones. A loader's seed
+        picks the draw that it starts at.
 
         Args:
           weights: One for each record. A record of weight 0 is never drawn.

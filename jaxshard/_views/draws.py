@@ -23,6 +23,15 @@ ONE = 1 << BITS
 _GOLDEN_STEP = 0x4F1BBCDD  # Of the comb, from epoch to epoch. Any run of epochs covers its offsets evenly.
 _LIGHT_BLOCK = 2 * ONE
 _JOINED_PAGE = 256 * ONE
+_FIRST_DRAWS = 2**21  # Few enough that record ids stay below 2**53, where a float would round them.
+
+
+def first_draw(seed: int) -> int:
+    """The draw that a run has in its first epoch. Each later epoch has the next one.
+
+    Multiples of the golden ratio lie evenly, so runs with neighbouring seeds are far apart, and share no draw.
+    """
+    return seed * 0x9E3779B97F4A7C15 % 2**64 * _FIRST_DRAWS >> 64
 
 
 def shares_of(weights: np.ndarray, length: int) -> np.ndarray:

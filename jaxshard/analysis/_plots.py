@@ -7,7 +7,7 @@ import numpy as np
 from jaxshard._errors import require
 from jaxshard.analysis._forecast import first_host, stretches, trace
 from jaxshard.analysis._quality import Labels, labels_of
-from jaxshard.analysis._sampling import job_of, name_of, rows_of, sampled_steps
+from jaxshard.analysis._sampling import job_of, name_of, places_of, rows_of, sampled_steps
 
 _MOST_POINTS = 8000
 _MOST_BATCHES = 400
@@ -35,12 +35,12 @@ def plot_order(source: Any, shuffle: Any = True, *, seed: int = 0, ax: Any = Non
     job = job_of(source, shuffle, 1, seed)
     if len(steps := sampled_steps(job)) == job.epoch_length:
         positions = steps
-        ids = job.ids(rows_of(job, steps))
+        ids = places_of(job, rows_of(job, steps))
     else:
         width = max(_MOST_POINTS // len(steps), 1)
         steps = np.minimum(steps, job.epoch_length - width)
         positions = (steps[:, None] + np.arange(width)).ravel()
-        ids = np.concatenate([job.ids(job.stream.rows(step, width, np.arange(1))) for step in steps.tolist()])
+        ids = np.concatenate([places_of(job, job.stream.rows(step, width, np.arange(1))) for step in steps.tolist()])
     shown = np.random.default_rng(0).permutation(len(ids))[:_MOST_POINTS]
     ax = _axes(ax, name_of(job), "position", "record id")
     ax.locator_params(axis="x", nbins=5)  # Positions are long numbers.
@@ -71,7 +71,7 @@ def plot_batches(
     steps = sampled_steps(job)
     steps = steps[:: -(-len(steps) // _MOST_BATCHES)]
     rows = rows_of(job, steps)
-    classes = labels_of(job, rows.ids + np.array([part.offset for part in job.parts])[rows.part], field, labels)
+    classes = labels_of(job, places_of(job, rows), field, labels)
     bands = min(classes.max() + 1, _MOST_BANDS)
     classes = (classes * bands // (classes.max() + 1)).reshape(len(steps), -1)
     ax = _axes(ax, name_of(job), "step", "share of the batch, by label")

@@ -16,7 +16,7 @@ from jaxshard._loader.job import Job
 from jaxshard._plan.placement import check_divides
 from jaxshard._plan.stream import Rows
 from jaxshard.analysis._report import Report
-from jaxshard.analysis._sampling import BlockSizes, job_of, name_of, rows_of, sampled_steps
+from jaxshard.analysis._sampling import BlockSizes, job_of, name_of, places_of, rows_of, sampled_steps
 from jaxshard.shuffle import Global
 from jaxshard.shuffle._order import groups
 
@@ -80,7 +80,8 @@ def labels_of(job: Job, ids: np.ndarray, field: str | None, labels: Labels) -> n
         if isinstance(part.view, BlockSizes):
             raise Error("Block sizes have no fields. Pass a source, or labels= instead of field=.")
         ours = distinct[(part.offset <= distinct) & (distinct < part.offset + part.view.records)]
-        values += _field_values(part.view, field, ours - part.offset)
+        first = job.stream.first_draw * part.view.records if part.view.redrawn else 0  # It stands for later draws too.
+        values += _field_values(part.view, field, first + ours - part.offset)
     return np.unique(values, return_inverse=True)[1][places]
 
 
@@ -159,8 +160,7 @@ def quality(
     jobs = job, job_of(source, Global(), batch_size, seed)
     steps = sampled_steps(job)
     rows = [rows_of(each, steps) for each in jobs]
-    offsets = np.array([part.offset for part in job.parts])
-    ids = np.stack([each.ids + offsets[each.part] for each in rows])
+    ids = np.stack([places_of(job, each) for each in rows])
     classes = labels_of(job, ids.ravel(), field, labels).reshape(2, -1)
     overall = np.bincount(classes[1], minlength=classes.max() + 1) / classes.shape[1]
     if field is None and np.ndim(labels) == 0 and not job.mix:  # These shares are known without a sample.

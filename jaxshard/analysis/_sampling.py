@@ -35,9 +35,14 @@ class BlockSizes(Stored):
 def job_of(source: Any, shuffle: Any, batch_size: int, seed: int, record_bytes: int = 1024) -> Job:
     if isinstance(source, list | tuple | np.ndarray):
         source = BlockSizes(source, record_bytes)
-    job = Job(source, shuffle, seed, batch_size, 1, pad=True)
-    job.stream = dataclasses.replace(job.stream, redrawn=())  # In labels, a first draw stands for the later ones.
-    return job
+    return Job(source, shuffle, seed, batch_size, 1, pad=True)
+
+
+def places_of(job: Job, rows: Rows) -> np.ndarray:
+    """Each row's place in storage order. It is the record id, less what tells a weighted source's draws apart."""
+    offsets = np.array([part.offset for part in job.parts])
+    sizes = np.array([part.view.records for part in job.parts])
+    return offsets[rows.part] + rows.ids % sizes[rows.part]
 
 
 def name_of(job: Job) -> str:
