@@ -152,3 +152,20 @@ def test_masks_in_a_config(tmp_path):
     flip = "{type: RandomFlip, field: png, probability: 1, masks: [seg.png]}"
     (tmp_path / "run.yaml").write_text(f"version: 1\nsource: a.tar\nbatch_size: 1\ntransforms: [{flip}]")
     np.testing.assert_array_equal(js.Loader.from_config(tmp_path / "run.yaml").read(0)["seg.png"][0], LABELS[:, ::-1])
+
+
+@pytest.mark.parametrize("bare", [image.RandomFlip("x"), image.CenterCrop("x", 8), image.RandomResizedCrop("x", 8)])
+def test_a_crop_or_flip_that_leaves_a_mask_behind_is_refused(bare):
+    source = [{"x": GREY, "m": LABELS, "y": GREY}]
+    masked = image.CenterCrop("x", 20, masks=["m"])
+    for steps, place in [([masked, bare], 1), ([bare, js.Decode(), masked], 0)]:
+        with pytest.raises(js.Error, match=rf"transforms\[{place}\] .* 'x' without 'm'.*Give it masks=\['m'\]"):
+            js.Loader(source, batch_size=1, transforms=steps)
+    with pytest.warns(UserWarning, match="without 'm'"):
+        js.Loader(source, batch_size=1, transforms=[bare, dict, masked])
+
+
+def test_a_mask_may_keep_its_size_and_another_image_needs_none():
+    steps = [image.CenterCrop("x", 20, masks=["m"]), image.Resize("x", 10), image.RandomFlip("y")]
+    (batch,) = take(js.Loader([{"x": GREY, "m": LABELS, "y": GREY}], batch_size=1, transforms=steps))
+    assert (batch["x"].shape, batch["m"].shape) == ((1, 10, 10, 3), (1, 20, 20))

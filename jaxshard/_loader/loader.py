@@ -14,6 +14,7 @@ from jaxshard._loader import advice
 from jaxshard._loader.buckets import Buckets, order
 from jaxshard._loader.collate import Collator
 from jaxshard._loader.devices import Placement
+from jaxshard._loader.image_masks import check_masks
 from jaxshard._loader.iterator import Iterator
 from jaxshard._loader.job import Job
 from jaxshard._loader.memory import check_memory
@@ -100,6 +101,7 @@ class Loader(grain.IterDataset):
         )
         collator.check_early()
         check_pads(collator.transforms, collator.batch_transforms, [part.view.forms for part in self._job.parts])
+        check_masks(collator.transforms)
         placement = Placement(sharding, self._job.batch_size, collator.nested)
         if buckets:
             order.put_in_buckets(self._job, buckets, collator.masking)
