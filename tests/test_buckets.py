@@ -282,8 +282,16 @@ def test_views_have_buckets_too(source):
     assert_padded(batches)
     assert {batch["x"].shape[1] for batch in batches[30:]} == set(LENGTHS)
     assert sorted(column(batches)) == sorted(column(take(js.Loader(weighted, ragged="x", **options))))
-    with pytest.raises(js.Error, match=r"Call map\(\) before it"):
-        js.Loader(weighted.map(dict), batch_size=8, buckets=js.Buckets("x", LENGTHS))
+
+
+def test_a_map_may_follow_the_weights(source):
+    def halved(record):
+        return {"id": record["id"], "y": record["x"][::2]}
+
+    weights = np.arange(203) % 3
+    options = {"batch_size": 8, "shuffle": Stratified(2), "seed": 5, "epochs": 2, "buckets": js.Buckets("y", LENGTHS)}
+    expected = take(js.Loader(source.map(halved).weighted(weights, length=120), **options))
+    assert_same(take(js.Loader(source.weighted(weights, length=120).map(halved).map(dict), **options)), expected)
 
 
 def test_lengths_are_read_once_and_damage_is_repaired(tmp_path, cache):

@@ -25,6 +25,7 @@ class Mapped(Derived):
     def __init__(self, source: View, function: Function, version: str | None) -> None:
         super().__init__(source)
         self._function = function
+        self._version = version
         self.label = f"{source.label}.map"
         self.identity = digest(source.identity, "map", *([] if version is None else [version]))
         self.forms = {}
@@ -34,6 +35,10 @@ class Mapped(Derived):
         else:
             settings = digest(source.origin.settings, function.mark(), *source.field_settings())
             self.origin = dataclasses.replace(source.origin, settings=settings)
+
+    def over(self, source: View) -> "Mapped":
+        """The same function, of another source's records."""
+        return Mapped(source, self._function, self._version)
 
     def blocks_under(self, blocks: np.ndarray) -> list[tuple[View, np.ndarray]]:
         return [(self.source, blocks)]

@@ -12,6 +12,7 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error
 from jaxshard._fetch.view import Derived, Need, View
 from jaxshard._views.draws import BITS, ONE, Draws, shares_of
+from jaxshard._views.mapped import Mapped
 from jaxshard.shuffle._strip import ranges
 
 _VERSION = 1
@@ -65,6 +66,16 @@ class Weighted(Derived):
 
     def type_name(self, field: str) -> str:
         return self.source.type_name(field)
+
+
+def drawn_from(view: View) -> tuple[Weighted, View]:
+    """The weighted view under a redrawn one; and the records that it draws from, with any later `map` applied."""
+    if isinstance(view, Mapped):
+        draws, source = drawn_from(view.source)
+        return draws, view.over(source)
+    if not isinstance(view, Weighted):
+        raise Error(f"Only map() may come between weighted() and buckets, but the source is a {view.label}.")
+    return view, view.source
 
 
 def _block_sizes(edges: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from jaxshard._columns import records_of, values_of
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, unknown
 from jaxshard._fetch.request import Request
-from jaxshard._fetch.view import Derived, View
+from jaxshard._fetch.view import View
 from jaxshard._indexes.file import Index
 from jaxshard._loader.buckets.argument import Buckets
 from jaxshard._loader.collate import is_io
@@ -26,6 +26,7 @@ from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._threads import Stopped, parallel
 from jaxshard._transforms.padding import MAX_LENGTH
 from jaxshard._views import passes
+from jaxshard._views.weighted import drawn_from
 from jaxshard.shuffle._order import groups
 
 VERSION = 1
@@ -191,10 +192,7 @@ class Lengths:
         view = part.view
         self._draws = None
         if view.redrawn:  # The lengths are those of the records that it draws from.
-            if not isinstance(view, Derived) or view.source.redrawn:
-                raise Error(f"For buckets, weighted() must come last in {part.label}. Call map() before it.")
-            self._draws = view
-            view = view.source
+            self._draws, view = drawn_from(view)
         fields = buckets.fields if buckets.by is None else (buckets.by,)
         if view.forms:
             _check_fields(fields, view.forms, part.label)
