@@ -158,3 +158,10 @@ def test_a_manifest_from_a_cluster_is_a_local_runs(tmp_path, s3, dask):
         saved.append(contents(f"{url}/out", options))
         client.rm(f"{url}/out", recursive=True)
     assert saved[0] == saved[1]
+
+
+def test_a_failure_in_a_join_names_its_keys(tmp_path):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        source = js.open(write_parquet(tmp_path / "rows", [5]), index_dir=tmp_path / "indexes", executor=pool)
+        with pytest.raises(js.Error, match=r"- partition 1 of 1 of the keys 'id' of the ParquetSource .*duplicate key"):
+            source.join(source.select([1, 1]).map(lambda row: {"id": row["id"]}, version=1), on="id")

@@ -59,7 +59,15 @@ def match(source: Keys, other: Keys) -> Matches:
     store = ours.store if theirs.store else None
     threads = min(cores(), _MOST_THREADS)
 
-    tasks = [IndexTask(f"pairs-{name}-{n}", functools.partial(_pair, ours, theirs, n)) for n in range(partitions)]
+    keys = f"the keys {source.field!r} of the {source.view.label} and {other.field!r} of the {other.view.label}"
+    tasks = [
+        IndexTask(
+            f"pairs-{name}-{partition}",
+            functools.partial(_pair, ours, theirs, partition),
+            subject=f"partition {partition + 1:,} of {partitions:,} of {keys}",
+        )
+        for partition in range(partitions)
+    ]
     pairs = runner.run(tasks, store, f"Matching {source.view.records:,} keys", remote=False, threads=threads)
     order = functools.partial(_order, source.view, other.view, ours.runs, pairs, _page_threads(store))
     title = "Ordering the matches of"
