@@ -142,3 +142,17 @@ def test_the_advice_names_the_layout(tmp_path):
     assert "layout" not in told(32, 1) + told(128, 2) + told(32, 32, layout="by_source")
     assert "Use at least 32 lanes" in told(8, 32)
     assert "Use at least" not in told(8, 32, layout="by_source")
+
+
+def test_the_memory_check_covers_later_weights(tmp_path):
+    for name, floats in [("narrow", 1), ("wide", 1000)]:
+        values = pa.FixedSizeListArray.from_arrays(np.zeros(1280 * floats), floats)
+        pq.write_table(pa.table({"x": values}), tmp_path / f"{name}.parquet", row_group_size=10)
+    sources = {name: js.open(tmp_path / f"{name}.parquet") for name in ("narrow", "wide")}
+    options = {"batch_size": 256, "shuffle": Stratified(32), "sharding": host(0, 4), "memory": "500KB", "ragged": "x"}
+    first = {"narrow": 1, "wide": 1}  # The first host has none of the wide rows.
+    with warnings.catch_warnings(action="ignore"):
+        js.Loader(js.Mixture(sources, first, layout="by_source"), **options)
+        later = js.Mixture(sources, {0: first, 1000: {"narrow": 0, "wide": 1}}, layout="by_source")
+        with pytest.raises(js.Error, match=r"blocks open on this host.*pass shuffle="):
+            js.Loader(later, **options)

@@ -67,6 +67,11 @@ class Blend:
     def first_shares(self) -> Shares:
         return self._phases[0].shares
 
+    @property
+    def shares_ahead(self) -> list[Shares]:
+        """`first_shares` and those of each later phase."""
+        return [self.first_shares, *(shares for _, shares in self._later)]
+
     def phase(self, position: int) -> Phase:
         return self._phase(int(np.searchsorted(self._starts, position, "right")) - 1)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxshard._fetch.view import Block, Stored
 from jaxshard._plan import permuted
+from jaxshard._plan.blend import Blend
 from jaxshard._plan.bucketed import BucketedStream
 from jaxshard._plan.chunk import Chunk
 from jaxshard._plan.footprint import BlockSet, Footprint, cached_bytes, union
@@ -56,8 +57,22 @@ class HostPlan:
         return self.footprints[part].used if blocks is None else self.footprints[part].under(blocks)
 
     def open_bytes(self, parts: Sequence[int]) -> np.ndarray:
-        """The memory of each block that these parts need at once. One that they share counts once."""
-        return cached_bytes(union(self.open_blocks(part) for part in parts if self.footprints[part].cached))
+        """The memory of each block that these parts need at once, at the worst. One that they share counts once."""
+        cached = [part for part in parts if self.footprints[part].cached]
+        return max((cached_bytes(union(map(plan.open_blocks, cached))) for plan in self._phases), key=np.sum)
+
+    @functools.cached_property
+    def _phases(self) -> list["HostPlan"]:
+        """By source, a change of weights gives these rows to other lanes. There is a plan for each set of lanes."""
+        blend = self.stream.blend
+        if blend is None or not self.stream.by_source:
+            return [self]
+        plans = {}
+        for shares in blend.shares_ahead:
+            stream = dataclasses.replace(self.stream, blend=Blend([(0, shares)], layout=blend.layout))
+            lanes = tuple(stream.lanes_of(part, self.rows).tobytes() for part in range(len(shares)))
+            plans[lanes] = HostPlan(stream, self.footprints, self.rows, self.memory)
+        return list(plans.values())
 
     def readers(self, threads: int) -> int:
         """How many threads read blocks. The allocator keeps about two blocks for each, so `memory` limits them too."""
