@@ -27,6 +27,8 @@ class Form:
     shape: tuple[int, ...] | None = ()
     # Of a struct, which is one object a row: its fields' forms, which their Python values no longer tell.
     inner: Mapping[str, "Form"] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    # Whether a sample of the records told it, so that another record may have values of another kind.
+    sampled: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     @property
     def on_host(self) -> bool:

@@ -490,3 +490,50 @@ def test_a_window_does_not_round_a_number_that_the_sample_did_not_foresee(opened
 def test_the_loader_tells_how_to_get_a_late_key(opened):
     with pytest.raises(js.Error, match=r"line 1101 of .*'extra'.*fields="):
         take(js.Loader(opened(late(extra="x")), batch_size=600))
+
+
+CHANGED_BY_NUMPY = [
+    (2, True),
+    (0.5, False),
+    (True, 1),
+    ([2, 3], [2, True]),
+    ([2, 3], [False, True]),
+    ([True, False], [1, 0]),
+    ([[0.5], [1]], [[0.5], [True]]),
+    ([0.5, 1], [0.5, 2**53 + 1]),
+    ([2, 3], [2.0, 2**53 + 1]),
+]
+
+
+@pytest.mark.parametrize(("usual", "odd"), CHANGED_BY_NUMPY, ids=repr)
+def test_a_late_value_of_another_kind_is_never_retyped(opened, usual, odd):
+    source = opened([{"x": odd if n == 1100 else usual} for n in range(1200)]).select([0, 1100])
+    assert repr(source[1]["x"]) == repr(odd)
+    for options in [{"batch_size": 1}, {"batch_size": 2}, {"batch_size": 2, "transforms": [dict]}]:
+        with pytest.raises(js.Error, match=r"line 1101 of .*'x' has .* would change.*ragged=\['x'\]"):
+            js.Loader(source, **options).read(2 // options["batch_size"] - 1)
+    assert repr(js.Loader(source, batch_size=2, ragged=["x"]).read(0)["x"].tolist()) == repr([usual, odd])
+    assert repr(source.column("x").tolist()) == repr([usual, odd])
+    assert repr(source.windows({"x": [0, 1]})[0]["x"]) == repr([usual, odd])
+
+
+def test_a_late_boolean_among_tokens_is_neither_padded_nor_packed_as_one(opened):
+    source = opened([{"x": [5, True if n == 1100 else 1]} for n in range(1200)]).select([0, 1100])
+    for use in [
+        lambda: js.Loader(source, batch_size=2, transforms=[js.Pad("x", 4)]).read(0),
+        lambda: js.Loader(source, batch_size=2, buckets=js.Buckets("x", [4])).read(0),
+        lambda: js.Packed(source, "x", length=4),
+    ]:
+        with pytest.raises(js.Error, match=r"line 1101 of .*\[5, True\], whose values no one type holds"):
+            use()
+
+
+def test_a_column_of_lists_is_dense_if_they_are_numbers_of_one_shape(opened, small_blocks):
+    records = [{"even": [[n], [n / 2]], "uneven": [n] * (n // 15), "words": ["a", "b"]} for n in range(20)]
+    source = opened(records)
+    even = np.array([record["even"] for record in records])
+    for _ in range(2):  # The second time, it has been kept.
+        np.testing.assert_array_equal(source.column("even"), even, strict=True)
+        for field in ("uneven", "words"):
+            assert repr(source.column(field).tolist()) == repr([record[field] for record in records])
+            assert source.column(field).shape == (20,)

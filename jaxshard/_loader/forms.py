@@ -1,6 +1,7 @@
 """Bringing values to their field's form, without changing any."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from jaxshard._columns import HOST, Form, is_numeric, objects, values_of
 from jaxshard._errors import Error
 from jaxshard._transforms.padding import OnlyPadding
+from jaxshard._views.numbers import is_exact
 
 MASK = "__mask__"
 _TEXT = (str, bytes, bytearray, memoryview, Mapping)
@@ -39,7 +41,7 @@ def form_of(value: Any, declared: Form | None) -> Form | None:
         return declared
     array = _numbers(value)
     if declared:
-        return None if array is None else Form(declared.dtype, array.shape)
+        return None if array is None else dataclasses.replace(declared, shape=array.shape)
     if array is None:
         return None if value is None else HOST
     return Form(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype, array.shape)
@@ -73,6 +75,13 @@ def conform(field: str, value: Any, form: Form) -> Any:
             f"the field {field!r} has the shape {array.shape}, but {form.shape} in the first record. "
             f"Give all records one shape, or {remedy}"
         )
+    if form.sampled and not (is_exact(value, array) and _may_hold(form, array.dtype.type)):
+        raise TooNarrow(
+            f"the field {field!r} has {repr(value)[:60]}, which {form.dtype}, its type in a sample of the records, "
+            f"would change. Give it one type in all records, or {remedy}"
+        )
+    if array.dtype == form.dtype:
+        return array
     with np.errstate(all="ignore"):
         cast = (array if form.dtype.kind == "c" else array.real).astype(form.dtype)
         # A Python float has no width of its own, as in NumPy's arithmetic.
@@ -86,16 +95,21 @@ def conform(field: str, value: Any, form: Form) -> Any:
     return cast
 
 
+def _may_hold(form: Form, kind: type) -> bool:
+    """Where a sample told the form, a Boolean must not pass for a number, nor a number for a Boolean."""
+    return not form.sampled or (kind in (bool, np.bool_)) == (form.dtype == bool)
+
+
 def _equal(cast: np.ndarray, array: np.ndarray) -> np.ndarray:
     return np.asarray(((cast == array) & (cast.astype(array.dtype) == array)) | ((cast != cast) & (array != array)))
 
 
-def _plain_numbers(values: list[Any]) -> list[Any] | None:
+def _plain_numbers(values: list[Any], form: Form) -> list[Any] | None:
     """The values, if they are Python numbers of one type, or lists of such, as in a struct or in JSON."""
     inside = values
     while (kinds := set(map(type, inside))) == {list}:
         inside = list(itertools.chain.from_iterable(inside))
-    return values if kinds in ({int}, {float}, {bool}) else None
+    return values if kinds in ({int}, {float}, {bool}) and _may_hold(form, *kinds) else None
 
 
 def conform_column(field: str, column: np.ndarray, form: Form) -> np.ndarray:
@@ -111,7 +125,7 @@ def conform_column(field: str, column: np.ndarray, form: Form) -> np.ndarray:
     ):
         out[:] = column
         return out
-    if column.dtype.kind == "O" and (plain := _plain_numbers(column.tolist())) is not None:
+    if column.dtype.kind == "O" and (plain := _plain_numbers(column.tolist(), form)) is not None:
         with contextlib.suppress(FormMismatch):  # Then the rows are taken one by one, to tell which.
             out[:] = conform(field, plain, Form(form.dtype, out.shape))
             return out
@@ -141,4 +155,5 @@ def shared(field: str, forms: Mapping[str | None, Form]) -> Form:
     if len(distinct) > 1 and (len({form.dtype.kind for form in distinct}) > 1 or any(form.shape for form in distinct)):
         found = ", ".join(f"{form} in {name!r}" for name, form in forms.items())
         raise Error(f"The field {field!r} differs between the sources: {found}. Make them alike, or pass ragged=.")
-    return max(distinct, key=lambda form: form.dtype.itemsize)
+    widest = max(distinct, key=lambda form: form.dtype.itemsize)
+    return dataclasses.replace(widest, sampled=any(form.sampled for form in forms.values()))

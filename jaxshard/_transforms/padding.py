@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxshard._columns import is_numeric
 from jaxshard._errors import Error
+from jaxshard._views.numbers import is_exact
 
 MAX_LENGTH = 2**31 - 1
 
@@ -53,6 +54,8 @@ def sequence(field: str, value: Any) -> np.ndarray:
         ) from None
     if not array.ndim or not is_numeric(array.dtype):
         raise Error(f"the field {field!r} must be a list or an array of numbers, not {repr(value)[:60]}")
+    if not is_exact(value, array):
+        raise Error(f"the field {field!r} has {repr(value)[:60]}, whose values no one type holds. Give them one type")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import as_column, objects, values_of
+from jaxshard._columns import objects, values_of
 from jaxshard._errors import Error, unknown
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import View
@@ -15,7 +15,7 @@ from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import KeptIndex
 from jaxshard._threads import default_threads, parallel
 from jaxshard._views import pages, passes
-from jaxshard._views.numbers import in_stored_type
+from jaxshard._views.numbers import exact_column, in_stored_type
 
 _VERSION = 1  # Of what is kept.
 _MOST_KEPT_BYTES = 64  # For each record. Labels, weights and keys are kept; a second copy of the data is not.
@@ -47,12 +47,13 @@ def column(view: View, field: str) -> np.ndarray:
         return np.empty((0, *form.shape), form.dtype) if form and form.shape is not None else objects([])
     reader = _Reader(view, field)
     if view.redrawn:  # Its first epoch, as iterating gives it.
-        return reader.read(range(len(view.block_sizes)))
+        return reader.with_lists_stacked(reader.read(range(len(view.block_sizes))))
     store = passes.store_of(view)
     name = f"column-{passes.name_of(view, _VERSION, field)}"
     indexes = passes.run(view, name, reader.build if store else reader.hold, store, f"Reading {field!r} in")
     runs = zip(passes.runs_of(view), indexes, strict=True)
-    return reader.joined(parallel(lambda run: reader.values(*run), runs, default_threads()))
+    pieces = parallel(lambda run: reader.values(*run), runs, default_threads())
+    return reader.with_lists_stacked(reader.joined(pieces))
 
 
 class _Reader:
@@ -73,9 +74,17 @@ class _Reader:
             values = np.concatenate(pieces)
         else:
             values = objects(itertools.chain.from_iterable(map(values_of, pieces)))
-        if values.dtype.kind != "O" or not _are_numbers(values):
+        return self._stacked(values) if values.dtype.kind == "O" and _are_numbers(values) else values
+
+    def with_lists_stacked(self, values: np.ndarray) -> np.ndarray:
+        """For the whole column. Lists of uneven lengths stay lists, even in a piece in which they are even."""
+        if values.dtype.kind != "O" or set(map(type, values)) != {list}:
             return values
-        return in_stored_type(as_column(self._field, values.tolist()), self._view.stored_forms().get(self._field))
+        stacked = self._stacked(values) if exact_column(values[:1].tolist()).dtype.kind != "O" else values
+        return values if stacked.dtype.kind == "O" else stacked
+
+    def _stacked(self, values: np.ndarray) -> np.ndarray:
+        return in_stored_type(exact_column(values.tolist()), self._view.stored_forms().get(self._field))
 
     def hold(self, blocks: range) -> Index:
         self._held[blocks] = self.read(blocks)

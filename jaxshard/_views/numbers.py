@@ -1,23 +1,45 @@
 """From the values of several records to one array, in the type that they were stored in."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import Form, as_column, is_numeric
+from jaxshard._columns import Form, as_column, is_numeric, objects
+
+_BOOLEANS = {bool, np.bool_}
+
+
+def is_exact(values: Any, array: np.ndarray) -> bool:
+    """Whether NumPy made this array of these nested lists without rounding an integer or making a Boolean a number."""
+    if not isinstance(values, list) or array.dtype.kind not in "iuf":
+        return True
+    while (kinds := set(map(type, values))) == {list}:
+        values = list(itertools.chain.from_iterable(values))
+    if not kinds.isdisjoint(_BOOLEANS):
+        return False
+    if int not in kinds or array.dtype.kind != "f" or np.abs(array).max() < 2**53:
+        return True
+    return all(float(value) == value for value in values if type(value) is int)
+
+
+def exact_column(values: list[Any]) -> np.ndarray:
+    """A dense column if these are numbers of one shape that one type holds, and otherwise one of objects."""
+    column = as_column("", values)
+    return column if is_exact(values, column) else objects(values, len(values))
 
 
 def in_stored_type(array: np.ndarray, form: Form | None) -> np.ndarray:
     """Numbers in their field's type, which Python's have lost. If that would change any of them, they stay."""
-    if form is None or form.on_host or array.dtype == form.dtype or array.dtype.kind not in "iuf":
+    if form is None or form.dtype.kind in "Ob" or array.dtype == form.dtype or array.dtype.kind not in "iuf":
         return array
     with np.errstate(all="ignore"):
         cast = array.astype(form.dtype)
         # A Python float has no width of its own, as in the loader.
-        weak = array.dtype.kind == form.dtype.kind == "f"
-        same = (
-            np.isfinite(cast) == np.isfinite(array) if weak else (cast == array) & (cast.astype(array.dtype) == array)
-        )
+        if array.dtype.kind == form.dtype.kind == "f":
+            same = np.isfinite(cast) == np.isfinite(array)
+        else:
+            same = (cast == array) & (cast.astype(array.dtype) == array)
     return cast if same.all() else array
 
 
@@ -25,5 +47,5 @@ def stacked(values: list[Any], form: Form | None = None) -> Any:
     """An array if these are numbers of one shape, and otherwise the list. `form` is that of one, if it is known."""
     if (form and form.on_host) or as_column("", values[:1]).dtype.kind == "O":
         return values
-    column = as_column("", values)
+    column = exact_column(values)
     return in_stored_type(column, form) if is_numeric(column.dtype) else values

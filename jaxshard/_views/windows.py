@@ -51,7 +51,7 @@ class Windows(Derived):
     def _form(self, field: str, form: Form | None) -> Form | None:
         if field not in self.offsets or not form or form.on_host or form.shape is None:
             return form
-        return Form(form.dtype, (len(self.offsets[field]), *form.shape))
+        return dataclasses.replace(form, shape=(len(self.offsets[field]), *form.shape))
 
     def neighbours(self, ids: np.ndarray, offsets: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """By record and offset: the neighbour's id, and whether it is in the episode rather than its repeated edge."""

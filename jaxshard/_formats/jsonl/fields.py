@@ -61,7 +61,7 @@ def form_of(kinds: Sequence[str]) -> Form:
     names = {kind.rstrip("[]") for kind in kinds}
     for held, dtype in _DTYPES:
         if len(depths) == 1 and names <= held:
-            return Form(np.dtype(dtype), () if depths == {0} else None)
+            return Form(np.dtype(dtype), () if depths == {0} else None, sampled=True)
     return HOST
 
 

@@ -12,6 +12,7 @@ from jaxshard._columns import Columns, fresh, objects, values_of
 from jaxshard._errors import Error, StorageError, advise, unknown
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import View
+from jaxshard._views.numbers import is_exact
 from jaxshard._views.packed import batched, tokenizing
 from jaxshard._views.packed.tokenizing import TOKENS, Tokenize
 
@@ -180,6 +181,8 @@ class Documents:
             wanted = "integers" if field == self.field else "numbers"
             problem = f"must be a list of {wanted}, not {array.dtype}{list(array.shape)}"
             raise self._error(record, field, problem + (". Pass tokenize=" if field == self.field else ""))
+        if (form := self.source.forms.get(field)) and form.sampled and not is_exact(value, array):
+            raise self._error(record, field, f"has {value!r:.60}, whose values no one type holds. Give them one type")
         return array
 
     def _flat(self, start: int, field: str, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
