@@ -107,7 +107,7 @@ def values_of(column: np.ndarray) -> list[Any]:
 
 def records_of(columns: Columns, count: int) -> list[dict[str, Any]]:
     rows = zip(*map(values_of, columns.values()), strict=True) if columns else [()] * count
-    return [dict(zip(columns, row, strict=True)) for row in rows]
+    return list(map(dict, map(zip, itertools.repeat(tuple(columns)), rows)))
 
 
 def fresh(value: Any, other: Callable[[Any], Any] = copy.deepcopy) -> Any:

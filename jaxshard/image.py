@@ -51,7 +51,7 @@ def _picture(record: _Record, field: str) -> Picture:
 def _cropped(crop: _Crop, record: _Record, rng: Any = None) -> dict[str, Any]:
     """The image and its masks, with the transform's box cut out and resized."""
     picture = _picture(record, crop.field)
-    stored = picture.height, picture.width
+    stored = picture.size
     masks = masks_of(record, crop.masks, stored)
     box, size = box_and_size(crop, stored, rng)
     top, _, height, _ = box
@@ -307,7 +307,7 @@ class RandomFlip(_OfField, grain.transforms.RandomMap):
             [3, 2, 1]
         """
         picture = _picture(record, self.field)
-        masks = masks_of(record, self.masks, (picture.height, picture.width))
+        masks = masks_of(record, self.masks, picture.size)
         pixels, _ = picture.pixels()
         if flips(self, rng):
             pixels = library("cv2").flip(pixels, 1)

@@ -84,7 +84,7 @@ def check(file, rng, is_sound):
     if done:
         np.testing.assert_array_equal(vector.out, portable.out)
         picture = Picture(file)
-        assert (picture.height, picture.width) == (height, width)
+        assert picture.size == (height, width)
         pixels, factor = picture.pixels(reduction, int(np.ceil(bottom)))  # It must not raise.
         if is_sound:  # Decoders make different things of damage.
             plain = resizing.bilinear(pixels, window, size, antialias).astype(int)

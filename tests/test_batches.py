@@ -239,3 +239,57 @@ def test_stats_say_what_the_loop_waited_on(tmp_path, monkeypatch):
     assert waits(batch_transforms=[slowly(dict)]) == 1
     monkeypatch.setattr(source._view, "read_block", slowly(source._view.read_block))
     assert waits() == 0
+
+
+def edges_of(dtype):
+    """Python's numbers at the ends of a type's range, and just beyond them."""
+    if dtype is np.bool_:
+        return [False, True], [2]
+    if np.issubdtype(dtype, np.integer):
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return [least, most], [least - 1, most + 1, 0.5]
+    most = float(np.finfo(dtype).max)
+    return [-most, most, 0.1, -0.0, 1e-50, np.inf, np.nan], [] if dtype is np.float64 else [-2 * most, 2 * most]
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.bool_, np.int8, np.uint8, np.int64, np.uint64, np.float16, np.float32, np.float64]
+)
+def test_a_transforms_numbers_take_the_fields_type_up_to_its_limits(dtype):
+    def batch_of(values):
+        def put(record):
+            return {"x": values[record["id"] - 1] if record["id"] else record["x"]}
+
+        count = len(values) + 1
+        source = js.ArraySource({"id": np.arange(count), "x": np.zeros(count, dtype)})
+        return js.Loader(source, batch_size=count, transforms=[put]).read(0)["x"][1:]
+
+    held, beyond = edges_of(dtype)
+    assert batch_of(held).tobytes() == np.array(held, dtype).tobytes()
+    for value in beyond:
+        with pytest.raises(js.Error, match=r"record 1: the field 'x' has"):
+            batch_of([value])
+
+
+NPY_ARRAYS = [
+    np.arange(6, dtype=">i2").reshape(2, 3),
+    np.asfortranarray(np.arange(24.0).reshape(2, 3, 4)),
+    np.array(1j),
+    np.array([True, False]),
+    np.empty((0, 3)),
+    np.array(["text"]),
+    np.zeros(2, [("a", "i4")]),
+]
+
+
+@pytest.mark.parametrize("array", NPY_ARRAYS, ids=lambda array: f"{array.dtype}{array.shape}")
+def test_an_npy_decodes_as_numpy_loads_it(array):
+    data = saved(np.save, array)
+    for file in (data, data, data + b"more"):
+        decoded = js.Decode().map({"npy": file})["npy"]
+        expected = np.load(io.BytesIO(file))
+        np.testing.assert_array_equal(decoded, expected, strict=True)
+        assert decoded.flags.writeable and decoded.flags.f_contiguous == expected.flags.f_contiguous
+    for length in (9, 40, len(data) - 1):
+        with pytest.raises(js.Error, match="'npy' cannot be decoded"):
+            js.Decode().map({"npy": data[:length]})

@@ -8,8 +8,9 @@ import numpy as np
 from jaxshard._columns import records_of
 from jaxshard._errors import Error, StorageError
 from jaxshard._fetch.request import Request
-from jaxshard._loader.collate import BadRecord, Collator, Forms, empty
+from jaxshard._loader.collate import BadRecord, Collator, Forms
 from jaxshard._loader.probe import probe
+from jaxshard._loader.row_writer import RowWriter
 from jaxshard._progress import progress
 from jaxshard._threads import default_threads, parallel
 from jaxshard._transforms.check import with_checks
@@ -30,7 +31,7 @@ def bad_records(collator: Collator, *, batched: bool) -> list[str]:
                 return [problem for half in np.array_split(ids, 2) for problem in check(part, half)]
             return [f"Cannot read {len(ids):,} records from id {ids[0]} on: {error}"]
         problems = []
-        row = empty(forms.records if forms else {}, 1)
+        row = RowWriter(forms.records if forms else {}, 1)
         for number, record in zip(ids.tolist(), stored, strict=True):
             try:
                 if forms:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._codecs import stored
+from jaxshard._codecs import npy, stored
 from jaxshard._codecs.pixels import Picture
 from jaxshard._errors import Error
 
@@ -22,10 +22,6 @@ def text(data: bytes) -> str:
 
 def integer(data: bytes) -> int:
     return int(text(data))
-
-
-def _npy(data: bytes) -> np.ndarray:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
 def _npz(data: bytes) -> dict[str, np.ndarray]:
@@ -56,7 +52,7 @@ _BY_EXTENSION: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(
         ["jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "avif", "jp2"], image
     ),
-    "npy": _npy,
+    "npy": npy.array,
     "npz": _npz,
 }
 

@@ -4,9 +4,9 @@ A reduced size saves the arithmetic, but most of the time goes on Huffman codes,
 the decoder is also told that the image ends below the crop. The rows that it gives are those of a whole decoding.
 """
 
-from typing import Any
-
 import numpy as np
+
+from jaxshard._codecs.opening import library
 
 START = b"\xff\xd8"
 _MARGIN = 32  # Rows in the tallest row of blocks. Colours are interpolated from the next one.
@@ -42,8 +42,9 @@ def factor_for(stored: tuple[int, int], reduction: float) -> int:
     return 1
 
 
-def decode(simplejpeg: Any, data: bytes, height: int, width: int, factor: int, bottom: int) -> np.ndarray:
+def decode(data: bytes, stored: tuple[int, int], factor: int, bottom: int) -> np.ndarray:
     """At least the rows above `bottom`, made smaller by `factor`. Raises ValueError at any blemish."""
+    height, width = stored
     rows = (-(-bottom // _MARGIN) + 1) * _MARGIN
     offset = _height_offset(data) if rows < height else None
     if offset:
@@ -53,7 +54,7 @@ def decode(simplejpeg: Any, data: bytes, height: int, width: int, factor: int, b
     pixels = np.empty((-(-height // factor), -(-width // factor), 3), np.uint8)
     least = {"min_height": len(pixels), "min_width": pixels.shape[1]} if factor > 1 else {}
     try:
-        simplejpeg.decode_jpeg(data, buffer=pixels, **least)
+        library("simplejpeg").decode_jpeg(data, buffer=pixels, **least)
     except ValueError as error:
         if not offset or _PASSED_OVER not in str(error):
             raise

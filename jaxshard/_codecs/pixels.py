@@ -1,6 +1,5 @@
 """Encoded images and arrays as uint8 RGB. JPEGs go to libjpeg-turbo through simplejpeg, and the rest to Pillow."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from jaxshard._codecs import jpeg, stored, tiff
 from jaxshard._codecs.opening import check_size, is_struct, library, opened, struct_bytes
 from jaxshard._errors import Error, advise
 
+_ENCODED = bytes, bytearray, memoryview
 _DARK = 64  # A deep image whose brightest pixel comes out below this is probably not a picture.
 _USE_RAW = "If it holds depths, labels or measurements, js.Decode(raw=[field]) gives the stored values."
 
@@ -43,6 +43,8 @@ def _rgb(values: np.ndarray) -> np.ndarray:
 
 
 def _from_array(array: np.ndarray) -> np.ndarray:
+    if array.dtype == np.uint8 and array.shape[2:] == (3,) and array.size:  # As an earlier transform leaves it.
+        return array
     has_type = array.dtype.kind == "u" and array.itemsize <= 2
     has_shape = array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)
     if not has_type or not has_shape or not array.size:
@@ -73,28 +75,47 @@ def _from_bytes(data: bytes) -> np.ndarray:
     return _from_pillow(image)
 
 
+def _jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """The height and width, if this is a JPEG that simplejpeg can turn into RGB."""
+    if data[:2] != jpeg.START:
+        return None
+    try:
+        height, width, colours, _ = library("simplejpeg").decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    return None if colours in ("CMYK", "YCCK") else (height, width)
+
+
+def _pillow_size(data: bytes) -> tuple[int, int]:
+    """The height and width."""
+    image = opened(data)
+    width, height = tiff.size(image) if image.format == "TIFF" else image.size
+    return height, width
+
+
+def _from_decoded(value: Any) -> np.ndarray:
+    """Of an array, or an image of Pillow's."""
+    if value is None:
+        raise Error("The image is None.")
+    return _from_pillow(value) if hasattr(value, "convert") else _from_array(np.asarray(value))
+
+
 class Picture:
-    """An image whose size is known, and whose pixels are decoded on request."""
+    """An image whose `size` is known, as its height and width, and whose pixels are decoded on request."""
 
     def __init__(self, value: Any) -> None:
-        if is_struct(value):
+        if type(value) not in (bytes, np.ndarray) and is_struct(value):
             value = struct_bytes(value)
-        self._value = value
-        self._turbo = False
-        if not isinstance(value, bytes | bytearray | memoryview):
-            if value is None:
-                raise Error("The image is None.")
-            self._value = _from_pillow(value) if hasattr(value, "convert") else _from_array(np.asarray(value))
-            self.height, self.width = self._value.shape[:2]
-            return
-        if value[:2] == jpeg.START:
-            with contextlib.suppress(ValueError, KeyError):
-                self.height, self.width, colours, _ = library("simplejpeg").decode_jpeg_header(value)
-                self._turbo = colours not in ("CMYK", "YCCK")
-        if not self._turbo:
-            image = opened(self._value)
-            self.width, self.height = tiff.size(image) if image.format == "TIFF" else image.size
-        check_size(self.width, self.height)
+        if isinstance(value, _ENCODED):
+            self._value: Any = value
+            jpeg_size = _jpeg_size(self._value)
+            self._is_jpeg = jpeg_size is not None
+            self.size = jpeg_size or _pillow_size(self._value)
+            check_size(self.size[1], self.size[0])
+        else:
+            self._value = _from_decoded(value)
+            self._is_jpeg = False
+            self.size = self._value.shape[:2]
 
     def pixels(self, reduction: float = 1, bottom: int | None = None) -> tuple[np.ndarray, int]:
         """The pixels, and by how much they were made smaller: a JPEG by 2, 4 or 8, as far as `reduction` allows.
@@ -103,10 +124,10 @@ class Picture:
         """
         if isinstance(self._value, np.ndarray):
             return self._value, 1
-        if self._turbo:
-            sides = self.height, self.width
-            factor = jpeg.factor_for(sides, reduction)
-            # This decoder refuses any blemish. Pillow then tells the harmless ones from lost data.
-            with contextlib.suppress(ValueError):
-                return jpeg.decode(library("simplejpeg"), self._value, *sides, factor, bottom or self.height), factor
+        if self._is_jpeg:
+            factor = jpeg.factor_for(self.size, reduction)
+            try:
+                return jpeg.decode(self._value, self.size, factor, bottom or self.size[0]), factor
+            except ValueError:  # That decoder refuses any blemish. Pillow tells the harmless ones from lost data.
+                pass
         return _from_bytes(self._value), 1

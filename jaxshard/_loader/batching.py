@@ -15,9 +15,10 @@ import numpy as np
 from jaxshard._columns import Columns, merge, records_of
 from jaxshard._errors import StorageError
 from jaxshard._fetch.cache import BlockCache
-from jaxshard._loader.collate import BadRecord, Collator, Forms, empty
+from jaxshard._loader.collate import BadRecord, Collator, Forms
 from jaxshard._loader.forms import MASK
 from jaxshard._loader.fused import Fusion, fusion_of
+from jaxshard._loader.row_writer import RowWriter
 from jaxshard._plan.chunk import Chunk
 from jaxshard._plan.stream import Rows
 from jaxshard._storage.file import Meter
@@ -131,7 +132,7 @@ class _StepOfRecords:
         self._fusion = batcher.fusion
         self._rows = rows[where]
         self._read_at = read_at
-        self._out = empty(batcher.forms.records, len(self._rows))
+        self._out = RowWriter(batcher.forms.records, len(self._rows))
         self._failures: dict[int, Any] = {}
         self._lock = threading.Lock()
         self.future: Future[Step] = Future()
@@ -147,27 +148,37 @@ class _StepOfRecords:
             batcher.pool.submit(self._transform, *task)
 
     def _transform(self, part: int, places: np.ndarray, columns: Columns) -> None:
-        batcher = self._batcher
-        coordinates = places.tolist(), self._rows.epoch[places].tolist(), self._rows.ids[places].tolist()
+        """One task: the rows at these places of the step, which are all from one part."""
         with span("transform"):
-            records = zip(records_of(columns, len(places)), *coordinates, strict=True)
-            for stored, row, epoch, number in self._fusion.begin(self._out, part, records) if self._fusion else records:
-                if batcher.pool.stopped.is_set():
-                    pause()
-                try:
-                    batcher.collator.fill(self._out, row, batcher.forms, part, stored, epoch, number)
-                except BaseException as error:  # Even a KeyboardInterrupt is the transform's, on this thread.
-                    self._failures[row] = error
-                    if not batcher.collator.masks(error):
-                        break
+            self._fill(part, places, columns)
         with self._lock:
             self._tasks_left -= 1
-            if self._tasks_left:
-                return
+            is_last = not self._tasks_left
+        if is_last:
+            self._finish()
+
+    def _fill(self, part: int, places: np.ndarray, columns: Columns) -> None:
+        batcher = self._batcher
+        epochs = self._rows.epoch[places].tolist()
+        ids = self._rows.ids[places].tolist()
+        records = zip(records_of(columns, len(places)), places.tolist(), epochs, ids, strict=True)
+        ready = self._fusion.begin(self._out.columns, part, records) if self._fusion else records
+        for stored, row, epoch, number in ready:
+            if batcher.pool.stopped.is_set():
+                pause()
+            try:
+                batcher.collator.fill(self._out, row, batcher.forms, part, stored, epoch, number)
+            except BaseException as error:  # Even a KeyboardInterrupt is the transform's, on this thread.
+                self._failures[row] = error
+                if not batcher.collator.masks(error):
+                    break
+
+    def _finish(self) -> None:
+        batcher = self._batcher
         try:
             for _, failure in sorted(self._failures.items()):
                 if not batcher.collator.masks(failure):
                     raise failure
-            self.future.set_result(batcher.finish(self._out, self._rows, self._failures, self._read_at))
+            self.future.set_result(batcher.finish(self._out.columns, self._rows, self._failures, self._read_at))
         except BaseException as error:
             self.future.set_exception(error)

@@ -25,6 +25,7 @@ from jaxshard._loader.buckets.padding import check_padded_fields, fitted
 from jaxshard._loader.forms import MASK, FormMismatch, TooNarrow
 from jaxshard._loader.fused import Begun
 from jaxshard._loader.job import Job
+from jaxshard._loader.row_writer import RowWriter, empty
 from jaxshard._plan.bucketed import BucketedRows
 from jaxshard._plan.stream import Rows
 from jaxshard._threads import Stopped
@@ -222,16 +223,13 @@ class Collator:
         record = self.applied(places, part, record, epoch, number)
         return record if type(record) is dict or isinstance(record, Mapping) else {"record": record}
 
-    def fill(self, out: Columns, row: int, forms: Forms, part: int, stored: Any, epoch: int, number: int) -> None:
+    def fill(self, out: RowWriter, row: int, forms: Forms, part: int, stored: Any, epoch: int, number: int) -> None:
         """Transforms one record into a row of `out`. Raises `BadRecord`."""
         try:
             record = stored if isinstance(stored, Begun) else self.decoded(part, stored)
             record = self.transformed(part, record, epoch, number)
             record = trees.flattened(forms.record_tree, record) if self.nested else record
-            fitting.check_names(record, forms.records)
-            for field, form in forms.records.items():
-                value = record[field]
-                out[field][row] = owned(value) if form.on_host else fitting.conform(field, value, form)
+            out.write(row, record)
         except (_Failed, FormMismatch):
             with self.blame(part, number):
                 raise
@@ -346,7 +344,3 @@ class Collator:
             for where, piece in pieces:
                 column[where] = piece[field]
         return out
-
-
-def empty(forms: Mapping[str, Form], count: int) -> Columns:
-    return {field: np.empty((count, *(form.shape or ())), form.dtype) for field, form in forms.items()}

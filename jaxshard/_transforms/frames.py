@@ -1,7 +1,7 @@
 """Windows in transforms. A *frame* is one of a window's values."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -22,8 +22,7 @@ def is_window(record: Mapping[str, Any], field: str) -> bool:
     return len(value) == len(mask) if isinstance(value, list) else getattr(value, "shape", ())[:1] == mask.shape
 
 
-def _check_is_one_image(record: Mapping[str, Any], field: str) -> None:
-    value = record.get(field)
+def _check_is_one_image(field: str, value: Any) -> None:
     if isinstance(value, list) and value and isinstance(value[0], bytes | Mapping):
         raise Error(
             f"The field {field!r} holds a list of images. They are taken as a window's frames only if the record has "
@@ -31,26 +30,42 @@ def _check_is_one_image(record: Mapping[str, Any], field: str) -> None:
         )
 
 
+def _windows_in(record: Mapping[str, Any], image: str, masks: Iterable[str]) -> dict[str, Any]:
+    """By field, the windows among an image and its masks."""
+    windows = {}
+    for field in (image, *masks):
+        if is_window(record, field):
+            windows[field] = record[field]
+        elif field == image:
+            _check_is_one_image(image, record.get(image))
+    return windows
+
+
+def _frames(record: Mapping[str, Any], windows: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The record once for each frame, which takes its window's place. A shorter window repeats its last frame."""
+    for place in range(max(map(len, windows.values()))):
+        frames = {field: window[min(place, len(window) - 1)] for field, window in windows.items()}
+        yield {**record, **frames}
+
+
 def each_frame(method: Method) -> Method:
     """Lets an image transform take windows. Every frame gets the same random draws, and so the same crop or flip."""
 
     @functools.wraps(method)
     def transform(self: Any, record: Mapping[str, Any], *arguments: Any, **named: Any) -> dict[str, Any]:
-        fields = self.field, *getattr(self, "masks", ())
-        windows = {field: record[field] for field in fields if is_window(record, field)}
-        if self.field not in windows:
-            _check_is_one_image(record, self.field)
+        windows = _windows_in(record, self.field, self.masks)
         if not windows:
             return method(self, record, *arguments, **named)
+        # The only further argument that a transform may have is its random generator.
         states = [(rng.bit_generator, rng.bit_generator.state) for rng in (*arguments, *named.values())]
         results = []
-        for place in range(max(map(len, windows.values()))):
+        for frame in _frames(record, windows):
             for generator, state in states:
                 generator.state = state
-            frames = {field: window[min(place, len(window) - 1)] for field, window in windows.items()}
-            results.append(method(self, {**record, **frames}, *arguments, **named))
-        return results[0] | {
-            field: stacked([result[field] for result in results[: len(window)]]) for field, window in windows.items()
-        }
+            results.append(method(self, frame, *arguments, **named))
+        made = results[0]
+        for field, window in windows.items():
+            made[field] = stacked([result[field] for result in results[: len(window)]])
+        return made
 
     return cast(Method, transform)
