@@ -218,6 +218,11 @@ def memory_of(columns: Columns) -> int:
     return total
 
 
+def mask_name(field: str) -> str:
+    """Of the field that tells which values of a window, or of a padded field, are real."""
+    return f"{field}_mask"
+
+
 def check_fields(fields: Iterable[str], known: Collection[str]) -> None:
     for field in fields:
         if field not in known:

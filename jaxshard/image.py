@@ -29,11 +29,14 @@ _Size = int | tuple[int, int]
 _Record = Mapping[str, Any]
 _Crop: TypeAlias = "Resize | CenterCrop | RandomResizedCrop"
 _MAX_SIDE = 1 << 15
+_BOX_ATTEMPTS = 10
 
 
 def _pair(size: Any) -> Size:
+    """A size as its height and width."""
     sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-    height, width = (_arguments.whole("An image's size, or its height and width,", n, 1, _MAX_SIDE) for n in sides)
+    name = "An image's size, or its height and width,"
+    height, width = (_arguments.whole(name, side, 1, _MAX_SIDE) for side in sides)
     return height, width
 
 
@@ -55,7 +58,7 @@ def _cropped(crop: _Crop, record: _Record, rng: Any = None) -> dict[str, Any]:
     masks = masks_of(record, crop.masks, stored)
     box, size = box_and_size(crop, stored, rng)
     top, _, height, _ = box
-    pixels, factor = picture.pixels(resizing.reduction(box, size), math.ceil(top + height))
+    pixels, factor = picture.pixels(resizing.reduction(box, size), bottom=math.ceil(top + height))
     window = resizing.window_of(box, stored, factor, crop.antialias)
     masks = {field: resizing.nearest(mask, window, size) for field, mask in masks.items()}
     return {crop.field: resizing.bilinear(pixels, window, size, crop.antialias), **masks}
@@ -72,6 +75,7 @@ def is_padded(crop: _Crop, size: Size) -> bool:
 
 
 def flips(flip: "RandomFlip", rng: np.random.Generator) -> bool:
+    """Draws whether a transform flips this record."""
     return rng.random() < flip.probability
 
 
@@ -89,6 +93,8 @@ def _padded(array: np.ndarray, size: Size) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class _OfField:
+    """Checks the arguments that the transforms share. They are declared by the subclasses, which set their order."""
+
     field: str
 
     def __post_init__(self) -> None:
@@ -102,7 +108,7 @@ class _OfField:
         if self.field in masks:
             raise Error(f"masks names {self.field!r}, which is the image itself. Name only the fields that go with it.")
         object.__setattr__(self, "masks", masks)
-        for name in ("simplejpeg", "cv2", "PIL.Image"):
+        for name in ("simplejpeg", "cv2", "PIL.Image"):  # So that a missing one is reported before any record is read.
             library(name)
 
     @functools.cached_property
@@ -142,18 +148,19 @@ class RandomResizedCrop(_OfField, grain.transforms.RandomMap):
         _check_range("ratio", self.ratio, _MAX_SIDE)
 
     def _box(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
-        for _ in range(10):
-            area_draw, ratio_draw, y, x = rng.random(4).tolist()
+        """Its top, left, height and width. Released crops depend on these draws."""
+        for _ in range(_BOX_ATTEMPTS):
+            area_draw, ratio_draw, top_draw, left_draw = rng.random(4).tolist()
             area = height * width * (self.scale[0] + area_draw * (self.scale[1] - self.scale[0]))
             ratio = self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** ratio_draw
-            h = round(math.sqrt(area / ratio))
-            w = round(math.sqrt(area * ratio))
-            if 0 < h <= height and 0 < w <= width:
-                return int(y * (height - h + 1)), int(x * (width - w + 1)), h, w
+            rows = round(math.sqrt(area / ratio))
+            columns = round(math.sqrt(area * ratio))
+            if 0 < rows <= height and 0 < columns <= width:
+                return int(top_draw * (height - rows + 1)), int(left_draw * (width - columns + 1)), rows, columns
         # No draw fitted, so take the largest central box whose ratio is allowed.
-        h = min(height, max(round(width / self.ratio[0]), 1))
-        w = min(width, max(round(height * self.ratio[1]), 1))
-        return (height - h) // 2, (width - w) // 2, h, w
+        rows = min(height, max(round(width / self.ratio[0]), 1))
+        columns = min(width, max(round(height * self.ratio[1]), 1))
+        return (height - rows) // 2, (width - columns) // 2, rows, columns
 
     def _box_and_size(self, height: int, width: int, rng: np.random.Generator) -> tuple[Box, Size]:
         return self._box(height, width, rng), self._sides
@@ -249,8 +256,8 @@ class CenterCrop(_OfField, grain.transforms.Map):
         if self.resize is None:
             size = min(self._sides[0], height), min(self._sides[1], width)
             return ((height - size[0]) // 2, (width - size[1]) // 2, *size), size
-        h, w = (side * min(height, width) / self.resize for side in self._sides)
-        return ((height - h) / 2, (width - w) / 2, h, w), self._sides
+        rows, columns = (side * min(height, width) / self.resize for side in self._sides)
+        return ((height - rows) / 2, (width - columns) / 2, rows, columns), self._sides
 
     @each_frame
     def map(self, record: _Record) -> dict[str, Any]:

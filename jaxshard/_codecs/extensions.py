@@ -14,34 +14,40 @@ from jaxshard._codecs.pixels import Picture
 from jaxshard._errors import Error
 
 MAX_UNPACKED = 1 << 30
+_TOO_LARGE = "It unpacks to more than the limit of 1 GiB."
+_PIECE_BYTES = 1 << 20
 
 
 def text(data: bytes) -> str:
+    """UTF-8, less any byte order mark."""
     return data.removeprefix(codecs.BOM_UTF8).decode()  # As "utf-8-sig" does, but that codec is in Python.
 
 
 def integer(data: bytes) -> int:
+    """From decimal digits."""
     return int(text(data))
 
 
 def _npz(data: bytes) -> dict[str, np.ndarray]:
     with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
-        if archive.zip and sum(member.file_size for member in archive.zip.infolist()) > max(MAX_UNPACKED, len(data)):
-            raise Error("It unpacks to more than the limit of 1 GiB.")
+        members = archive.zip.infolist() if archive.zip else []
+        if sum(member.file_size for member in members) > max(MAX_UNPACKED, len(data)):
+            raise Error(_TOO_LARGE)
         return dict(archive)
 
 
 def image(data: bytes) -> np.ndarray:
+    """As uint8 RGB."""
     return Picture(data).pixels()[0]
 
 
 def _gunzip(data: bytes) -> bytes:
     with gzip.open(io.BytesIO(data)) as stream:
         pieces = []
-        while piece := stream.read(1 << 20):
+        while piece := stream.read(_PIECE_BYTES):
             pieces.append(piece)
-            if len(pieces) << 20 > MAX_UNPACKED:
-                raise Error("It unpacks to more than the limit of 1 GiB.")
+            if len(pieces) * _PIECE_BYTES > MAX_UNPACKED:
+                raise Error(_TOO_LARGE)
     return b"".join(pieces)
 
 
@@ -58,7 +64,7 @@ _BY_EXTENSION: dict[str, Callable[[bytes], Any]] = {
 
 
 def codec(field: str, images: Callable[[bytes], Any] = image) -> Callable[[bytes], Any] | None:
-    """None for an extension that is not known. `images` is the codec for those of images."""
+    """What decodes a field's bytes, or None if its extension is not known. `images` is the codec for any image."""
     stem, _, extension = field.lower().rpartition(".")
     if extension == "gz":
         inner = codec(stem, images) or bytes

@@ -14,6 +14,7 @@ _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 @functools.cache
 def library(name: str) -> Any:
+    """A module of the `image` extra, imported on first use."""
     return require(name, "image", "Decoding and resizing images")
 
 
@@ -23,6 +24,7 @@ def is_struct(value: Any) -> bool:
 
 
 def struct_bytes(struct: Mapping[str, Any]) -> Any:
+    """The bytes in a Hugging Face struct. Its path is never opened."""
     if struct["bytes"] is None and struct.get("path"):
         raise Error(
             f"The image has the path {struct['path']!r} but no bytes, and paths in the data are never opened. "
@@ -38,6 +40,7 @@ def is_tiff(data: bytes) -> bool:
 
 
 def check_size(width: int, height: int) -> None:
+    """Refuses a header that claims more pixels than is safe to decode."""
     if height * width > MAX_PIXELS:
         raise Error(f"The image has {width:,} by {height:,} pixels; the limit is {MAX_PIXELS:,}.")
 

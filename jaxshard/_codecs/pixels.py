@@ -63,6 +63,7 @@ def _from_pillow(image: Any) -> np.ndarray:
 
 
 def _from_bytes(data: bytes) -> np.ndarray:
+    """Decodes with Pillow, unless that would lose or misread a deep image's bits."""
     image = opened(data)
     if image.format == "TIFF":
         if tiff.bits(image) > 8 and image.mode != "CMYK":

@@ -16,6 +16,8 @@ Box = tuple[float, float, float, float]  # Top, left, height and width: all ints
 
 
 class Window(NamedTuple):
+    """A box in the decoded pixels."""
+
     factor: int  # The stored pixels along the side of a decoded one.
     top: float
     left: float
@@ -29,6 +31,7 @@ def reduction(box: Box, size: Size) -> float:
 
 
 def window_of(box: Box, stored: Size, factor: int, antialias: bool) -> Window:
+    """Where a box lies once the picture has been decoded `factor` times smaller than it is stored."""
     top, left, height, width = box
     if factor == 1 and type(top) is int:  # A box of whole pixels is its own window.
         return Window(1, top, left, top + height, left + width)
@@ -38,6 +41,7 @@ def window_of(box: Box, stored: Size, factor: int, antialias: bool) -> Window:
 
 
 def _edges(start: float, length: float, side: int, factor: int, antialias: bool) -> tuple[float, float]:
+    """Along one axis of `side` stored pixels: where the window starts and stops."""
     decoded = -(-side // factor)
     stop = (start + length) / factor
     start /= factor
@@ -48,6 +52,7 @@ def _edges(start: float, length: float, side: int, factor: int, antialias: bool)
 
 
 def bilinear(pixels: np.ndarray, window: Window, size: Size, antialias: bool) -> np.ndarray:
+    """The window of the pixels, at a new size. OpenCV resizes it or, with `antialias`, Pillow."""
     _, top, left, bottom, right = window
     y = int(top)
     x = int(left)

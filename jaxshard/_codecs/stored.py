@@ -39,6 +39,7 @@ def _rescaled(kind: str) -> Error:
 
 
 def _array(image: Any) -> np.ndarray:
+    """Pillow's pixels, with 0 and 1 in place of Booleans."""
     array = np.array(image)
     return array.astype(np.uint8) if array.dtype == bool else array
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import Columns, Form, is_numeric, objects, owned, take
+from jaxshard._columns import Columns, Form, is_numeric, mask_name, objects, owned, take
 from jaxshard._errors import Error, MissingExtra, StorageError, unknown
 from jaxshard._fetch.view import ColumnDecode
 from jaxshard._loader import forms as fitting
@@ -288,7 +288,7 @@ class Collator:
                     with self._masking(rows, row, failures):
                         raise
             fill = padding.filler(field, self.buckets.value[field], form.dtype)
-            padded[field], padded[padding.mask_name(field)] = padding.stacked(arrays, form.shape, fill)
+            padded[field], padded[mask_name(field)] = padding.stacked(arrays, form.shape, fill)
         return padded
 
     @contextlib.contextmanager

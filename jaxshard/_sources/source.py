@@ -18,7 +18,7 @@ from jaxshard._views import subset
 from jaxshard._views.column import column
 from jaxshard._views.filtered import filtered
 from jaxshard._views.functions import Function
-from jaxshard._views.join.joined import joined
+from jaxshard._views.join.opening import joined
 from jaxshard._views.mapped import Mapped
 from jaxshard._views.overridden import Overridden, already_fetched, is_inside
 

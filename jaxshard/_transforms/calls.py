@@ -25,6 +25,7 @@ class Call:
 
 
 def calls(argument: str, transforms: Any) -> tuple[Call, ...]:
+    """Checks what the user gave as `argument`, which is one transform or several."""
     if isinstance(transforms, str) or not isinstance(transforms, Iterable):
         transforms = [transforms]
     return tuple(_call(f"{argument}[{place}]", transform) for place, transform in enumerate(transforms))
@@ -60,9 +61,11 @@ def columnwise(transform: Any, fields: Iterable[str]) -> Callable[[Columns], Col
 
 def generator(key: int, epoch: int, record: int, place: int) -> np.random.Generator:
     """The calling thread's generator, set to the start of these coordinates' own stream. A new one costs far more."""
-    if not hasattr(_local, "generator"):
-        _local.generator = np.random.Generator(np.random.Philox(key=0))
-    _local.generator.bit_generator.state = {
+    try:
+        rng = _local.generator
+    except AttributeError:
+        rng = _local.generator = np.random.Generator(np.random.Philox(key=0))
+    rng.bit_generator.state = {
         "bit_generator": "Philox",
         "state": {"counter": (0, 0, record, epoch), "key": (key, place)},
         "buffer": (0, 0, 0, 0),
@@ -70,4 +73,4 @@ def generator(key: int, epoch: int, record: int, place: int) -> np.random.Genera
         "has_uint32": 0,
         "uinteger": 0,
     }
-    return _local.generator
+    return rng

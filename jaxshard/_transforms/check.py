@@ -47,6 +47,7 @@ def check_fields(record: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _check(field: str, codec: Callable[[Any], Any], value: Any) -> None:
+    """Decodes a value only to see whether that fails."""
     try:
         codec(value)
     except MissingExtra:

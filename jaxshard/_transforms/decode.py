@@ -1,4 +1,4 @@
-"""`js.Decode`."""
+"""`js.Decode`: from the bytes in a record to values, by the fields' extensions."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -10,12 +10,11 @@ import numpy as np
 from jaxshard import _arguments
 from jaxshard._codecs import extensions
 from jaxshard._codecs.opening import is_struct, struct_bytes
-from jaxshard._columns import Columns, objects
+from jaxshard._columns import Columns, mask_name, objects
 from jaxshard._errors import Error, MissingExtra, advise, unknown
 from jaxshard._transforms.calls import columnwise
 from jaxshard._transforms.frames import is_window
 from jaxshard._views.numbers import stacked
-from jaxshard._views.windows import mask_name
 
 _Codec = Callable[[bytes], Any]
 
@@ -29,12 +28,36 @@ def _structs_decoded(value: Any, codec: _Codec) -> Any:
     return value
 
 
-def _is_listed_window(record: Mapping[str, Any], field: str) -> bool:
-    return isinstance(record[field], list) and is_window(record, field)
+def _bytes_decoded(record: Mapping[str, Any], field: str, codec: _Codec) -> Any:
+    """Decodes a field's bytes, or those of each frame of a window. Any other value is kept."""
+    value = record[field]
+    if isinstance(value, bytes):
+        return codec(value)
+    if isinstance(value, list) and is_window(record, field):
+        return stacked([codec(frame) if isinstance(frame, bytes) else frame for frame in value])
+    return value
+
+
+def _named_decoded(record: Mapping[str, Any], field: str, value: Any, codec: _Codec | None) -> Any:
+    """A field that the user has named may hold structs too. `value` is the field's, with its bytes decoded."""
+    stored = record[field]
+    if is_window(record, field):
+        value = _structs_decoded(value, codec or extensions.image)
+        value = stacked(value) if isinstance(value, list) else value
+        stored = stored[0]
+    elif not isinstance(stored, bytes):
+        value = _structs_decoded(value, codec or extensions.image)
+    if isinstance(stored, bytes) and not codec:
+        advise(
+            f"Decode leaves the field {field!r} as bytes, since its name has no known extension. "
+            "If it holds images, use a transform from js.image, or name it in raw=."
+        )
+    return value
 
 
 @functools.lru_cache(256)  # Most records have the same fields as the one before.
 def _codecs_for(chosen: tuple[str, ...], raw: tuple[str, ...]) -> Mapping[str, _Codec]:
+    """`raw` fields give an image's stored values."""
     codecs = {field: codec for field in chosen if (codec := extensions.codec(field))}
     return codecs | {field: extensions.raw_codec(field) for field in raw}
 
@@ -69,7 +92,7 @@ class Decode(grain.transforms.Map):
         return f"Decode({', '.join(arguments)})"
 
     def _codecs(self, fields: Iterable[str]) -> Mapping[str, _Codec]:
-        """For bytes, by field."""
+        """The codec for each field's bytes. A field whose extension is not known has none."""
         for field in self._named:
             if field not in fields:
                 raise Error(unknown("field", field, fields))
@@ -89,22 +112,9 @@ class Decode(grain.transforms.Map):
         codecs = self._codecs(record)
         try:
             for field, codec in codecs.items():
-                if isinstance(record[field], bytes):
-                    decoded[field] = codec(record[field])
-                elif _is_listed_window(record, field):
-                    decoded[field] = stacked([codec(v) if isinstance(v, bytes) else v for v in record[field]])
+                decoded[field] = _bytes_decoded(record, field, codec)
             for field in self._named:
-                value = decoded[field] if is_window(record, field) else record[field]
-                if not isinstance(value, bytes):
-                    decoded[field] = _structs_decoded(value, codecs.get(field, extensions.image))
-                if _is_listed_window(decoded, field):
-                    decoded[field] = stacked(decoded[field])
-                    value = value[0]
-                if isinstance(value, bytes) and field not in codecs:
-                    advise(
-                        f"Decode leaves the field {field!r} as bytes, since its name has no known extension. "
-                        "If it holds images, use a transform from js.image, or name it in raw=."
-                    )
+                decoded[field] = _named_decoded(record, field, decoded[field], codecs.get(field))
         except MissingExtra:
             raise
         except Exception as error:
@@ -115,6 +125,7 @@ class Decode(grain.transforms.Map):
         return self.map(record)
 
     def _columnwise(self, fields: Iterable[str]) -> Callable[[Columns], Columns] | None:
+        """Only integers and text are decoded by whole columns."""
         if type(self) is not Decode:  # A subclass may have a `map` of its own.
             return None
         try:

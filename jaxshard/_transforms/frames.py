@@ -6,9 +6,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from jaxshard._columns import mask_name
 from jaxshard._errors import Error
 from jaxshard._views.numbers import stacked
-from jaxshard._views.windows import mask_name
 
 Method = TypeVar("Method", bound=Callable[..., dict[str, Any]])
 
@@ -19,7 +19,9 @@ def is_window(record: Mapping[str, Any], field: str) -> bool:
     if not isinstance(mask, np.ndarray) or mask.dtype != bool or mask.ndim != 1 or not len(mask):
         return False
     value = record.get(field)
-    return len(value) == len(mask) if isinstance(value, list) else getattr(value, "shape", ())[:1] == mask.shape
+    if isinstance(value, list):
+        return len(value) == len(mask)
+    return getattr(value, "shape", ())[:1] == mask.shape
 
 
 def _check_is_one_image(field: str, value: Any) -> None:

@@ -30,6 +30,7 @@ def masks_of(record: Mapping[str, Any], fields: Iterable[str], size: Size) -> di
 
 
 def _values(field: str, value: Any) -> np.ndarray:
+    """A mask as an array of numbers, decoded if need be."""
     try:
         if is_struct(value):
             value = struct_bytes(value)

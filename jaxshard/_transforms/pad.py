@@ -7,7 +7,7 @@ import grain
 import numpy as np
 
 from jaxshard import _arguments
-from jaxshard._columns import Columns, values_of
+from jaxshard._columns import Columns, mask_name, values_of
 from jaxshard._errors import Error, unknown
 from jaxshard._transforms import padding
 from jaxshard._transforms.calls import Call, columnwise
@@ -45,6 +45,7 @@ class Pad(grain.transforms.Map):
         padding.check_mask_is_free(self._field, fields)
 
     def _array(self, value: Any) -> np.ndarray:
+        """A value as an array that fits in the length, but is not yet padded."""
         if isinstance(value, list | tuple) and not value:  # NumPy would call it float64.
             return np.empty(0, type(self._value))
         array = padding.sequence(self._field, value)
@@ -56,6 +57,7 @@ class Pad(grain.transforms.Map):
         return array[: self._length]
 
     def _stacked(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """The padded rows, and their masks."""
         fill = padding.filler(self._field, self._value, arrays[0].dtype)
         return padding.stacked(arrays, (self._length, *arrays[0].shape[1:]), fill)
 
@@ -75,7 +77,7 @@ class Pad(grain.transforms.Map):
         array = self._array(record[self._field])
         rows, masks = self._stacked([array])
         padded = rows[0].view(padding.OnlyPadding) if array.shape == (0,) else rows[0]
-        return {**record, self._field: padded, padding.mask_name(self._field): masks[0]}
+        return {**record, self._field: padded, mask_name(self._field): masks[0]}
 
     def __call__(self, record: Mapping[str, Any]) -> dict[str, Any]:
         return self.map(record)
@@ -89,7 +91,7 @@ class Pad(grain.transforms.Map):
         if len({(array.dtype, array.shape[1:]) for array in arrays}) > 1:
             raise Error(f"The field {self._field!r} has several forms, which only `map` keeps apart.")
         rows, masks = self._stacked(arrays)
-        return {**columns, self._field: rows, padding.mask_name(self._field): masks}
+        return {**columns, self._field: rows, mask_name(self._field): masks}
 
 
 columnwise.register(Pad, Pad._columnwise)  # noqa: SLF001, RUF100 (the class is this module's own)

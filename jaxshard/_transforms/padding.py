@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import is_numeric
+from jaxshard._columns import is_numeric, mask_name
 from jaxshard._errors import Error
 from jaxshard._views.numbers import is_exact
 
@@ -18,11 +18,8 @@ class OnlyPadding(np.ndarray):
     """An empty list, padded. It tells neither a type nor further axes, so the loader gives it those of its field."""
 
 
-def mask_name(field: str) -> str:
-    return f"{field}_mask"
-
-
 def check_mask_is_free(field: str, fields: Container[str]) -> None:
+    """Raises if the name of the field's mask is taken."""
     if mask_name(field) in fields:
         raise Error(f"Padding {field!r} adds {mask_name(field)!r}, which is already a field. Rename or drop that one.")
 
@@ -35,6 +32,7 @@ def checked_value(name: str, value: Any) -> Any:
 
 
 def checked_flag(name: str, value: Any) -> bool:
+    """A user's True or False. Nothing else passes for one."""
     if not isinstance(value, bool | np.bool_):
         raise Error(f"{name} must be True or False, not {value!r}.")
     return bool(value)

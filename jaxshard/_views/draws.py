@@ -3,9 +3,9 @@
 A record's *share* is how often it comes in an epoch, on average. A *slot* is a place in an epoch's draw.
 
 It is systematic sampling. The shares are laid end to end, and a comb with a tooth for each slot is put over them, at an
-offset that moves in each epoch. So a record comes the floor or the ceiling of its share. In storage
-order, the comb could fall in step with labels that repeat. So within each *page*, which is a block or a run of light
-ones, each epoch lays the shares in an order of its own.
+offset that moves in each epoch. So a record comes the floor or the ceiling of its share. In storage order, the comb
+could fall in step with labels that repeat. So within each *page*, which is a block or a run of blocks with small
+shares, each epoch lays the shares in an order of its own.
 """
 
 import dataclasses
@@ -21,8 +21,9 @@ from jaxshard.shuffle._order import groups
 BITS = 31  # Shares are whole numbers of 2**-31 records, so that their sums are the same on every machine.
 ONE = 1 << BITS
 _GOLDEN_STEP = 0x4F1BBCDD  # Of the comb, from epoch to epoch. Any run of epochs covers its offsets evenly.
-_LIGHT_BLOCK = 2 * ONE
-_JOINED_PAGE = 256 * ONE
+_GOLDEN_64 = 0x9E3779B97F4A7C15
+_LIGHT_BLOCK = 2 * ONE  # Neighbouring blocks with shares below this are one page,
+_JOINED_PAGE = 256 * ONE  # up to about this share.
 _FIRST_DRAWS = 2**21  # Few enough that record ids stay below 2**53, where a float would round them.
 
 
@@ -31,7 +32,8 @@ def first_draw(seed: int) -> int:
 
     Multiples of the golden ratio lie evenly, so runs with neighbouring seeds are far apart, and share no draw.
     """
-    return seed * 0x9E3779B97F4A7C15 % 2**64 * _FIRST_DRAWS >> 64
+    fraction = seed * _GOLDEN_64 % 2**64  # In units of 2**-64.
+    return (fraction * _FIRST_DRAWS) >> 64
 
 
 def shares_of(weights: np.ndarray, length: int) -> np.ndarray:
@@ -57,7 +59,7 @@ class _Epoch:
 
 
 class Draws:
-    """`edges` has the sum of the shares before each block, and then that of all."""
+    """The draws of all epochs. `edges` has the sum of the shares before each block, and then that of all."""
 
     def __init__(self, shares: np.ndarray, block_starts: np.ndarray) -> None:
         self._shares = shares
@@ -84,6 +86,7 @@ class Draws:
         return _Epoch(_keyed.key("draw", number), offset, (self._page_edges + offset) >> BITS, drawn)
 
     def _look_up(self, epoch: _Epoch, slots: np.ndarray) -> np.ndarray:
+        """The ids in these slots. Pages that are not yet known are drawn first."""
         found = epoch.drawn.take(slots)
         if not found.all():
             unknown = np.sort(slots[found == 0])
@@ -98,7 +101,8 @@ class Draws:
         start, stop = self._page_ids[page : page + 2]
         counts = self._shares[start:stop] >> BITS
         fractions = self._shares[start:stop] & (ONE - 1)
-        if len(unsure := np.flatnonzero(fractions)):
+        unsure = np.flatnonzero(fractions)  # The records that may come once more, if a tooth falls on them.
+        if len(unsure):
             noise = _keyed.hashed(epoch.key, start + unsure) >> np.uint64(33)
             unsure = unsure[sort_ids(noise.view(np.int64))[1]]
             phase = (self._page_edges[page] + epoch.offset) % ONE

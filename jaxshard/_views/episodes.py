@@ -72,6 +72,8 @@ def episode_bounds(view: View, field: str | None) -> np.ndarray:
     starts = []
     last = None
     for index in passes.run(view, f"episodes-{name}", find, store, "Finding the episodes in"):
-        starts.append(np.frombuffer(index.table, "<i8")[int(index.summary["first"] == last) :])
+        found = np.frombuffer(index.table, "<i8")
+        carries_on = index.summary["first"] == last
+        starts.append(found[1:] if carries_on else found)
         last = index.summary["last"]
     return np.concatenate([*starts, [view.records]])

@@ -20,39 +20,41 @@ from jaxshard._views.subset import Subset, thinned
 
 _VERSION = 1  # Of what is kept.
 _PAGE_RECORDS = 1 << 14
+_RECORDS_PER_PAUSE = 256
 _PAGE_HEAD = struct.Struct("<q")  # The id that the page's first bit stands for.
 Test = Callable[[range], np.ndarray]  # For each record in a run of blocks, whether it passes.
 
 
 def filtered(view: View, predicate: Function, version: str, fields: Sequence[str] | None) -> Subset:
+    """The records for which a user's predicate is true. It sees only `fields`, if they are given."""
     if fields is not None and not fields:
         raise Error("fields is empty. Name those that the predicate needs, or leave it out to give it all.")
     read = view if fields is None else view.narrowed(fields)
     passes.warn_unless_lasting(view, "filter")
-    name = passes.name_of(read, version, predicate.mark(), fields)
+    name = passes.name_of(read, version, predicate.code_digest(), fields)
     test = functools.partial(_test, read, predicate, fields)
     return passing(view, test, name, passes.store_of(view), digest("filter", version))
 
 
 def _test(view: View, predicate: Function, fields: Sequence[str] | None, blocks: range) -> np.ndarray:
     answers = bytearray()
+    has_other_fields = fields is not None and (view.decode or view.forms.keys() != set(fields))
     for request in passes.requests(view, blocks):
-        are_exact = fields is None or (not view.decode and view.forms.keys() == set(fields))
         for number, record in enumerate(request.each_record(), request.ids[0]):
-            if not are_exact:
+            if has_other_fields:
                 record = only(fields or (), record, view, number)
             try:
                 answers.append(bool(predicate.call(record)))
             except Exception as error:
                 given = "" if fields is None else f" It was given the fields {list(fields)}."
                 raise Error(f"Cannot filter {view.locate(number)}: {predicate.failure(error)}.{given}") from error
-            if not number % 256:
+            if not number % _RECORDS_PER_PAUSE:
                 pause()
     return np.frombuffer(answers, bool)
 
 
 def passing(view: View, test: Test, name: str, store: IndexStore | None, kind: str) -> Subset:
-    """`name` is that of the kept pass. The identity covers `kind`, and which records pass."""
+    """The records that pass a test. `name` is that of the kept pass. The identity covers `kind`, and which pass."""
     build = functools.partial(_build, view, test)
     indexes = passes.run(view, f"filter-{digest(_VERSION, name)}", build, store, "Filtering")
     identity = digest(view.identity, kind, pages.table(indexes, "block_checksums").astype("<i8").tobytes())
@@ -60,6 +62,7 @@ def passing(view: View, test: Test, name: str, store: IndexStore | None, kind: s
 
 
 def _build(view: View, test: Test, blocks: range) -> Index:
+    """The index of a run of blocks: its answers as pages of bits, and each block's count and checksum."""
     first = passes.ids_of(view, blocks).start
     answers = test(blocks)
     by_block = np.split(answers, view.block_starts[blocks[1:]] - first)
@@ -73,5 +76,6 @@ def _build(view: View, test: Test, blocks: range) -> Index:
 
 
 def _look_up(page: bytes, places: np.ndarray) -> np.ndarray:
+    """The ids of the records that pass, at these places among those of one page."""
     answers = np.unpackbits(np.frombuffer(page, np.uint8, offset=_PAGE_HEAD.size)).view(bool)
     return np.asarray(np.flatnonzero(answers)[places] + _PAGE_HEAD.unpack_from(page)[0])

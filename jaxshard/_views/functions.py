@@ -19,6 +19,8 @@ _DEPTH = 6
 
 @dataclasses.dataclass(frozen=True)
 class Function:
+    """A user's function of one record. Calling this calls that, and names it in any error."""
+
     name: str  # For messages.
     call: Callable[[Any], Any]
 
@@ -43,9 +45,10 @@ class Function:
             raise self.failure(error) from error
 
     def failure(self, error: Exception) -> Error:
+        """What to raise for an exception of the function's."""
         return Error(f"{self.name} raised {type(error).__name__}: {error}")
 
-    def mark(self) -> str:
+    def code_digest(self) -> str:
         """Keeps apart the passes of two functions that were given one version, as in a loop over thresholds.
 
         It covers code and constants, which differ between releases of Python, so it is never part of an identity.
@@ -55,7 +58,10 @@ class Function:
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:
-    """Lists and dicts are passed over, since functions keep their caches and counts in those."""
+    """What there is to digest of a value, to some depth.
+
+    Lists and dicts are passed over, since functions keep their caches and counts in those.
+    """
     if isinstance(value, str | bytes | int | float | np.generic | None):
         yield repr(value)
     elif isinstance(value, set | frozenset):
@@ -67,6 +73,7 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
 
 
 def _inside(value: Any) -> list[Any]:
+    """The values that decide what this one does, if it is code or holds any."""
     if isinstance(value, tuple):
         return list(value)
     if isinstance(value, CodeType):
@@ -88,7 +95,7 @@ def _variables(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It has no value yet.
             yield cell.cell_contents
-    codes = [function.__code__]
+    codes = [function.__code__]  # It grows by the code of inner functions and comprehensions.
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
         for step in dis.get_instructions(code):

@@ -33,7 +33,7 @@ class Mapped(Derived):
         if version is None:
             self.origin = dataclasses.replace(source.origin, lasting=False)
         else:
-            settings = digest(source.origin.settings, function.mark(), *source.field_settings())
+            settings = digest(source.origin.settings, function.code_digest(), *source.field_settings())
             self.origin = dataclasses.replace(source.origin, settings=settings)
 
     def over(self, source: View) -> "Mapped":
@@ -50,7 +50,9 @@ class Mapped(Derived):
     def _passed_on(self) -> dict[str, Form]:
         """As with the loader's transforms, the first record tells which values the function leaves alone."""
         forms = self.source.stored_forms()
-        for _, row, _ in first_rows(self.source) if any(map(_is_lost_in_python, forms.values())) else ():
+        if not any(map(_is_lost_in_python, forms.values())):
+            return {}
+        for _, row, _ in first_rows(self.source):
             try:
                 record = self._given(row)
                 noted = _noted(record, forms)
@@ -62,9 +64,11 @@ class Mapped(Derived):
         return {}
 
     def _given(self, row: dict[str, Any]) -> Any:
+        """The source's record, which the function is given."""
         return self.source.decode(row) if self.source.decode else dict(row)
 
     def _made(self, record: Any) -> Any:
+        """What the function makes of it."""
         if (result := self._function(record)) is None:
             raise Error(
                 f"{self._function.name} returned None. It must return the record; to leave records out, use filter()"
@@ -84,8 +88,10 @@ def _is_lost_in_python(form: Form | None) -> bool:
 
 def _noted(record: Any, forms: Mapping[str, Form | None]) -> _Noted:
     """A record's Python numbers and lists of them, before a function can change it in place."""
+    if not isinstance(record, Mapping):
+        return {}
     noted: _Noted = {}
-    for field, form in forms.items() if isinstance(record, Mapping) else ():
+    for field, form in forms.items():
         value = record.get(field)
         if form and form.inner:
             noted[field] = _noted(value, form.inner), form
@@ -96,8 +102,10 @@ def _noted(record: Any, forms: Mapping[str, Form | None]) -> _Noted:
 
 def _still_in(record: Any, noted: _Noted) -> dict[str, Form]:
     """The forms of the values that a record still has, each under its own name."""
+    if not isinstance(record, Mapping):
+        return {}
     forms = {}
-    for field, (value, form) in noted.items() if isinstance(record, Mapping) else ():
+    for field, (value, form) in noted.items():
         if form.inner and (inner := _still_in(record.get(field), value)):
             forms[field] = Form(HOST.dtype, inner=inner)
         elif record.get(field) is value:

@@ -12,6 +12,8 @@ from jaxshard._plan.shares import Shares
 
 @dataclasses.dataclass(frozen=True)
 class Mix:
+    """What a `js.Mixture` holds, once its arguments are checked."""
+
     views: Mapping[str, View]  # In the order given, which numbers the records.
     offsets: Mapping[str, int]  # Each one's first record id.
     names: Sequence[str]  # Of those with records. Sorted, so that the order of a dict does not shape the stream.

@@ -19,9 +19,13 @@ _ID = "__jaxshard_id__"
 _fetched = threading.local()
 
 
+def _key(view: View, record: int) -> str:
+    return f"{id(view)} {record}"
+
+
 def already_fetched(view: View, record: int) -> dict[str, Any] | None:
     """The record's row, once, if the calling thread is in the middle of making that record."""
-    return vars(_fetched).pop(f"{id(view)} {record}", None)
+    return vars(_fetched).pop(_key(view, record), None)
 
 
 def is_inside(source: Any) -> bool:
@@ -36,6 +40,8 @@ def is_inside(source: Any) -> bool:
 
 
 class Overridden(Derived):
+    """`plain` is the view of the stored records, and `source` the user's object, whose `__getitem__` is `decode`."""
+
     def __init__(self, plain: View, source: Any) -> None:
         super().__init__(plain)
         self._users_source = source
@@ -61,7 +67,7 @@ class Overridden(Derived):
     def _decode(self, row: dict[str, Any]) -> Any:
         row = dict(row)
         record = row.pop(_ID)
-        vars(_fetched)[f"{id(self.source)} {record}"] = row
+        vars(_fetched)[_key(self.source, record)] = row
         try:
             return checked_record(self._users_source[record])
         finally:

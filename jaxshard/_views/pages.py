@@ -38,6 +38,7 @@ def table(indexes: Sequence[KeptIndex], name: str) -> np.ndarray:
 
 
 def read(index: KeptIndex, page: int) -> bytes:
+    """One page of an index. A damaged one is made again."""
     start, stop = _table(index, "bounds")[page : page + 2].tolist()
     data = index.page(start, stop - start, int(_table(index, "checksums")[page])) if stop > start else b""
     if data is None:
@@ -46,6 +47,11 @@ def read(index: KeptIndex, page: int) -> bytes:
             "has changed, or a function of map() or filter() is not pure. Open the data again."
         )
     return data
+
+
+def threads_for(store: IndexStore | None) -> int:
+    """How many pages to read at once."""
+    return REMOTE_THREADS if store and store.remote else 1
 
 
 class PagedIds:
@@ -57,7 +63,7 @@ class PagedIds:
         """`look_up` gives the ids at some places of one page."""
         self._indexes = indexes
         self._look_up = look_up
-        self._threads = REMOTE_THREADS if store and store.remote else 1
+        self._threads = threads_for(store)
         self._first_places = np.append(0, np.cumsum(table(indexes, "page_counts")))  # By page.
         self._first_pages = np.cumsum([0, *(len(_table(index, "checksums")) for index in indexes)])  # By index.
         self._pages: LruCache[int, bytes] = LruCache(_CACHED_PAGES)
@@ -67,6 +73,7 @@ class PagedIds:
         return read(self._indexes[number], page - int(self._first_pages[number]))
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
+        """The ids at these places of the list."""
         ids = np.empty(len(places), np.int64)
 
         def fill(group: tuple[int, Any]) -> None:

@@ -63,13 +63,15 @@ def runs_of(view: View, most_blocks: int = _MOST_BLOCKS_PER_TASK) -> list[range]
 
 
 def ids_of(view: View, blocks: range) -> range:
+    """The records of a run of blocks."""
     return range(view.block_starts[blocks[0]], view.block_starts[blocks[-1]] + view.block_sizes[blocks[-1]])
 
 
 def requests(view: View, blocks: range) -> Iterator[Request]:
     """The records of a run of blocks, in order: a block at a time, or several if they are small."""
     enough = min(_REQUEST_RECORDS, _REQUEST_BYTES / max(view.record_bytes, 1))
-    start = stop = int(view.block_starts[blocks[0]])
+    start = int(view.block_starts[blocks[0]])
+    stop = start
     for block in blocks:
         stop += int(view.block_sizes[block])
         if stop - start >= enough or block == blocks[-1]:

@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Mapping
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -13,19 +14,26 @@ from jaxshard.shuffle import _keyed
 from jaxshard.shuffle._order import scaled
 
 
-def sizes(records: int, shares: Mapping[str, float]) -> dict[str, int]:
-    """Each split's records, by sorted name. The largest remainders get those left over."""
-    if not isinstance(shares, Mapping) or not all(
-        isinstance(name, str) and isinstance(share, numbers.Real) and 0 <= float(share) <= 1
-        for name, share in shares.items()
-    ):
+def _is_share(name: Any, share: Any) -> bool:
+    return isinstance(name, str) and isinstance(share, numbers.Real) and 0 <= float(share) <= 1
+
+
+def _check(shares: Any) -> None:
+    if not isinstance(shares, Mapping) or not all(_is_share(*item) for item in shares.items()):
         raise Error(f"split takes names with shares from 0 to 1, such as {{'train': 0.9, 'valid': 0.1}}, not {shares}.")
     if not math.isclose(sum(shares.values()), 1, abs_tol=1e-6):
         raise Error(f"The shares of a split must add up to 1, but {dict(shares)} add up to {sum(shares.values()):g}.")
+
+
+def sizes(records: int, shares: Mapping[str, float]) -> dict[str, int]:
+    """Each split's records, by sorted name. The largest remainders get those left over."""
+    _check(shares)
     exact = {name: Fraction(float(shares[name])).limit_denominator(10**9) for name in sorted(shares)}
     exact = {name: share * records / sum(exact.values()) for name, share in exact.items()}
     counts = {name: int(share) for name, share in exact.items()}
-    for name in sorted(exact, key=lambda name: counts[name] - exact[name])[: records - sum(counts.values())]:
+    left_over = records - sum(counts.values())
+    by_remainder = sorted(exact, key=lambda name: counts[name] - exact[name])
+    for name in by_remainder[:left_over]:
         counts[name] += 1
     return counts
 
@@ -40,10 +48,12 @@ class _Cut:
     picked: bool
 
     def _pick(self, cell: np.ndarray) -> np.ndarray:
+        """The id that is picked in each of these cells."""
         start = scaled(cell, self.total, self.cells)
         return start + _keyed.below(self.key, cell, scaled(cell + 1, self.total, self.cells) - start)
 
     def ids(self, ranks: np.ndarray) -> np.ndarray:
+        """From places among this side's ids, to the ids."""
         if not self.cells:
             return ranks
         if self.picked:
@@ -52,6 +62,7 @@ class _Cut:
         return ranks + cell + (ranks + cell >= self._pick(cell))
 
     def before(self, bounds: np.ndarray) -> np.ndarray:
+        """How many of this side's ids are below each bound."""
         picks = np.zeros_like(bounds)
         if self.cells:
             cell = scaled(bounds + 1, self.cells, self.total, -1)
@@ -66,6 +77,7 @@ class Picks:
     cuts: tuple[_Cut, ...]
 
     def ids(self, ranks: np.ndarray) -> np.ndarray:
+        """From places in the split, to the source's ids."""
         for cut in reversed(self.cuts):
             ranks = cut.ids(ranks)
         return ranks
@@ -78,10 +90,13 @@ class Picks:
 
 
 def split(counts: Mapping[str, int], seed: int, cuts: tuple[_Cut, ...] = ()) -> dict[str, Picks]:
+    """Cuts the records in two, and each side again, until each name has its own. Released splits depend on this."""
     names = list(counts)
     if len(names) == 1:
         return {names[0]: Picks(cuts)}
-    halves = [{name: counts[name] for name in half} for half in (names[: len(names) // 2], names[len(names) // 2 :])]
+    middle = len(names) // 2
+    halves = [{name: counts[name] for name in half} for half in (names[:middle], names[middle:])]
     small, large = sorted(halves, key=lambda half: sum(half.values()))
     cut = _Cut(sum(counts.values()), sum(small.values()), _keyed.key("split", seed, *names), picked=True)
-    return split(small, seed, (*cuts, cut)) | split(large, seed, (*cuts, dataclasses.replace(cut, picked=False)))
+    rest = dataclasses.replace(cut, picked=False)
+    return split(small, seed, (*cuts, cut)) | split(large, seed, (*cuts, rest))

@@ -1,6 +1,7 @@
 """Some of a source's records: the view behind `select`, `split` and `filter`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -53,6 +54,7 @@ class Subset(Derived):
 
 
 def _whole(view: View) -> tuple[View, Pick]:
+    """The view that is no subset, at or under this one; and the way from this one's ids to its ids."""
     view.check_fixed()
     return (view.source, view.pick) if isinstance(view, Subset) else (view, np.asarray)
 
@@ -80,11 +82,12 @@ def thinned(view: View, identity: str, counts: np.ndarray, pick: Pick) -> Subset
 
 
 def split(view: View, shares: Mapping[str, float], seed: int) -> dict[str, Subset]:
+    """Subsets that hold each record once between them, in the order of `shares`."""
     view.check_fixed()
     sizes = splitting.sizes(view.records, shares)
     parts = {}
     for name, picks in splitting.split(sizes, seed).items():
         counts = np.diff(picks.before(np.cumsum(view.block_sizes)), prepend=0)
-        identity = digest(view.identity, "split", seed, name, *(part for item in sizes.items() for part in item))
+        identity = digest(view.identity, "split", seed, name, *itertools.chain.from_iterable(sizes.items()))
         parts[name] = thinned(view, identity, counts, picks.ids)
     return {name: parts[name] for name in shares}

@@ -1,7 +1,7 @@
 """Records drawn anew in each epoch: the view behind `weighted`. `draws.py` decides which."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,11 @@ from jaxshard.shuffle._strip import ranges
 _VERSION = 1
 _MOST_LENGTH = 2**31 - 1
 _ANY_LENGTH = 2**28  # An epoch's draw takes 4 bytes a slot. A longer one must be in proportion to the source.
+_HINT = "To weigh classes, look each record's weight up: weights[labels]."
 
 
 class Weighted(Derived):
-    """Its ids count on through the epochs: id `records + 5` is slot 5 of the second draw."""
+    """Each epoch is a draw from the source. Ids count on through the draws: `records + 5` is slot 5 of the second."""
 
     def __init__(self, source: View, shares: np.ndarray) -> None:
         super().__init__(source)
@@ -34,9 +35,10 @@ class Weighted(Derived):
 
     def _drawn(self, ids: np.ndarray, epochs: Any) -> tuple[np.ndarray, np.ndarray]:
         """The source's ids, and their epochs."""
-        later = ids // self.records
-        epochs = np.maximum(later, epochs)
-        return self._draws.ids(ids - later * self.records, epochs), epochs
+        draws = ids // self.records
+        slots = ids - draws * self.records
+        epochs = np.maximum(draws, epochs)
+        return self._draws.ids(slots, epochs), epochs
 
     def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
         return [Need(self.source, *self._drawn(ids, epochs))]
@@ -93,35 +95,45 @@ def _block_sizes(edges: np.ndarray) -> np.ndarray:
     return np.diff(np.unique(nearest[is_cut]))
 
 
-def _checked(weights: Any, records: int) -> np.ndarray:
-    hint = "To weigh classes, look each record's weight up: weights[labels]."
-    if isinstance(weights, str | bytes | Mapping | set) or not hasattr(
-        weights := _arguments.listed(weights), "__len__"
-    ):
-        raise Error(f"weights must be a list with a number for each record, not {type(weights).__name__}. {hint}")
-    given = np.ma.filled(weights.astype(np.float64), np.nan) if isinstance(weights, np.ma.MaskedArray) else weights
+def _as_array(weights: Any, records: int) -> np.ndarray:
+    """A number for each record, as float64. A masked one is NaN."""
+    given = _arguments.listed(weights)
+    if isinstance(weights, str | bytes | Mapping | set) or not hasattr(given, "__len__"):
+        raise Error(f"weights must be a list with a number for each record, not {type(weights).__name__}. {_HINT}")
+    if isinstance(given, np.ma.MaskedArray):
+        given = np.ma.filled(given.astype(np.float64), np.nan)
     try:
         array = np.asarray(given)
     except ValueError:
         array = np.fromiter(given, object)
     if array.shape != (records,):
         found = f"{len(array):,} numbers" if array.ndim == 1 else f"the shape {array.shape}"
-        raise Error(f"weights has {found}, but the source has {records:,} records, and each needs one. {hint}")
+        raise Error(f"weights has {found}, but the source has {records:,} records, and each needs one. {_HINT}")
     if array.dtype.kind not in "biuf":
-        for record, weight in enumerate(array.tolist() if isinstance(given, np.ndarray) else given):
-            if not hasattr(weight, "__float__") or isinstance(weight, str | bytes | complex):
-                raise Error(f"The weight of record {record:,} must be a number, not {weight!r:.60}.")
-    array = array.astype(np.float64, copy=False)
-    for record in np.flatnonzero(~np.isfinite(array) | (array < 0))[:1].tolist():
-        raise Error(f"The weight of record {record:,} is {array[record]}. It must be finite, and not negative.")
-    if not array.any():
-        raise Error(f"None of the {records:,} weights is above 0, so there is nothing to draw.")
-    return array
+        _check_are_numbers(given.tolist() if isinstance(given, np.ndarray) else given)
+    return array.astype(np.float64, copy=False)
+
+
+def _check_are_numbers(weights: Iterable[Any]) -> None:
+    for record, weight in enumerate(weights):
+        if not hasattr(weight, "__float__") or isinstance(weight, str | bytes | complex):
+            raise Error(f"The weight of record {record:,} must be a number, not {weight!r:.60}.")
+
+
+def _check_values(weights: np.ndarray) -> None:
+    is_bad = ~np.isfinite(weights) | (weights < 0)
+    if is_bad.any():
+        record = int(is_bad.argmax())
+        raise Error(f"The weight of record {record:,} is {weights[record]}. It must be finite, and not negative.")
+    if not weights.any():
+        raise Error(f"None of the {len(weights):,} weights is above 0, so there is nothing to draw.")
 
 
 def weighted(view: View, weights: Any, length: int | None) -> Weighted:
+    """Checks a user's arguments, and gives the view."""
     view.check_fixed()
-    checked = _checked(weights, view.records)
+    array = _as_array(weights, view.records)
+    _check_values(array)
     most = min(max(_ANY_LENGTH, 4 * view.records), _MOST_LENGTH)
     length = _arguments.whole("length, the records in one epoch,", view.records if length is None else length, 1, most)
-    return Weighted(view, shares_of(checked, length))
+    return Weighted(view, shares_of(array, length))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard import _arguments
-from jaxshard._columns import Columns, Form, fresh, objects, records_of, take
+from jaxshard._columns import Columns, Form, fresh, mask_name, objects, records_of, take
 from jaxshard._digest import digest
 from jaxshard._errors import Error, MissingExtra, StorageError, unknown
 from jaxshard._fetch.request import Request
@@ -28,10 +28,6 @@ _FARTHEST = 2**31
 _JOINED = 6  # Blocks that are read for each one that is read twice. It shapes released orders.
 _ID_BYTES = 32  # What planning and gathering take for each offset of a record.
 Offsets = dict[str, tuple[int, ...]]
-
-
-def mask_name(field: str) -> str:
-    return f"{field}_mask"
 
 
 class Windows(Derived):

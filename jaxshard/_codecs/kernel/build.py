@@ -18,7 +18,7 @@ _FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"]
 
 
 class BuildFailed(Exception):
-    """It holds what the compiler said."""
+    """The kernel could not be compiled. The message is what the compiler said."""
 
 
 def version() -> str:

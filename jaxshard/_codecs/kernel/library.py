@@ -37,6 +37,8 @@ class _Row(ctypes.Structure):
 
 
 class Row(NamedTuple):
+    """One JPEG, what to make of it, and where to write that."""
+
     file: bytes
     window: Window
     antialias: bool

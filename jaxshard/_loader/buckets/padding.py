@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import Form
+from jaxshard._columns import Form, mask_name
 from jaxshard._errors import Error, unknown
 from jaxshard._loader.buckets.argument import Buckets
 from jaxshard._loader.forms import FormMismatch, TooNarrow, conform
@@ -57,7 +57,7 @@ def samples(buckets: Buckets, record: Mapping[str, Any], length: int) -> dict[st
         except Error as error:
             raise Error(f"Buckets cannot pad: {error}. Give it another value=.") from None
         rows, masks = padding.stacked([array], (length, *array.shape[1:]), fill)
-        padded |= {field: rows[0], padding.mask_name(field): masks[0]}
+        padded |= {field: rows[0], mask_name(field): masks[0]}
     return padded
 
 

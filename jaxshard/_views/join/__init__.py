@@ -1,1 +1,1 @@
-"""`join`: hashing keys, matching them in kept passes, and the view that adds the other source's fields."""
+"""`join`: `opening.py` has the keys hashed and matched, and gives the view in `joined.py`."""

@@ -1,7 +1,6 @@
 """A source's records with another's fields: the view behind `join`."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,76 +8,26 @@ import numpy as np
 
 from jaxshard._columns import Columns, Form, merge, objects, records_of
 from jaxshard._digest import digest
-from jaxshard._errors import Error, StorageError, log, unknown
+from jaxshard._errors import Error, StorageError
 from jaxshard._fetch.cache import BlockCache
-from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import Derived, Location, Need, Origin, View
-from jaxshard._formats.format import KEY
 from jaxshard._plan.footprint import union
-from jaxshard._views import passes
-from jaxshard._views.filtered import passing
-from jaxshard._views.join.keys import Keys
-from jaxshard._views.join.matching import NO_MATCH, Matches, match
+from jaxshard._views.join.matching import NO_MATCH, Matches
 from jaxshard._views.join.reading import Reading, uses
 from jaxshard.shuffle._strip import ranges
 
 # Where a side has `decode`, its rows go whole into one of these columns, since their names could clash.
 _OURS = "__jaxshard_ours__"
 _THEIRS = "__jaxshard_theirs__"
+_NO_KEY = object()  # It equals no key.
 _STALE = (
     "A record no longer has the key that it had when the sources were joined. So the data has changed, or a function "
     "of map() is not pure, or has changed and kept its version."
 )
 
 
-def joined(source: View, other: View, on: str, other_on: str, missing: str) -> View:
-    source.check_fixed()
-    other.check_fixed()
-    ours = _fields(source, "on", on)
-    added = [field for field in _fields(other, "other_on", other_on) if field != other_on]
-    if clashes := [field for field in added if field in ours]:
-        raise _clash(clashes)
-    keys = Keys(source.narrowed([on]), on)
-    matches = match(keys, Keys(other.narrowed([other_on]), other_on))
-    lacking = int(matches.missing.sum())
-    if lacking and missing == "error":
-        block = int(np.flatnonzero(matches.missing)[0])
-        ids = source.block_starts[block] + np.arange(source.block_sizes[block])
-        raise Error(
-            f"{lacking:,} of {source.records:,} records have a key that the other source lacks. The first is "
-            f"{keys.describe(int(ids[matches.ids(ids) == NO_MATCH][0]))}. Pass missing='skip' to leave them out, "
-            "or missing='none' to give the other's fields as None."
-        )
-    view = Joined(source, other, on, other_on, added, matches, missing == "skip")
-    view.reading.advise()
-    passes.warn_unless_lasting(view, "join")
-    if not lacking:
-        return view
-    (log.warning if lacking == source.records else log.info)("%s", view.origin.notes[-1])
-    if missing == "none":
-        return view
-    return passing(view, functools.partial(_have_a_match, source, matches), matches.name, matches.store, "matched")
-
-
-def _have_a_match(source: View, matches: Matches, blocks: range) -> np.ndarray:
-    ids = passes.ids_of(source, blocks)
-    return np.asarray(matches.ids(np.arange(ids.start, ids.stop)) != NO_MATCH)
-
-
-def _fields(view: View, argument: str, key: str) -> list[str]:
-    """A side's fields, among which its key must be. Where they are not known, they are its first record's."""
-    if not view.forms and not view.records:
-        return [key]
-    fields = view.forms or Request(view, np.arange(1)).records()[0]
-    if not isinstance(fields, Mapping):
-        raise Error(f"Only dicts can be joined, but {view.locate(0)} is {fields!r:.60}. Make them with map().")
-    if key not in fields:
-        hint = " A tar's records have their keys if it is opened with keys=True." if key == KEY else ""
-        raise Error(unknown(f"field for {argument}:", key, fields) + hint)
-    return list(fields)
-
-
-def _clash(fields: Sequence[str]) -> Error:
+def clash(fields: Sequence[str]) -> Error:
+    """For fields that both sides have."""
     return Error(
         f"Both sources of the join have the fields {list(fields)}. Leave them out of one with fields=, or rename "
         "them with map()."
@@ -116,21 +65,7 @@ class Joined(Derived):
         self.shared_blocks = union(map(dict, [source.shared_blocks, other.shared_blocks, self.reading.shared_blocks()]))
         self.side_cache = BlockCache(self.reading.side_bytes())
 
-        notes = [*source.origin.notes, *other.origin.notes]
-        if lacking := int(matches.missing.sum()):
-            fate = "They are skipped" if skips else "Its fields are None in them"
-            notes.append(f"{lacking:,} of {source.records:,} records have a key that the other source lacks. {fate}.")
-        self.origin = dataclasses.replace(
-            source.origin,
-            files=[*source.origin.files, *other.origin.files],
-            indexes=source.origin.indexes or other.origin.indexes,
-            notes=notes,
-            lasting=source.origin.lasting and other.origin.lasting,
-            settings=digest(source.origin.settings, other.origin.settings),
-            finer_blocks=source.origin.finer_blocks or other.origin.finer_blocks,
-            remote=source.origin.remote or other.origin.remote,
-            pinned=_pinned(source.origin, other.origin),
-        )
+        self.origin = _origin(source, other, int(matches.missing.sum()), skips)
 
     def needs(self, ids: np.ndarray, epochs: np.ndarray) -> list[Need]:
         needs = [Need(self.source, ids, epochs)]
@@ -147,7 +82,10 @@ class Joined(Derived):
         owners = self._spans[:, 0]
         starts = owners.searchsorted(blocks, "left")
         spans = self._spans[ranges(starts, owners.searchsorted(blocks, "right") - starts)]
-        return [(self.source, blocks), *([(self._other, uses(spans)[0])] if len(spans) else [])]
+        under = [(self.source, blocks)]
+        if len(spans):
+            under.append((self._other, uses(spans)[0]))
+        return under
 
     def make(self, ids: np.ndarray, needed: list[Columns]) -> Columns:
         ours = {_OURS: _rows(needed[0])} if self.source.decode else needed[0]
@@ -169,7 +107,9 @@ class Joined(Derived):
 
     def _nones(self, count: int) -> Columns:
         """In place of the other's columns. If only the source decodes, `_THEIRS` holds the other's key."""
-        names = [*([] if self._other.decode else self._added), *([_THEIRS] if self.decode else [])]
+        names = [] if self._other.decode else list(self._added)
+        if self.decode:
+            names.append(_THEIRS)
         return {name: np.full(count, None, object) for name in names}
 
     def _decode(self, row: dict[str, Any]) -> Any:
@@ -184,11 +124,11 @@ class Joined(Derived):
             added = dict.fromkeys(self._added)
         else:
             added = dict(self._other.decode(theirs))
-            key = added.pop(self._other_on, _THEIRS)
+            key = added.pop(self._other_on, _NO_KEY)
         if key is not None and ours.get(self._on) != key:
             raise StorageError(_STALE)
         if clashes := [field for field in added if field in ours]:
-            raise _clash(clashes)
+            raise clash(clashes)
         return {**ours, **added}
 
     def with_fields(self, fields: Sequence[str]) -> View:
@@ -196,7 +136,9 @@ class Joined(Derived):
             return self
         added = [field for field in self._added if field in fields]
         ours = [field for field in fields if field not in added]
-        source = self.source.with_fields(list(dict.fromkeys([*ours, self._on])) if added else ours)
+        if added and self._on not in ours:  # The keys are compared again.
+            ours.append(self._on)
+        source = self.source.with_fields(ours)
         other = self._other.with_fields([*added, self._other_on])
         return Joined(source, other, self._on, self._other_on, added, self._matches, self._skips)
 
@@ -229,7 +171,27 @@ class Joined(Derived):
 
 
 def _rows(columns: Columns) -> np.ndarray:
+    """Columns as one column of dicts."""
     return objects(records_of(columns, len(next(iter(columns.values())))))
+
+
+def _origin(source: View, other: View, lacking: int, skips: bool) -> Origin:
+    """Of both sides together. If `lacking` records have no match, the last note says so."""
+    notes = [*source.origin.notes, *other.origin.notes]
+    if lacking:
+        fate = "They are skipped" if skips else "Its fields are None in them"
+        notes.append(f"{lacking:,} of {source.records:,} records have a key that the other source lacks. {fate}.")
+    return dataclasses.replace(
+        source.origin,
+        files=[*source.origin.files, *other.origin.files],
+        indexes=source.origin.indexes or other.origin.indexes,
+        notes=notes,
+        lasting=source.origin.lasting and other.origin.lasting,
+        settings=digest(source.origin.settings, other.origin.settings),
+        finer_blocks=source.origin.finer_blocks or other.origin.finer_blocks,
+        remote=source.origin.remote or other.origin.remote,
+        pinned=_pinned(source.origin, other.origin),
+    )
 
 
 def _pinned(*origins: Origin) -> str | None:

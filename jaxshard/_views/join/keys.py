@@ -18,6 +18,8 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads integers over 
 
 @dataclasses.dataclass(frozen=True)
 class Keys:
+    """The field that one side is joined on."""
+
     view: View  # Narrowed to the field.
     field: str
 
@@ -66,12 +68,14 @@ class Keys:
         return kinds[0] or ""
 
     def mixed_kinds(self, one: int, another: int) -> Error:
+        """For two records whose keys are of different kinds."""
         return Error(
             f"The key {self.field!r} is {self.describe(one)} but {self.describe(another)}. Give all keys one type."
         )
 
 
 def _kind_of(key: Any) -> str | None:
+    """ "text", "bytes" or "integers". None for what cannot be a key."""
     if isinstance(key, str | bytes):
         return "text" if isinstance(key, str) else "bytes"
     is_integer = isinstance(key, numbers.Integral) and not isinstance(key, bool)
@@ -79,11 +83,16 @@ def _kind_of(key: Any) -> str | None:
 
 
 def _of_integers(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    bits = np.array([int(key) % 2**64 for key in keys], np.uint64) if keys.dtype.kind == "O" else keys.astype(np.uint64)
+    """The high and the low bits of their hashes. The low ones tell a negative key from a large one."""
+    if keys.dtype.kind == "O":  # Python's integers, which may be signed or not.
+        bits = np.array([int(key) % 2**64 for key in keys], np.uint64)
+    else:
+        bits = keys.astype(np.uint64)
     return bits * _ODD, keys < 0
 
 
 def _of_texts(keys: np.ndarray, kind: str) -> tuple[np.ndarray, np.ndarray]:
+    """Likewise, for text or bytes."""
     data = [key.encode(errors="surrogatepass") for key in keys.tolist()] if kind == "text" else keys.tolist()
     hashes = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, data)), ENTRY)
     return hashes["high"], hashes["low"]

@@ -23,7 +23,6 @@ from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._indexes.task import IndexTask
-from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._threads import cores, parallel
 from jaxshard._views import pages, passes
 from jaxshard._views.join.keys import ENTRY, Keys
@@ -51,25 +50,15 @@ class Matches:
 
 
 def match(source: Keys, other: Keys) -> Matches:
+    """Runs the three passes, or finds them kept."""
     partitions = max(-(-(source.view.records + other.view.records) // _TASK_RECORDS), 1)
     ours = _Side(source, partitions)
     theirs = _Side(other, partitions)
     _check_kinds(ours, theirs)
     name = digest(ours.name, theirs.name)
     store = ours.store if theirs.store else None
-    threads = min(cores(), _MOST_THREADS)
-
-    keys = f"the keys {source.field!r} of the {source.view.label} and {other.field!r} of the {other.view.label}"
-    tasks = [
-        IndexTask(
-            f"pairs-{name}-{partition}",
-            functools.partial(_pair, ours, theirs, partition),
-            subject=f"partition {partition + 1:,} of {partitions:,} of {keys}",
-        )
-        for partition in range(partitions)
-    ]
-    pairs = runner.run(tasks, store, f"Matching {source.view.records:,} keys", remote=False, threads=threads)
-    order = functools.partial(_order, source.view, other.view, ours.runs, pairs, _page_threads(store))
+    pairs = _run_pairing(ours, theirs, partitions, name, store)
+    order = functools.partial(_order, source.view, other.view, ours.runs, pairs, pages.threads_for(store))
     title = "Ordering the matches of"
     indexes = passes.run(source.view, f"join-{name}", order, store, title, most_blocks=ours.most_blocks)
     if store is None:  # Nothing can be damaged, so the earlier passes need not stay in memory for a repair.
@@ -82,10 +71,6 @@ def match(source: Keys, other: Keys) -> Matches:
         pages.table(indexes, "missing"),
         pages.table(indexes, "spans").reshape(-1, 3),
     )
-
-
-def _page_threads(store: IndexStore | None) -> int:
-    return REMOTE_THREADS if store and store.remote else 1
 
 
 def _pages(entries: np.ndarray, numbers: np.ndarray, count: int) -> list[bytes]:
@@ -126,12 +111,13 @@ class _Side:
 
     def partition(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """Its entries in storage order, and the run of each."""
-        found = parallel(lambda index: pages.read(index, number), self._indexes, _page_threads(self.store))
+        found = parallel(lambda index: pages.read(index, number), self._indexes, pages.threads_for(self.store))
         counts = np.array([len(page) // ENTRY.itemsize for page in found], np.int64)
         return np.frombuffer(b"".join(found), ENTRY), np.repeat(np.arange(len(found), dtype=np.int32), counts)
 
 
 def _check_kinds(ours: _Side, theirs: _Side) -> None:
+    """Refuses to match, say, integers with text."""
     kinds = ours.kind(), theirs.kind()
     if all(kinds) and kinds[0] != kinds[1]:
         raise Error(
@@ -141,27 +127,51 @@ def _check_kinds(ours: _Side, theirs: _Side) -> None:
         )
 
 
+def _run_pairing(ours: _Side, theirs: _Side, partitions: int, name: str, store: IndexStore | None) -> list[KeptIndex]:
+    """Runs the second pass, with a task for each partition."""
+    source = ours.keys
+    other = theirs.keys
+    keys = f"the keys {source.field!r} of the {source.view.label} and {other.field!r} of the {other.view.label}"
+    tasks = [
+        IndexTask(
+            f"pairs-{name}-{partition}",
+            functools.partial(_pair, ours, theirs, partition),
+            subject=f"partition {partition + 1:,} of {partitions:,} of {keys}",
+        )
+        for partition in range(partitions)
+    ]
+    threads = min(cores(), _MOST_THREADS)
+    return runner.run(tasks, store, f"Matching {source.view.records:,} keys", remote=False, threads=threads)
+
+
+def _first_with_each_key(*sides: np.ndarray) -> np.ndarray:
+    """For each of these entries, laid end to end, the place of the first one that has its key."""
+    high = np.concatenate([entries["high"] for entries in sides])
+    low = np.concatenate([entries["low"] for entries in sides])
+    order = np.lexsort((low, high))  # Equal keys become neighbours, and keep their order.
+    is_first = np.ones(len(order), bool)
+    is_first[1:] = (np.diff(high[order]) != 0) | (np.diff(low[order]) != 0)
+    firsts = np.empty_like(order)
+    firsts[order] = order[is_first][np.cumsum(is_first) - 1]
+    return firsts
+
+
+def _duplicate(keys: Keys, first: int, again: int) -> Error:
+    return Error(
+        f"The other source has a duplicate key: {keys.field!r} is {keys.describe(first)}, and again in "
+        f"{keys.view.locate(again)}. Keep one record for each key, such as with select()."
+    )
+
+
 def _pair(ours: _Side, theirs: _Side, partition: int) -> Index:
     """The second pass."""
     others, other_runs = theirs.partition(partition)
     other_ids = theirs.run_starts[other_runs] + others["rank"]
     entries, runs = ours.partition(partition)
-
-    # Equal keys become neighbours, with the other source's first.
-    high = np.concatenate([others["high"], entries["high"]])
-    low = np.concatenate([others["low"], entries["low"]])
-    order = np.lexsort((low, high))
-    is_first = np.ones(len(order), bool)
-    is_first[1:] = (np.diff(high[order]) != 0) | (np.diff(low[order]) != 0)
-    firsts = np.empty_like(order)  # For each entry, the first with its key.
-    firsts[order] = order[is_first][np.cumsum(is_first) - 1]
-
-    for repeat in np.flatnonzero(firsts[: len(others)] != np.arange(len(others)))[:1]:
-        raise Error(
-            f"The other source has a duplicate key: {theirs.keys.field!r} is "
-            f"{theirs.keys.describe(int(other_ids[firsts[repeat]]))}, and again in "
-            f"{theirs.keys.view.locate(int(other_ids[repeat]))}. Keep one record for each key, such as with select()."
-        )
+    firsts = _first_with_each_key(others, entries)
+    repeats = np.flatnonzero(firsts[: len(others)] != np.arange(len(others)))
+    if len(repeats):
+        raise _duplicate(theirs.keys, int(other_ids[firsts[repeats[0]]]), int(other_ids[repeats[0]]))
     firsts = firsts[len(others) :]
     matched = firsts < len(others)
     pairs = np.empty(np.count_nonzero(matched), _PAIR)
@@ -200,6 +210,7 @@ def _spans(other: View, matches: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _page(matches: np.ndarray) -> bytes:
+    """Matches as the narrowest numbers that hold them."""
     found = matches != NO_MATCH
     base = int(matches[found].min()) - 1 if found.any() else 0
     numbers = np.where(found, matches - base, 0)
@@ -208,6 +219,7 @@ def _page(matches: np.ndarray) -> bytes:
 
 
 def _look_up(page: bytes, places: np.ndarray) -> np.ndarray:
+    """The matches at some places of a page."""
     base, width = _PAGE_HEAD.unpack_from(page)
     numbers = np.frombuffer(page, f"<u{width}", offset=_PAGE_HEAD.size)[places].astype(np.int64)
     return np.where(numbers > 0, numbers + base, NO_MATCH)

@@ -29,6 +29,8 @@ def uses(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Reading:
+    """The cost of reading the other side's blocks. `spans` are those of `Matches`."""
+
     def __init__(self, source: View, other: View, spans: np.ndarray) -> None:
         self._source = source
         self._other = other
@@ -37,22 +39,26 @@ class Reading:
         self._cached = stored.cached and bool(len(homes))
         self._memory = int(stored.costs.memory_bytes[np.unique(homes)].sum())
         self._largest = int(stored.costs.memory_bytes[homes].max(initial=0))
+
+        # The bytes to read: of the source, and of the other if it keeps all of its blocks or none.
         ours = sum(int(each.costs.read_bytes[used].sum()) for each, used in Footprint(source).used.items())
         once = int(stored.costs.read_bytes[np.unique(homes)].sum())
         at_every_use = float(stored.costs.read_bytes[homes].astype(float) @ self._uses)
         self._times_read = (ours + at_every_use) / max(ours + once, 1)  # If no block of the other is kept.
 
     def shared_blocks(self) -> BlockSet:
+        """The blocks that are needed more than once, if keeping them saves enough reading."""
         if not self._cached or self._times_read < _WORTH_KEEPING:
             return {}
         return Footprint(self._other).under(self._blocks[self._uses > 1])
 
     def side_bytes(self) -> int:
-        """For the other's blocks, in a pass over the join."""
+        """The size of the cache for the other's blocks, in a pass over the join."""
         per_block = -(-int(self._uses.sum()) // max(len(self._source.block_sizes), 1))
         return min(_SIDE_READERS * per_block * self._largest, _MOST_SIDE_BYTES)
 
     def advise(self) -> None:
+        """Warns if the other side is large, and would be read many times over."""
         if not self._cached or self._memory < _SMALL_BYTES or self._times_read < _WASTEFUL:
             return
         cost = (

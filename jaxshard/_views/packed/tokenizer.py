@@ -60,7 +60,7 @@ def _code(value: Any, depth: int) -> Iterator[Any]:
         yield getattr(value, "chat_template", None)
     elif depth:
         if callable(value) and not hasattr(getattr(value, "__self__", None), "backend_tokenizer"):
-            yield Function("tokenize", value).mark()
+            yield Function("tokenize", value).code_digest()
         for other in _near(value):
             yield from _code(other, depth - 1)
 
