@@ -16,8 +16,8 @@ from jaxshard._sources.source import Source, view_of
 from jaxshard._storage.stores import PathLike, Stores
 from jaxshard._views.packed.advice import advise_on
 from jaxshard._views.packed.documents import Documents
-from jaxshard._views.packed.joined import Joined
 from jaxshard._views.packed.layout import MODES
+from jaxshard._views.packed.merged import MergedBlocks
 from jaxshard._views.packed.overflow import OVERFLOWS
 from jaxshard._views.packed.packer import Packer
 from jaxshard._views.packed.rows import MARKS, Marked, PackedRows
@@ -98,7 +98,7 @@ class Packed(Source):
 
         documents, first = _documents(view, field, aligned, end_token, tokenize)
         if block_documents and view.records:
-            documents = dataclasses.replace(documents, source=Joined(documents.source, block_documents))
+            documents = dataclasses.replace(documents, source=MergedBlocks(documents.source, block_documents))
         self._rows = PackedRows(Packer(documents, length, mode, overflow, keep_tokens), first, version, store)
         super().__init__(Marked(self._rows))
         self.padding_share = self._rows.padding_share

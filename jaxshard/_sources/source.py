@@ -218,7 +218,7 @@ class Source:
           >>> record["x"].tolist(), record["x_mask"].tolist()
           ([6, 6], [True, False])
         """
-        from jaxshard._views.windows import windows
+        from jaxshard._views.windows.opening import windows
 
         return Source(windows(view_of(self), offsets, within), self._block_cache)
 

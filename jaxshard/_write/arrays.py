@@ -13,6 +13,7 @@ from jaxshard._formats.columnar import schema
 
 
 def array_of_column(column: np.ndarray) -> pa.Array:
+    """A dense column's further axes become lists of a fixed size."""
     if column.dtype.kind == "O" or not column.size:
         return array_of(values_of(column))
     array = _numbers(column.ravel())
@@ -23,7 +24,8 @@ def array_of_column(column: np.ndarray) -> pa.Array:
 
 def array_of(values: Sequence[Any]) -> pa.Array:
     """Raises TypeError where no one type holds all the values. pyarrow alone would turn text into bytes."""
-    examples = [value for value in {type(value): value for value in values}.values() if value is not None]
+    by_type = {type(value): value for value in values}
+    examples = [value for value in by_type.values() if value is not None]
     if not examples:
         return pa.nulls(len(values))
     if all(isinstance(example, Mapping) for example in examples):
@@ -43,6 +45,7 @@ def array_of(values: Sequence[Any]) -> pa.Array:
 
 
 def common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
+    """The type that holds the values of all. Raises TypeError if there is none."""
     common = pa.null()
     for kind in kinds:
         if (merged := schema.merged(common, kind)) is None:
@@ -99,6 +102,7 @@ def _offsets(lengths: Any) -> pa.Array:
 
 
 def _lists(values: Sequence[Any], elements: pa.Array) -> pa.Array:
+    """A list for each value, or a null, from their elements laid end to end."""
     lengths = [0 if value is None else len(value) for value in values]
     return pa.ListArray.from_arrays(_offsets(lengths), elements, mask=_nulls(values))
 
@@ -107,7 +111,8 @@ def _lists_of_arrays(values: Sequence[Any], arrays: Sequence[np.ndarray]) -> pa.
     """An inner axis that is equally long in all of them becomes a list of a fixed size."""
     if len({array.ndim for array in arrays}) > 1:
         raise TypeError("its arrays differ in their number of axes")
-    common_type([_numbers(np.empty(0, dtype)).type for dtype in dict.fromkeys(array.dtype for array in arrays)])
+    dtypes = dict.fromkeys(array.dtype for array in arrays)
+    common_type([_numbers(np.empty(0, dtype)).type for dtype in dtypes])  # It raises where NumPy would change values.
     shapes = np.array([array.shape for array in arrays])
     elements = _numbers(np.concatenate([array.ravel() for array in arrays]))
     for axis in reversed(range(1, shapes.shape[1])):
@@ -121,6 +126,7 @@ def _lists_of_arrays(values: Sequence[Any], arrays: Sequence[np.ndarray]) -> pa.
 
 
 def _structs(values: Sequence[Any]) -> pa.Array:
+    """A key that a dict lacks is null."""
     names = list(dict.fromkeys(name for value in values if value is not None for name in value))
     if not all(isinstance(name, str) for name in names):
         raise TypeError("the keys of its dicts are not all text")

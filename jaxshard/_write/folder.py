@@ -36,15 +36,17 @@ def receipt_name(job: str) -> str:
 
 
 def is_work(name: str) -> bool:
+    """Whether this is a spill or a draft, which a finished folder no longer needs."""
     return bool(_WORK_FILE.fullmatch(name))
 
 
 def is_first_part(name: str) -> bool:
+    """Whether this is part 0, with however many digits."""
     return bool(_FIRST_PART.fullmatch(name))
 
 
 class Folder:
-    """It can be pickled. The names of files are relative to it."""
+    """Where a write goes. It can be pickled, and the names of files are relative to it."""
 
     def __init__(self, path: PathLike, stores: Stores) -> None:
         self.path = absolute(path).rstrip("/") or "/"
@@ -71,6 +73,7 @@ class Folder:
             return None
 
     def create(self) -> None:
+        """Makes the folder, and the one inside it for the work."""
         with self._writing():
             if isinstance(self.store, Remote):
                 self.store.make_folder(f"{self.path}/{_WORK}")
@@ -96,6 +99,7 @@ class Folder:
                 os.remove(draft)
 
     def remove(self, name: str) -> None:
+        """A file that is gone already is no error."""
         with self._writing(), contextlib.suppress(FileNotFoundError):
             if isinstance(self.store, Remote):
                 self.store.remove(f"{self.path}/{name}")

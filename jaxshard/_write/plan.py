@@ -27,6 +27,8 @@ _COPIES = 3  # Of its records, that a task holds at the worst moment.
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """A *run* is the consecutive records that one task reads, and a *part* is a file of the result."""
+
     job: str  # As `job_digest` gives it.
     seed: int | None  # None keeps the order.
     run_bounds: list[int]  # Record ids, from 0 to the count.
@@ -47,9 +49,11 @@ class Plan:
         return range(len(self.part_bounds) - 1)
 
     def ids(self, run: int) -> np.ndarray:
+        """Of a run's records."""
         return np.arange(self.run_bounds[run], self.run_bounds[run + 1])
 
     def rows(self, part: int) -> int:
+        """How many a part has."""
         return self.part_bounds[part + 1] - self.part_bounds[part]
 
     def positions(self, ids: np.ndarray) -> np.ndarray:
@@ -57,6 +61,7 @@ class Plan:
         return ids if self.seed is None else _keyed.permute(ids, self.records, _keyed.key("write", self.seed))
 
     def encode(self) -> bytes:
+        """As it is stored in the place of the first part."""
         return UNFINISHED + json.dumps({"version": VERSION, **dataclasses.asdict(self)}).encode()
 
     @classmethod
@@ -88,10 +93,12 @@ def job_digest(view: View, sample: pa.Table, seed: int | None) -> str:
 
 
 def make_plan(view: View, sample: pa.Table, seed: int | None, job: str) -> Plan:
+    """Cuts the view into runs and parts of about equal bytes."""
     footprint = Footprint(view)
     stored, homes = footprint.homes(np.arange(len(view.block_sizes)))
     # By block. The costs know how records differ from place to place, and the sample what they decode to.
-    record_bytes = np.maximum(stored.costs.memory_bytes[homes] / stored.block_sizes[homes], sample.nbytes / len(sample))
+    stored_bytes = stored.costs.memory_bytes[homes] / stored.block_sizes[homes]
+    record_bytes = np.maximum(stored_bytes, sample.nbytes / len(sample))
     edges = np.append(view.block_starts, view.records).astype(float)
     bytes_before = np.append(0, np.cumsum(view.block_sizes * (record_bytes + _POSITION_BYTES)))
     total = bytes_before[-1]
@@ -111,7 +118,8 @@ def _run_bounds(edges: np.ndarray, bytes_before: np.ndarray, task_bytes: float, 
     """`edges` are the ids at which blocks start or end, and `bytes_before` has the bytes up to each."""
     bounds = [0]
     while (start := bounds[-1]) < edges[-1]:
-        reach = np.interp(np.interp(start, edges, bytes_before) + task_bytes, bytes_before, edges)
+        start_bytes = np.interp(start, edges, bytes_before)
+        reach = np.interp(start_bytes + task_bytes, bytes_before, edges)  # The id at which the task is full.
         if whole_blocks:
             next_edge, edge_past_reach = np.searchsorted(edges, [start, reach], "right")
             reach = edges[max(next_edge, edge_past_reach - 1)]

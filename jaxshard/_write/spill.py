@@ -45,6 +45,7 @@ def _stream(table: pa.Table) -> pa.Buffer:
 
 
 def read_schema(file: File) -> pa.Schema:
+    """Of the records, without their positions."""
     schema = pa.ipc.open_stream(_read(file, 0)).schema
     return schema.remove(len(schema) - 1)
 
@@ -59,6 +60,7 @@ def read_piece(file: File, part: int) -> tuple[pa.Table, np.ndarray] | None:
 
 
 def _read(file: File, number: int) -> bytes:
+    """The bytes of one entry's piece, checked against its checksum."""
     entry = file.read(number * _ENTRY.size, _ENTRY.size)
     if len(entry) == _ENTRY.size:
         offset, size, checksum = _ENTRY.unpack(entry)

@@ -45,25 +45,36 @@ def known_schema(view: View, sample: pa.Table) -> pa.Schema | None:
 
 
 def read(view: View, ids: np.ndarray) -> pa.Table:
+    """These records, in this order."""
     request = Request(view, ids)
     if parquet_of(view):
         return _read_parquet(*next(request.leaves()))
-    arrays = {}
-    if view.decode:
-        records = request.records()
-        for name in _field_names(view, ids, records):
-            with _converting(name, view, ids):
-                values = [record.get(name) for record in records]
-                form = view.forms.get(name)
-                arrays[name] = array_of(_as_floats(values) if form and form.dtype == np.float64 else values)
-    else:
-        for name, column in request.fetch().items():
-            with _converting(name, view, ids):
-                arrays[name] = array_of_column(column)
+    arrays = _arrays_of_records(request) if view.decode else _arrays_of_columns(request)
     if not arrays:
         raise Error(f"There are no fields to write in {view.locate(int(ids[0]))}. Choose at least one.")
     forms = view.stored_forms()
     return pa.table({name: _in_stored_type(array, forms.get(name)) for name, array in arrays.items()})
+
+
+def _arrays_of_columns(request: Request) -> dict[str, pa.Array]:
+    arrays = {}
+    for name, column in request.fetch().items():
+        with _converting(name, request.view, request.ids):
+            arrays[name] = array_of_column(column)
+    return arrays
+
+
+def _arrays_of_records(request: Request) -> dict[str, pa.Array]:
+    """A field that a record lacks is null."""
+    view = request.view
+    records = request.records()
+    arrays = {}
+    for name in _field_names(view, request.ids, records):
+        values = [record.get(name) for record in records]
+        form = view.forms.get(name)
+        with _converting(name, view, request.ids):
+            arrays[name] = array_of(_as_floats(values) if form and form.dtype == np.float64 else values)
+    return arrays
 
 
 def _in_stored_type(array: pa.Array, form: Form | None) -> pa.Array:
@@ -98,6 +109,7 @@ def _read_parquet(files: Stored, request: Request) -> pa.Table:
 
 
 def _field_names(view: View, ids: np.ndarray, records: Sequence[object]) -> list[str]:
+    """Those of all the records, in the order in which they first appear."""
     names: dict[str, object] = {}
     for number, record in zip(ids.tolist(), records, strict=True):
         if not isinstance(record, dict) or not all(isinstance(name, str) for name in record):
@@ -111,6 +123,7 @@ def _field_names(view: View, ids: np.ndarray, records: Sequence[object]) -> list
 
 @contextlib.contextmanager
 def _converting(field: str, view: View | None = None, ids: Sequence[int] | np.ndarray = ()) -> Iterator[None]:
+    """Names the field, and the records if they are given, in what goes wrong with its values."""
     try:
         yield
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:

@@ -11,7 +11,7 @@ from jaxshard._sources.source import view_of
 from jaxshard._storage.stores import PathLike, RemoteOptions, Stores
 from jaxshard._threads import default_memory
 from jaxshard._write.folder import Folder
-from jaxshard._write.passes import Write
+from jaxshard._write.steps import Write
 
 
 def write(

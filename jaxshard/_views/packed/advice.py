@@ -11,6 +11,7 @@ _FEW_ROWS = 20
 
 
 def advise_on(rows: PackedRows) -> None:
+    """Gives each warning that applies."""
     for message in filter(None, [_padding(rows), _split_examples(rows), _blank_fields(rows), _not_kept(rows)]):
         advise(message)
 

@@ -22,6 +22,7 @@ class Layout:
     sizes: np.ndarray
 
     def pack(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """The rows of one field, from its values laid end to end. Padding is zero."""
         if np.array_equal(self.origins, self.places):
             if len(values) == self.rows * self.length and values.dtype == dtype and values.flags.writeable:
                 return values.reshape(self.rows, self.length)
@@ -52,12 +53,14 @@ class Layout:
 def marks(used: np.ndarray, bits: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
     """The `segment_ids` and `positions` of rows with this outline."""
     ids, positions = (allocate((len(used), length), np.dtype(np.int32)) for _ in range(2))
+    # A run is a segment, or a row's padding. From here on, the arrays have one value for each run.
     places = np.flatnonzero(np.unpackbits(bits, 1, length).view(bool))
     row, start = np.divmod(places, length)
     runs = np.diff(places, append=len(used) * length)
     padding = start == used[row]
     numbers = np.where(padding, 0, np.arange(len(row)) - np.searchsorted(row, row) + 1).astype(np.int32)
-    starts = np.where(padding, length, start).astype(np.int32)
+    starts = np.where(padding, length, start).astype(np.int32)  # So padding's positions are negative, until clipped.
+
     steps = np.arange(length, dtype=np.int32)
     slab = max(_SLAB // length, 1)
     for first in range(0, len(used), slab):
@@ -71,6 +74,7 @@ def marks(used: np.ndarray, bits: np.ndarray, length: int) -> tuple[np.ndarray, 
 
 
 def concat(lengths: np.ndarray, length: int) -> Layout:
+    """The documents end to end, cut wherever a row ends."""
     total = int(lengths.sum())
     starts = np.union1d((np.cumsum(lengths) - lengths)[lengths > 0], np.arange(0, total, length))
     return Layout(-(-total // length), length, starts, starts, np.diff(starts, append=total))
@@ -79,11 +83,11 @@ def concat(lengths: np.ndarray, length: int) -> Layout:
 def best_fit(lengths: np.ndarray, length: int) -> Layout:
     """Longest first, each piece goes to the fullest row that has room. A document longer than a row is cut first."""
     counts = -(-lengths // length)
-    within = ranges(0 * counts, counts) * length
+    within = ranges(np.zeros_like(counts), counts) * length  # Where each piece starts in its document.
     origins = np.repeat(np.cumsum(lengths) - lengths, counts) + within
     sizes = np.minimum(np.repeat(lengths, counts) - within, length)
     order = np.argsort(-sizes, kind="stable")
-    rooms: list[tuple[int, int]] = []
+    rooms: list[tuple[int, int]] = []  # Ascending: the room that a row has left, and that row.
     places = []
     rows = 0
     for size in sizes[order].tolist():
@@ -93,8 +97,9 @@ def best_fit(lengths: np.ndarray, length: int) -> Layout:
         places.append((row + 1) * length - room)
         if room > size:
             bisect.insort(rooms, (room - size, row))
-    lying = np.argsort(places)
-    return Layout(rows, length, origins[order][lying], np.array(places, np.int64)[lying], sizes[order][lying])
+    by_place = np.argsort(places)
+    order = order[by_place]
+    return Layout(rows, length, origins[order], np.array(places, np.int64)[by_place], sizes[order])
 
 
 MODES = {"concat": concat, "best_fit": best_fit}

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxshard._errors import Error
 from jaxshard._fetch.view import View
-from jaxshard._views.packed.documents import Tokens
+from jaxshard._views.packed.tokens import Tokens
 from jaxshard.shuffle._strip import ranges
 
 # For each way, the reason under which `Packed.skipped` counts what it leaves out.
@@ -18,12 +18,12 @@ OVERFLOWS = {
 
 def fitted(lengths: np.ndarray, length: int, overflow: str, source: View, start: int) -> np.ndarray:
     """How many tokens stay of each of the source's documents from `start` on."""
-    if overflow == "error":
-        for row in np.flatnonzero(lengths > length).tolist():
-            raise Error(
-                f"The document in {source.locate(start + row)} has {lengths[row]:,} tokens, with any end token, but a "
-                f"row holds {length:,}. Raise length, or pass overflow='drop' or 'truncate'."
-            )
+    if overflow == "error" and (lengths > length).any():
+        row = int(np.argmax(lengths > length))
+        raise Error(
+            f"The document in {source.locate(start + row)} has {lengths[row]:,} tokens, with any end token, but a "
+            f"row holds {length:,}. Raise length, or pass overflow='drop' or 'truncate'."
+        )
     if overflow == "drop":
         return np.where(lengths > length, 0, lengths)
     return np.minimum(lengths, length) if overflow == "truncate" else lengths

@@ -1,6 +1,5 @@
 """Packing one block of documents, and the task that counts a run of blocks."""
 
-import collections
 import dataclasses
 import zlib
 
@@ -9,14 +8,17 @@ import numpy as np
 from jaxshard._columns import Columns
 from jaxshard._indexes.file import Index
 from jaxshard._views.packed import overflow, pages
-from jaxshard._views.packed.documents import Documents, Tokens
+from jaxshard._views.packed.documents import Documents
 from jaxshard._views.packed.layout import MODES, Layout
+from jaxshard._views.packed.tokens import Tokens, tokens_of
 
 COUNT = np.dtype([("rows", "<i8"), ("tokens", "<i8"), ("checksum", "<i8")])
 
 
 @dataclasses.dataclass(frozen=True)
 class Packer:
+    """The documents, with `js.Packed`'s arguments of these names."""
+
     documents: Documents
     length: int
     mode: str
@@ -25,26 +27,32 @@ class Packer:
 
     @property
     def fields(self) -> list[str]:
+        """Of the rows, but for their marks."""
         return [self.documents.token_field, *self.documents.other_fields]
 
     def records(self, block: int) -> range:
+        """The ids of a block's documents."""
         source = self.documents.source
         start = int(source.block_starts[block])
         return range(start, start + int(source.block_sizes[block]))
 
     def columns(self, block: int) -> Columns:
+        """Reads a block's documents."""
         records = self.records(block)
         return self.documents.columns(records.start, records.stop)
 
     def tokens(self, block: int, columns: Columns) -> Tokens:
         """What goes into the block's rows. A document that is dropped has no tokens."""
-        whole = self.documents.tokens(self.records(block).start, columns)
-        return overflow.shortened(whole, self._fitted(block, whole.lengths))
+        return self._fitted(block, tokens_of(self.documents, self.records(block).start, columns))
 
-    def _fitted(self, block: int, lengths: np.ndarray) -> np.ndarray:
-        return overflow.fitted(lengths, self.length, self.overflow, self.documents.source, self.records(block).start)
+    def _fitted(self, block: int, whole: Tokens) -> Tokens:
+        """What `overflow` leaves of the block's documents."""
+        start = self.records(block).start
+        lengths = overflow.fitted(whole.lengths, self.length, self.overflow, self.documents.source, start)
+        return overflow.shortened(whole, lengths)
 
     def lay_out(self, lengths: np.ndarray) -> Layout:
+        """Where documents of these lengths go."""
         return MODES[self.mode](lengths, self.length)
 
     def entry(self, tokens: Tokens, layout: Layout) -> tuple[int, int, int]:
@@ -67,33 +75,48 @@ class Packer:
             lengths = documents.source.lengths(documents.field, np.arange(records.start, records.stop))
             if lengths is not None:
                 return Tokens({}, lengths.astype(np.int64) + (documents.end_token is not None))
-        return documents.read(records.start, records.stop)
+        return tokens_of(documents, records.start, self.columns(block))
 
-    def count(self, blocks: range, mark: str) -> Index:
-        """docs/formats.md lists what the index holds."""
-        aligned = self.documents.other_fields
+    def count(self, blocks: range, tokenizer: str) -> Index:
+        """The task. `tokenizer` is a digest to keep with the counts. docs/formats.md lists what the index holds."""
         entries = []
         kept = []
-        tallies: collections.Counter[str] = collections.Counter()
-        dtypes: dict[str, set[str]] = {field: set() for field in aligned}
-        all_zero = set(aligned)
+        notes = _Notes(self.documents)
         for block in blocks:
             whole = self._to_count(block)
-            tokens = overflow.shortened(whole, self._fitted(block, whole.lengths))
+            tokens = self._fitted(block, whole)
             layout = self.lay_out(tokens.lengths)
             entries.append(self.entry(tokens, layout))
+            notes.add(whole, tokens, layout)
             if self.keep_tokens:
                 kept.append(pages.encode(tokens, self.fields))
-            tallies["shortened"] += int(np.count_nonzero(tokens.lengths != whole.lengths))
-            tallies["split"] += int(np.count_nonzero(np.bincount(layout.documents(tokens.lengths)) > 1))
-            all_zero = {field for field in all_zero if not tokens.values[field].any()}
-            if whole.lengths.max() > (self.documents.end_token is not None):  # Empty lists have no type.
-                dtypes = {field: seen | {whole.values[field].dtype.str} for field, seen in dtypes.items()}
         summary = {
-            "dtypes": {field: sorted(seen) for field, seen in dtypes.items()},
-            "tokenizer": mark,
-            **tallies,
-            "all_zero": sorted(all_zero),
+            "dtypes": {field: sorted(seen) for field, seen in notes.dtypes.items()},
+            "tokenizer": tokenizer,
+            "shortened": notes.shortened,
+            "split": notes.split,
+            "all_zero": sorted(notes.all_zero),
             "pages": [[len(page), zlib.crc32(page)] for page in kept],
         }
         return Index(summary, np.array(entries, COUNT).tobytes(), b"".join(kept))
+
+
+class _Notes:
+    """What counting finds out on the way: the aligned fields' types, and what advice needs."""
+
+    def __init__(self, documents: Documents) -> None:
+        self._empty_length = int(documents.end_token is not None)
+        self.shortened = 0  # Documents.
+        self.split = 0
+        self.dtypes: dict[str, set[str]] = {field: set() for field in documents.other_fields}
+        self.all_zero = set(documents.other_fields)
+
+    def add(self, whole: Tokens, fitted: Tokens, layout: Layout) -> None:
+        """Takes in one block."""
+        self.shortened += int(np.count_nonzero(fitted.lengths != whole.lengths))
+        segments_by_document = np.bincount(layout.documents(fitted.lengths))
+        self.split += int(np.count_nonzero(segments_by_document > 1))
+        self.all_zero = {field for field in self.all_zero if not fitted.values[field].any()}
+        if whole.lengths.max() > self._empty_length:  # Empty lists have no type.
+            for field, seen in self.dtypes.items():
+                seen.add(whole.values[field].dtype.str)

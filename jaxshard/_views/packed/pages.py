@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxshard._views.packed.documents import Tokens
+from jaxshard._views.packed.tokens import Tokens
 
 VERSION = 1
 _HEAD = struct.Struct("<8sQ")  # Before each array: its dtype as NumPy spells it, and its count of values.
@@ -19,6 +19,7 @@ def _narrowest(values: np.ndarray) -> np.ndarray:
 
 
 def encode(tokens: Tokens, fields: Sequence[str]) -> bytes:
+    """The lengths and then each field, in the narrowest types that hold them."""
     pieces = []
     for values in map(_narrowest, [tokens.lengths, *(tokens.values[field] for field in fields)]):
         pieces.append(_HEAD.pack(values.dtype.str.encode(), len(values)))

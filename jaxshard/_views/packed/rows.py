@@ -11,59 +11,79 @@ from jaxshard._fetch.view import Costs, Derived, Location, Stored
 from jaxshard._indexes.store import IndexStore
 from jaxshard._lru import LruCache
 from jaxshard._views.packed.counts import Counts
-from jaxshard._views.packed.documents import Tokens
-from jaxshard._views.packed.joined import reading_costs
 from jaxshard._views.packed.layout import Layout, marks
+from jaxshard._views.packed.merged import reading_costs
 from jaxshard._views.packed.overflow import OVERFLOWS
 from jaxshard._views.packed.packer import Packer
+from jaxshard._views.packed.tokens import Tokens
 
 MARKS = ("segment_ids", "positions")
 SEGMENT = np.dtype([("row", "<i8"), ("record", "<i8"), ("start", "<i4"), ("stop", "<i4")])
 _TRACED_SEGMENTS = 1 << 23  # That are remembered, in 192 MiB.
+_TOKEN_BYTES = 12  # A token and its two marks. It decides what `shuffle=True` picks, so it leaves out aligned fields.
+
+
+def _settings(packer: Packer, identity: str) -> str:
+    """A digest of the documents, which have this identity, and of how they are packed. Released states depend on it."""
+    source = packer.documents.source
+    bounds = np.append(source.block_starts, source.records).astype("<i8").tobytes()
+    overflow = [] if packer.overflow == "split" else [packer.overflow]
+    return digest(identity, bounds, packer.length, packer.mode, packer.documents.end_token, *overflow)
 
 
 class PackedRows(Stored):
-    """In place of its marks, a row holds their outline, which is far smaller. `Marked` makes the marks of it."""
+    """A row's *marks* are its `segment_ids` and `positions`. Here it holds their outline, which is far smaller.
+
+    `Marked` makes the marks of that.
+    """
 
     label = "Packed"
 
     def __init__(self, packer: Packer, first: Columns, version: object, store: IndexStore | None) -> None:
         """`first` is as for `Counts`."""
-        documents = packer.documents
-        source = documents.source
         self.packer = packer
-        self.length = length = packer.length
+        self.length = packer.length
         self._segments: LruCache[int, np.ndarray] = LruCache(_TRACED_SEGMENTS, len)
 
-        bounds = np.append(source.block_starts, source.records)
-        packing = [bounds.astype("<i8").tobytes(), length, packer.mode, documents.end_token]
-        packing += [] if packer.overflow == "split" else [packer.overflow]
-        settings = digest(source.identity, *packing)
+        source = packer.documents.source
+        settings = _settings(packer, source.identity)
         self.counts = Counts(packer, first, settings, version, store)
         entries = self.counts.entries
         self.identity = digest(settings, entries.tobytes())
-        self.bare_identity = source.bare_identity and digest(digest(source.bare_identity, *packing), entries.tobytes())
+        if source.bare_identity:
+            self.bare_identity = digest(_settings(packer, source.bare_identity), entries.tobytes())
 
-        dtypes = dict.fromkeys([documents.token_field, *MARKS], np.dtype(np.int32))
-        dtypes |= {name: self.counts.dtype(name) for name in documents.other_fields}
-        self.forms = {name: Form(dtype, (length,)) for name, dtype in dtypes.items()}
-        self.marked_bytes = length * sum(dtype.itemsize for dtype in dtypes.values())
-        held_bytes = self.marked_bytes - 8 * length + 4 + -(-length // 8)
+        dtypes = dict.fromkeys([packer.documents.token_field, *MARKS], np.dtype(np.int32))
+        dtypes |= {name: self.counts.dtype(name) for name in packer.documents.other_fields}
+        self.forms = {name: Form(dtype, (self.length,)) for name, dtype in dtypes.items()}
+        self.marked_bytes = self.length * sum(dtype.itemsize for dtype in dtypes.values())
+
         self._source_blocks = used = np.flatnonzero(entries["rows"])
         rows = entries["rows"][used]
         reading, remote = self._reading_costs(store)
-        costs = Costs(rows * held_bytes, reading.read_bytes[used], reading.requests[used])
+        costs = Costs(rows * self._held_bytes(), reading.read_bytes[used], reading.requests[used])
         super().__init__(rows, costs, cached=True, remote=remote)
-        self.data_bytes = self.records * length * 12
+        self.data_bytes = self.records * self.length * _TOKEN_BYTES
 
-        self.padding_share = 1 - int(entries["tokens"].sum()) / (self.records * length) if self.records else 0.0
+        self.padding_share = 1 - int(entries["tokens"].sum()) / (self.records * self.length) if self.records else 0.0
         reason = OVERFLOWS[packer.overflow]
-        self.skipped = {reason: count} if reason and (count := self.counts.tally("shortened")) else {}
-        self.notes = [f"Padding is {self.padding_share:.2%} of the packed rows."]
-        self.notes += [f"Skipped {count:,} {reason}." for reason, count in self.skipped.items()]
-        if documents.tokenize and not packer.keep_tokens:
-            self.notes.append("A block is tokenized each time that it is read. With keep_tokens, it would be once.")
+        shortened = self.counts.tally("shortened")
+        self.skipped = {reason: shortened} if reason and shortened else {}
+        self.notes = self._notes()
         self.origin = dataclasses.replace(source.origin, indexes=store, notes=[*source.origin.notes, *self.notes])
+
+    def _held_bytes(self) -> int:
+        """Of a row, with an outline in place of its marks."""
+        marks_bytes = len(MARKS) * 4 * self.length
+        outline_bytes = 4 + -(-self.length // 8)
+        return self.marked_bytes - marks_bytes + outline_bytes
+
+    def _notes(self) -> list[str]:
+        notes = [f"Padding is {self.padding_share:.2%} of the packed rows."]
+        notes += [f"Skipped {count:,} {reason}." for reason, count in self.skipped.items()]
+        if self.packer.documents.tokenize and not self.packer.keep_tokens:
+            notes.append("A block is tokenized each time that it is read. With keep_tokens, it would be once.")
+        return notes
 
     def _reading_costs(self, store: IndexStore | None) -> tuple[Costs, bool]:
         """By block of the documents; and whether they are read over a network."""
@@ -109,6 +129,7 @@ class PackedRows(Stored):
         return segments[slice(*np.searchsorted(segments["row"], [row, row + 1]))]
 
     def _block_segments(self, block: int, columns: Columns | None) -> np.ndarray:
+        """All of a block's, as `SEGMENT`s in the order of their rows."""
         (_, lengths), layout = self._lay_out(block, columns)
         segments = np.empty(len(layout.places), SEGMENT)
         segments["row"] = self.block_starts[block] + layout.places // self.length

@@ -10,6 +10,7 @@ Tokenize = Callable[[Any], Any]
 
 
 def is_from_tokenizers(value: Any) -> bool:
+    """Whether this is an object of Hugging Face's `tokenizers`, which is never imported here."""
     return type(value).__module__ == "tokenizers"
 
 

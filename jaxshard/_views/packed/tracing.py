@@ -24,6 +24,7 @@ class Document:
 
 
 def documents_of(rows: PackedRows, row: int) -> list[Document]:
+    """The documents in a row, from left to right."""
     found = []
     for _, record, start, stop in rows.segments(row).tolist():
         place = rows.packer.documents.source.locate(record)
@@ -40,8 +41,8 @@ def values_of_documents(rows: PackedRows, ids: Iterable[int]) -> Iterator[tuple[
         to_tokenize = take(columns, np.arange(len(records)))
         column = columns[documents.field]
         for row in in_block:
-            theirs = rows.segments(row, to_tokenize)["record"].tolist()
-            yield (
-                row,
-                [documents.decoded(each, documents.field, fresh(column[each - records.start])) for each in theirs],
-            )
+            values = []
+            for record in rows.segments(row, to_tokenize)["record"].tolist():
+                stored = fresh(column[record - records.start])
+                values.append(documents.decoded(record, documents.field, stored))
+            yield row, values

@@ -23,6 +23,8 @@ from jaxshard._write.tasks import PartWriter, holds_plan, spill_run
 
 
 class Write:
+    """One call of `js.write`. A `seed` of None keeps the order."""
+
     def __init__(self, view: View, folder: Folder, seed: int | None, executor: Executor | None, memory: int) -> None:
         self._view = view
         self._folder = folder
@@ -32,23 +34,29 @@ class Write:
         self._request_threads = REMOTE_THREADS if folder.store.remote else 1
 
     def run(self) -> None:
+        """Writes whatever the folder still lacks, and clears the work away."""
         files = self._folder.files()
         sample = sample_of(self._view)
         job = job_digest(self._view, sample, self._seed)
         stored = self._stored_plan(files)
         if stored or not self._is_finished(files, job):
             self._check_folder(files, stored, job)
-            carry_on = stored and self._view.origin.lasting
-            plan = stored if stored and carry_on else make_plan(self._view, sample, self._seed, job)
-            workers = self._workers(plan)
-            self._folder.create()
-            if not carry_on:
-                self._start_afresh(files, plan)
-            self._write_parts(plan, tables.known_schema(self._view, sample), workers)
+            self._write(files, stored, sample, job)
         self._remove(filter(is_work, self._folder.files()))
         self._folder.remove_work_folder()
 
+    def _write(self, files: Mapping[str, File], stored: Plan | None, sample: pa.Table, job: str) -> None:
+        """It carries on with the stored plan, if the source can be told to be the same as it was."""
+        resumed = stored if self._view.origin.lasting else None
+        plan = resumed or make_plan(self._view, sample, self._seed, job)
+        workers = self._workers(plan)
+        self._folder.create()
+        if not resumed:
+            self._start_afresh(files, plan)
+        self._write_parts(plan, tables.known_schema(self._view, sample), workers)
+
     def _stored_plan(self, files: Mapping[str, File]) -> Plan | None:
+        """That of an unfinished write in the folder, if there is one."""
         for name, file in files.items():
             if is_first_part(name) and holds_plan(file):
                 try:
@@ -84,6 +92,7 @@ class Write:
         parallel(check, numbers, self._request_threads)
 
     def _written(self, files: Mapping[str, File], name: str) -> File:
+        """The file that a task has left."""
         if name not in files:
             raise Error(
                 f"{name} was written, but is not in {self._folder.name}. "
@@ -92,6 +101,7 @@ class Write:
         return files[name]
 
     def _workers(self, plan: Plan) -> Executor | int:
+        """The user's executor, or as many threads as fit in the memory."""
         if self._executor is not None:
             return self._executor
         if plan.task_memory > self._memory:
@@ -114,6 +124,7 @@ class Write:
         parallel(self._folder.remove, names, self._request_threads)
 
     def _spill(self, plan: Plan, workers: Executor | int) -> list[File]:
+        """Runs the first of two passes, and gives its files."""
         files = self._folder.files()
         missing = [run for run in plan.runs if spill_name(run) not in files]
         task = functools.partial(spill_run, self._view, plan, self._folder)
@@ -133,6 +144,7 @@ class Write:
         return PartWriter(origin, plan, self._folder, schema, declared.serialize().to_pybytes())
 
     def _write_parts(self, plan: Plan, schema: pa.Schema | None, workers: Executor | int) -> None:
+        """`schema` is None if only a pass over the records can tell it."""
         writer = self._part_writer(plan, schema, workers)
         files = self._folder.files()
         name = functools.partial(part_name, plan)

@@ -6,7 +6,7 @@ from jaxshard._fetch.view import Costs, Derived, View
 from jaxshard._plan.footprint import Footprint
 
 
-class Joined(Derived):
+class MergedBlocks(Derived):
     """Blocks that start among the same `size` records are one. Released orders depend on this rule.
 
     It is only ever read in whole blocks, for packing. The planner would not see all that one of them needs.
@@ -24,7 +24,7 @@ class Joined(Derived):
 
 def reading_costs(view: View) -> tuple[Costs, bool]:
     """What it takes to read each of a view's blocks, and whether they are remote."""
-    if isinstance(view, Joined):
+    if isinstance(view, MergedBlocks):
         costs, remote = reading_costs(view.source)
         return Costs(*(np.add.reduceat(cost, view.first_blocks) for cost in costs)), remote
     stored, homes = Footprint(view).homes(np.arange(len(view.block_sizes)))

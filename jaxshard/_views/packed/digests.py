@@ -15,6 +15,7 @@ from jaxshard._digest import digest
 from jaxshard._views.functions import Function
 from jaxshard._views.packed.documents import Documents
 from jaxshard._views.packed.tokenizing import are_tokens, is_from_tokenizers
+from jaxshard._views.packed.tokens import tokens_of
 
 _TRIAL_TEXT = "The 12 Quick brown foxes' café,\n\tdef f(x):  return x**2  # 数据 😀 Данные"
 _LONG_TRIAL = 2000  # Times that text, which shows truncation at up to some 50,000 tokens.
@@ -22,27 +23,31 @@ _DEPTH = 4
 _MOST_LOADED = 4  # A function's cache with more entries holds words, not vocabularies.
 
 
-def name_mark(documents: Documents, first: Columns) -> str:
-    """It names kept counts, so it must never change. `first` holds the first documents."""
+def for_name(documents: Documents, first: Columns) -> str:
+    """The digest that names kept counts, so it must never change. `first` holds the first documents."""
     if documents.tokenize is None or not first:
         return ""
-    marks = list(_vocabularies(documents.tokenize, _DEPTH, caches=False))
-    marks += [array.tolist() for array in _trial(documents, first, _TRIAL_TEXT)]
-    values = documents.tokens(0, {field: objects(map(fresh, column)) for field, column in first.items()}).values
+    parts = list(_vocabularies(documents.tokenize, _DEPTH, caches=False))
+    parts += [array.tolist() for array in _trial(documents, first, _TRIAL_TEXT)]
+    copies = {field: objects(map(fresh, column)) for field, column in first.items()}
+    values = tokens_of(documents, 0, copies).values
     others = [(key, values[key].dtype.name, values[key].tolist()) for key in documents.keys]
-    return digest(*marks, values[documents.token_field].astype("<i4").tobytes(), *others)
+    return digest(*parts, values[documents.token_field].astype("<i4").tobytes(), *others)
 
 
-def finer_mark(documents: Documents, first: Columns) -> str:
-    """Kept counts must match it. It looks at a tokenizer that has run, and so has loaded what it loads lazily."""
+def for_check(documents: Documents, first: Columns) -> str:
+    """A finer digest, which kept counts must match.
+
+    It looks at a tokenizer that has run, and so has loaded what it loads lazily.
+    """
     if documents.tokenize is None or not first:
         return ""
-    marks = [array.astype("<i8").tobytes() for array in _trial(documents, first, _TRIAL_TEXT * _LONG_TRIAL)]
-    return digest(*marks, *_vocabularies(documents.tokenize, _DEPTH, caches=True))
+    parts = [array.astype("<i8").tobytes() for array in _trial(documents, first, _TRIAL_TEXT * _LONG_TRIAL)]
+    return digest(*parts, *_vocabularies(documents.tokenize, _DEPTH, caches=True))
 
 
-def code_mark(documents: Documents) -> str:
-    """It changes with the code and constants of the function or of one that it refers to, or with a chat template."""
+def of_code(documents: Documents) -> str:
+    """A digest of the code and constants of `tokenize` and of the functions near it, and of any chat template."""
     return digest(*_code(documents.tokenize, _DEPTH))
 
 
@@ -78,6 +83,7 @@ def _vocabularies(value: Any, depth: int, *, caches: bool) -> Iterator[Any]:
 
 
 def _near(value: Any) -> list[Any]:
+    """The objects that a function or an object refers to."""
     near: list[Any] = [value.__self__] if hasattr(value, "__self__") else []
     if inspect.isfunction(value):
         names = inspect.getclosurevars(value)
