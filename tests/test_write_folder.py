@@ -233,6 +233,28 @@ def test_another_write_is_left_alone(source, tmp_path, finished):
     assert contents(out) == before
 
 
+VIEWS = {
+    "windows": lambda source, other: source.windows({"id": [0, 1]}),
+    "weighted": lambda source, other: source.weighted([1, 1]),
+    "join": lambda source, other: source.join(other, on="id"),
+    "joined": lambda source, other: other.join(source, on="id"),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_another_filler_under_a_view_is_another_write(tmp_path, view):
+    pq.write_table(pa.table({"id": [0, 1], "x": [5, None]}), tmp_path / "a.parquet")
+    other = js.open(tmp_path / "a.parquet", fields=["id"])
+
+    def write(filler):
+        source = js.open(tmp_path / "a.parquet", fill_null={"x": filler})
+        return js.write(VIEWS[view](source, other), tmp_path / "out").column("x").tolist()
+
+    assert write(0) == write(0) == [5, 0]
+    with pytest.raises(js.Error, match="already holds files"):
+        write(7)
+
+
 @pytest.mark.parametrize("name", ["notes.txt", "part-00000.parquet", "part-00003.parquet", "_jaxshard-work/mine"])
 @pytest.mark.parametrize("begun", [False, True], ids=["new", "begun"])
 def test_a_users_file_is_never_overwritten(tmp_path, name, begun):

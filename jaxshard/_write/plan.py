@@ -85,11 +85,15 @@ def sample_of(view: View) -> pa.Table:
 def job_digest(view: View, sample: pa.Table, seed: int | None) -> str:
     """Tells one write from another. A view's identity leaves out its fields, and the versions of its files."""
     fields = [f"{field.name}: {field.type}" for field in sample.schema]
-    parquet = tables.parquet_of(view)
-    fillers = sorted(parquet.fillers.items()) if parquet else []
     versions = view.origin.stamps()
     versions += filter(None, [view.origin.settings])
-    return digest(view.identity, view.records, seed, fields, [(name, str(fill)) for name, fill in fillers], *versions)
+    return digest(view.identity, view.records, seed, fields, _fillers(view), *versions)
+
+
+def _fillers(view: View) -> list[tuple[str, str]]:
+    """The `fill_null=` of each Parquet or Arrow source under the view. Other formats have theirs in the origin."""
+    formats = filter(None, map(tables.parquet_of, Footprint(view).used))
+    return [(name, str(fill)) for format in formats for name, fill in sorted(format.fillers.items())]
 
 
 def make_plan(view: View, sample: pa.Table, seed: int | None, job: str) -> Plan:
