@@ -10,6 +10,7 @@ import shutil
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -537,3 +538,31 @@ def test_a_column_of_lists_is_dense_if_they_are_numbers_of_one_shape(opened, sma
         for field in ("uneven", "words"):
             assert repr(source.column(field).tolist()) == repr([record[field] for record in records])
             assert source.column(field).shape == (20,)
+
+
+LISTS = {
+    "integers": lambda n: [n, -n],
+    "floats": lambda n: [[n / 4], [0.5]],
+    "integers, then floats": lambda n: [n, n if n < 15 else 0.5],
+    "booleans": lambda n: [n % 2 == 0, True],
+    "uneven": lambda n: [n / 2] * (n // 8),
+    "null": lambda n: None if n == 17 else [n, n],
+    "text": lambda n: [str(n)],
+}
+
+
+@pytest.mark.parametrize("kind", LISTS)
+def test_a_column_of_lists_has_the_form_and_the_values_that_parquet_gives(opened, small_blocks, tmp_path, kind):
+    lists = list(map(LISTS[kind], range(20)))
+    pq.write_table(pa.table({"x": lists}), tmp_path / "same.parquet", row_group_size=4)
+    expected = js.open(tmp_path / "same.parquet").column("x")
+    source = opened([{"x": value} for value in lists])
+    for view in (source, source, source.map(dict)):  # The second time, it has been kept.
+        found = view.column("x")
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert repr(found.tolist()) == repr(lists if found.dtype == object else expected.tolist())
+
+
+def test_integers_that_only_a_float_has_the_range_for_stay_integers_in_a_column(opened, small_blocks):
+    lists = [[-1, 2**63]] * 10 + [[0]]
+    assert repr(opened([{"x": value} for value in lists]).column("x").tolist()) == repr(lists)

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import KeptIndex
 from jaxshard._threads import default_threads, parallel
 from jaxshard._views import pages, passes
-from jaxshard._views.numbers import exact_column, in_stored_type
+from jaxshard._views.numbers import exact_column, in_stored_type, types_inside
 
 _VERSION = 1  # Of what is kept.
 _MOST_KEPT_BYTES = 64  # For each record. Labels, weights and keys are kept; a second copy of the data is not.
@@ -41,19 +41,39 @@ def read(request: Request, field: str) -> np.ndarray:
 
 
 def column(view: View, field: str) -> np.ndarray:
+    """What `Source.column` gives. It is read in a pass, which keeps small values."""
     view = view.narrowed([field])
     if not view.records:
         form = view.forms.get(field)
         return np.empty((0, *form.shape), form.dtype) if form and form.shape is not None else objects([])
     reader = _Reader(view, field)
     if view.redrawn:  # Its first epoch, as iterating gives it.
-        return reader.with_lists_stacked(reader.read(range(len(view.block_sizes))))
+        return reader.whole([reader.read(range(len(view.block_sizes)))])
     store = passes.store_of(view)
     name = f"column-{passes.name_of(view, _VERSION, field)}"
     indexes = passes.run(view, name, reader.build if store else reader.hold, store, f"Reading {field!r} in")
     runs = zip(passes.runs_of(view), indexes, strict=True)
-    pieces = parallel(lambda run: reader.values(*run), runs, default_threads())
-    return reader.with_lists_stacked(reader.joined(pieces))
+    return reader.whole(parallel(lambda run: reader.piece(*run), runs, default_threads()))
+
+
+class _Piece(NamedTuple):
+    """The field of consecutive records."""
+
+    values: np.ndarray
+    were_lists: bool = False  # Whether Python's lists were made dense, which takes a quarter of the memory.
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "_Piece":
+        """Lists become dense only if `rows` can give the very same back."""
+        kinds = types_inside(values.tolist()) if _are_lists(values) else set()
+        if kinds not in ({int}, {float}, {bool}):
+            return cls(values)
+        dense = exact_column(values.tolist())
+        keeps_types = dense.dtype.kind != "O" and type(dense.item(0)) in kinds
+        return cls(dense, were_lists=True) if keeps_types else cls(values)
+
+    def rows(self) -> list[Any]:
+        return self.values.tolist() if self.were_lists else values_of(self.values)
 
 
 class _Reader:
@@ -62,53 +82,70 @@ class _Reader:
     def __init__(self, view: View, field: str) -> None:
         self._view = view
         self._field = field
-        self._held: dict[range, np.ndarray] = {}
+        self._held: dict[range, _Piece] = {}
 
-    def read(self, blocks: range) -> np.ndarray:
-        pieces = [read(request, self._field) for request in passes.requests(self._view, blocks)]
-        return self.joined(pieces)
-
-    def joined(self, pieces: Sequence[np.ndarray]) -> np.ndarray:
-        """The result depends neither on where the pieces were cut, nor on nulls in records that the view leaves out."""
-        if len({(piece.dtype, piece.shape[1:]) for piece in pieces}) == 1:
-            values = np.concatenate(pieces)
-        else:
-            values = objects(itertools.chain.from_iterable(map(values_of, pieces)))
-        return self._stacked(values) if values.dtype.kind == "O" and _are_numbers(values) else values
-
-    def with_lists_stacked(self, values: np.ndarray) -> np.ndarray:
-        """For the whole column. Lists of uneven lengths stay lists, even in a piece in which they are even."""
-        if values.dtype.kind != "O" or set(map(type, values)) != {list}:
-            return values
-        stacked = self._stacked(values) if exact_column(values[:1].tolist()).dtype.kind != "O" else values
-        return values if stacked.dtype.kind == "O" else stacked
-
-    def _stacked(self, values: np.ndarray) -> np.ndarray:
-        return in_stored_type(exact_column(values.tolist()), self._view.stored_forms().get(self._field))
+    def read(self, blocks: range) -> _Piece:
+        requests = passes.requests(self._view, blocks)
+        return self._joined([_Piece.of(read(request, self._field)) for request in requests])
 
     def hold(self, blocks: range) -> Index:
+        """The task, where nothing can be kept."""
         self._held[blocks] = self.read(blocks)
         return Index({})
 
     def build(self, blocks: range) -> Index:
-        self._held[blocks] = values = self.read(blocks)
-        return _encode(values)
+        """The task, where small values are kept."""
+        self._held[blocks] = piece = self.read(blocks)
+        return _encode(piece)
 
-    def values(self, blocks: range, index: KeptIndex) -> np.ndarray:
+    def piece(self, blocks: range, index: KeptIndex) -> _Piece:
+        """What a task read: in this process, or in the one that kept it. Failing both, it is read again."""
         if blocks in self._held:
             return self._held.pop(blocks)
         return _decode(index) if index.summary else self.read(blocks)
+
+    def whole(self, pieces: Sequence[_Piece]) -> np.ndarray:
+        """The column. Lists of uneven lengths stay lists, even those of a piece in which they are even."""
+        values, were_lists = self._joined(pieces)
+        if were_lists:
+            return self._in_stored_type(values)
+        if _are_lists(values) and exact_column(values[:1].tolist()).dtype.kind != "O":
+            return self._stacked(values)
+        return values
+
+    def _joined(self, pieces: Sequence[_Piece]) -> _Piece:
+        """The result depends neither on where the pieces were cut, nor on nulls in records that the view leaves out."""
+        if len({(values.dtype, values.shape[1:], were_lists) for values, were_lists in pieces}) == 1:
+            values = np.concatenate([piece.values for piece in pieces])
+            if values.dtype.kind != "O":
+                return _Piece(values, pieces[0].were_lists)
+        else:
+            values = objects(itertools.chain.from_iterable(piece.rows() for piece in pieces))
+        return _Piece(self._stacked(values) if _are_numbers(values) else values)
+
+    def _stacked(self, values: np.ndarray) -> np.ndarray:
+        """Objects as a dense array, if they are numbers of one shape that one type holds."""
+        return self._in_stored_type(exact_column(values.tolist()))
+
+    def _in_stored_type(self, values: np.ndarray) -> np.ndarray:
+        return in_stored_type(values, self._view.stored_forms().get(self._field))
+
+
+def _are_lists(values: np.ndarray) -> bool:
+    return values.dtype.kind == "O" and set(map(type, values)) == {list}
 
 
 def _are_numbers(values: np.ndarray) -> bool:
     return all(issubclass(kind, int | float | np.number | np.bool_ | np.ndarray) for kind in set(map(type, values)))
 
 
-def _encode(values: np.ndarray) -> Index:
+def _encode(piece: _Piece) -> Index:
     """An index with nothing in it, unless the values are small numbers, text or bytes."""
+    values = piece.values
     limit = _MOST_KEPT_BYTES * len(values)
     if values.dtype.kind in "biuf" and values.dtype.type.__module__ == "numpy" and values.nbytes <= limit:
-        return pages.index_of([values.tobytes()], {"type": values.dtype.str, "shape": values.shape})
+        summary = {"type": values.dtype.str, "shape": values.shape, "lists": piece.were_lists}
+        return pages.index_of([values.tobytes()], summary)
     kinds = set(map(type, values)) if values.dtype.kind == "O" else set()
     if kinds not in ({str}, {bytes}) or sum(map(len, values)) > limit:
         return Index({})
@@ -117,10 +154,10 @@ def _encode(values: np.ndarray) -> Index:
     return pages.index_of([page], {"type": kinds.pop().__name__})
 
 
-def _decode(index: KeptIndex) -> np.ndarray:
+def _decode(index: KeptIndex) -> _Piece:
     kind = index.summary["type"]
     page = pages.read(index, 0)
     if kind not in ("str", "bytes"):
-        return np.frombuffer(page, kind).reshape(index.summary["shape"])
+        return _Piece(np.frombuffer(page, kind).reshape(index.summary["shape"]), index.summary.get("lists", False))
     texts = json.loads(page.decode(errors="surrogatepass"))
-    return objects(texts if kind == "str" else (text.encode("latin-1") for text in texts))
+    return _Piece(objects(texts if kind == "str" else (text.encode("latin-1") for text in texts)))

@@ -10,12 +10,23 @@ from jaxshard._columns import Form, as_column, is_numeric, objects
 _BOOLEANS = {bool, np.bool_}
 
 
+def _innermost(values: list[Any]) -> tuple[list[Any], set[type]]:
+    """The values in nested lists, at the first depth that has anything but lists; and their types."""
+    while (kinds := set(map(type, values))) == {list}:
+        values = list(itertools.chain.from_iterable(values))
+    return values, kinds
+
+
+def types_inside(values: list[Any]) -> set[type]:
+    """Of the values in nested lists."""
+    return _innermost(values)[1]
+
+
 def is_exact(values: Any, array: np.ndarray) -> bool:
     """Whether NumPy made this array of these nested lists without rounding an integer or making a Boolean a number."""
     if not isinstance(values, list) or array.dtype.kind not in "iuf":
         return True
-    while (kinds := set(map(type, values))) == {list}:
-        values = list(itertools.chain.from_iterable(values))
+    values, kinds = _innermost(values)
     if not kinds.isdisjoint(_BOOLEANS):
         return False
     if int not in kinds or array.dtype.kind != "f" or np.abs(array).max() < 2**53:
@@ -26,7 +37,8 @@ def is_exact(values: Any, array: np.ndarray) -> bool:
 def exact_column(values: list[Any]) -> np.ndarray:
     """A dense column if these are numbers of one shape that one type holds, and otherwise one of objects."""
     column = as_column("", values)
-    return column if is_exact(values, column) else objects(values, len(values))
+    is_dense = column.dtype.kind != "O" and is_exact(values, column)
+    return column if is_dense else objects(values, len(values))
 
 
 def in_stored_type(array: np.ndarray, form: Form | None) -> np.ndarray:
