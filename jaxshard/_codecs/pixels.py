@@ -76,7 +76,7 @@ def _from_bytes(data: bytes) -> np.ndarray:
     return _from_pillow(image)
 
 
-def _jpeg_size(data: bytes) -> tuple[int, int] | None:
+def _jpeg_size(data: Any) -> tuple[int, int] | None:
     """The height and width, if this is a JPEG that simplejpeg can turn into RGB."""
     if data[:2] != jpeg.START:
         return None
@@ -87,7 +87,7 @@ def _jpeg_size(data: bytes) -> tuple[int, int] | None:
     return None if colours in ("CMYK", "YCCK") else (height, width)
 
 
-def _pillow_size(data: bytes) -> tuple[int, int]:
+def _pillow_size(data: Any) -> tuple[int, int]:
     """The height and width."""
     image = opened(data)
     width, height = tiff.size(image) if image.format == "TIFF" else image.size
@@ -109,9 +109,9 @@ class Picture:
             value = struct_bytes(value)
         if isinstance(value, _ENCODED):
             self._value: Any = value
-            jpeg_size = _jpeg_size(self._value)
+            jpeg_size = _jpeg_size(value)
             self._is_jpeg = jpeg_size is not None
-            self.size = jpeg_size or _pillow_size(self._value)
+            self.size = jpeg_size or _pillow_size(value)
             check_size(self.size[1], self.size[0])
         else:
             self._value = _from_decoded(value)

@@ -18,7 +18,7 @@ def empty(forms: Mapping[str, Form], count: int) -> Columns:
 
 
 @functools.cache
-def _safe_range(form: Form) -> tuple[type | None, float, float]:
+def _safe_range(form: Form) -> tuple[Any, float, float]:
     """The type of Python number that a form surely holds, and the least and the most that it holds."""
     if form.shape != ():
         return _NO_RANGE
