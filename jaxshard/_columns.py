@@ -27,6 +27,8 @@ class Form:
     shape: tuple[int, ...] | None = ()
     # Of a struct, which is one object a row: its fields' forms, which their Python values no longer tell.
     inner: Mapping[str, "Form"] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    # Whether a sample of the records told it, so that another record may have values of another kind.
+    sampled: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     @property
     def on_host(self) -> bool:
@@ -105,7 +107,7 @@ def values_of(column: np.ndarray) -> list[Any]:
 
 def records_of(columns: Columns, count: int) -> list[dict[str, Any]]:
     rows = zip(*map(values_of, columns.values()), strict=True) if columns else [()] * count
-    return [dict(zip(columns, row, strict=True)) for row in rows]
+    return list(map(dict, map(zip, itertools.repeat(tuple(columns)), rows)))
 
 
 def fresh(value: Any, other: Callable[[Any], Any] = copy.deepcopy) -> Any:
@@ -214,6 +216,11 @@ def memory_of(columns: Columns) -> int:
             picks = _sample(len(column))
             total += int(_size_of_objects(column[picks].tolist(), np.full(len(picks), len(picks) / len(column))))
     return total
+
+
+def mask_name(field: str) -> str:
+    """Of the field that tells which values of a window, or of a padded field, are real."""
+    return f"{field}_mask"
 
 
 def check_fields(fields: Iterable[str], known: Collection[str]) -> None:

@@ -10,6 +10,7 @@ import shutil
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -490,3 +491,78 @@ def test_a_window_does_not_round_a_number_that_the_sample_did_not_foresee(opened
 def test_the_loader_tells_how_to_get_a_late_key(opened):
     with pytest.raises(js.Error, match=r"line 1101 of .*'extra'.*fields="):
         take(js.Loader(opened(late(extra="x")), batch_size=600))
+
+
+CHANGED_BY_NUMPY = [
+    (2, True),
+    (0.5, False),
+    (True, 1),
+    ([2, 3], [2, True]),
+    ([2, 3], [False, True]),
+    ([True, False], [1, 0]),
+    ([[0.5], [1]], [[0.5], [True]]),
+    ([0.5, 1], [0.5, 2**53 + 1]),
+    ([2, 3], [2.0, 2**53 + 1]),
+]
+
+
+@pytest.mark.parametrize(("usual", "odd"), CHANGED_BY_NUMPY, ids=repr)
+def test_a_late_value_of_another_kind_is_never_retyped(opened, usual, odd):
+    source = opened([{"x": odd if n == 1100 else usual} for n in range(1200)]).select([0, 1100])
+    assert repr(source[1]["x"]) == repr(odd)
+    for options in [{"batch_size": 1}, {"batch_size": 2}, {"batch_size": 2, "transforms": [dict]}]:
+        with pytest.raises(js.Error, match=r"line 1101 of .*'x' has .* would change.*ragged=\['x'\]"):
+            js.Loader(source, **options).read(2 // options["batch_size"] - 1)
+    assert repr(js.Loader(source, batch_size=2, ragged=["x"]).read(0)["x"].tolist()) == repr([usual, odd])
+    assert repr(source.column("x").tolist()) == repr([usual, odd])
+    assert repr(source.windows({"x": [0, 1]})[0]["x"]) == repr([usual, odd])
+
+
+def test_a_late_boolean_among_tokens_is_neither_padded_nor_packed_as_one(opened):
+    source = opened([{"x": [5, True if n == 1100 else 1]} for n in range(1200)]).select([0, 1100])
+    for use in [
+        lambda: js.Loader(source, batch_size=2, transforms=[js.Pad("x", 4)]).read(0),
+        lambda: js.Loader(source, batch_size=2, buckets=js.Buckets("x", [4])).read(0),
+        lambda: js.Packed(source, "x", length=4),
+    ]:
+        with pytest.raises(js.Error, match=r"line 1101 of .*\[5, True\], whose values no one type holds"):
+            use()
+
+
+def test_a_column_of_lists_is_dense_if_they_are_numbers_of_one_shape(opened, small_blocks):
+    records = [{"even": [[n], [n / 2]], "uneven": [n] * (n // 15), "words": ["a", "b"]} for n in range(20)]
+    source = opened(records)
+    even = np.array([record["even"] for record in records])
+    for _ in range(2):  # The second time, it has been kept.
+        np.testing.assert_array_equal(source.column("even"), even, strict=True)
+        for field in ("uneven", "words"):
+            assert repr(source.column(field).tolist()) == repr([record[field] for record in records])
+            assert source.column(field).shape == (20,)
+
+
+LISTS = {
+    "integers": lambda n: [n, -n],
+    "floats": lambda n: [[n / 4], [0.5]],
+    "integers, then floats": lambda n: [n, n if n < 15 else 0.5],
+    "booleans": lambda n: [n % 2 == 0, True],
+    "uneven": lambda n: [n / 2] * (n // 8),
+    "null": lambda n: None if n == 17 else [n, n],
+    "text": lambda n: [str(n)],
+}
+
+
+@pytest.mark.parametrize("kind", LISTS)
+def test_a_column_of_lists_has_the_form_and_the_values_that_parquet_gives(opened, small_blocks, tmp_path, kind):
+    lists = list(map(LISTS[kind], range(20)))
+    pq.write_table(pa.table({"x": lists}), tmp_path / "same.parquet", row_group_size=4)
+    expected = js.open(tmp_path / "same.parquet").column("x")
+    source = opened([{"x": value} for value in lists])
+    for view in (source, source, source.map(dict)):  # The second time, it has been kept.
+        found = view.column("x")
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert repr(found.tolist()) == repr(lists if found.dtype == object else expected.tolist())
+
+
+def test_integers_that_only_a_float_has_the_range_for_stay_integers_in_a_column(opened, small_blocks):
+    lists = [[-1, 2**63]] * 10 + [[0]]
+    assert repr(opened([{"x": value} for value in lists]).column("x").tolist()) == repr(lists)

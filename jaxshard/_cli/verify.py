@@ -13,9 +13,10 @@ from jaxshard._fetch.request import Request
 from jaxshard._formats.files import Files
 from jaxshard._formats.folder.format import Folder
 from jaxshard._formats.tar.format import Tar
-from jaxshard._loader.collate import BadRecord, Collator, Forms, empty
+from jaxshard._loader.collate import BadRecord, Collator, Forms
 from jaxshard._loader.job import Job, Part
 from jaxshard._loader.probe import probe
+from jaxshard._loader.row_writer import RowWriter
 from jaxshard._manifest.format import Pinned
 from jaxshard._progress import progress
 from jaxshard._threads import default_threads, parallel
@@ -77,7 +78,7 @@ def _problems(collator: Collator, forms: Forms | None, part: int, ids: np.ndarra
             return [problem for half in np.array_split(ids, 2) for problem in _problems(collator, forms, part, half)]
         return [f"Cannot read {len(ids):,} records from id {ids[0]} on: {error}"]
     problems = []
-    row = empty(forms.records if forms else {}, 1)
+    row = RowWriter(forms.records if forms else {}, 1)
     for number, record in zip(ids.tolist(), stored, strict=True):
         try:
             if forms:

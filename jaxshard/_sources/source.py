@@ -18,7 +18,7 @@ from jaxshard._views import subset
 from jaxshard._views.column import column
 from jaxshard._views.filtered import filtered
 from jaxshard._views.functions import Function
-from jaxshard._views.join.joined import joined
+from jaxshard._views.join.opening import joined
 from jaxshard._views.mapped import Mapped
 from jaxshard._views.overridden import Overridden, already_fetched, is_inside
 
@@ -218,7 +218,7 @@ class Source:
           >>> record["x"].tolist(), record["x_mask"].tolist()
           ([6, 6], [True, False])
         """
-        from jaxshard._views.windows import windows
+        from jaxshard._views.windows.opening import windows
 
         return Source(windows(view_of(self), offsets, within), self._block_cache)
 
@@ -226,7 +226,8 @@ class Source:
         """The source whose every epoch is a new draw of these records, in proportion to their weights.
 
         In each epoch, a record comes the floor or the ceiling of its share, `length * weight / sum(weights)` times.
-        Iterating gives the first draw, and the ids from `length` on are those of the later ones.
+        Iterating gives the first draw, and the ids from `length` on are those of the later ones. A loader's seed
+        picks the draw that it starts at.
 
         Args:
           weights: One for each record. A record of weight 0 is never drawn.

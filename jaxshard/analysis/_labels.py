@@ -51,7 +51,8 @@ def _by_field(job: Job, ids: np.ndarray, field: str) -> Classes:
         if isinstance(part.view, BlockSizes):
             raise Error("Block sizes have no fields. Pass a source, or labels= instead of field=.")
         ours = distinct_ids[(part.offset <= distinct_ids) & (distinct_ids < part.offset + part.view.records)]
-        values += _field_values(part.view, field, ours - part.offset)
+        first = job.stream.first_draw * part.view.records if part.view.redrawn else 0  # It stands for later draws too.
+        values += _field_values(part.view, field, first + ours - part.offset)
     labels = sorted(set(values), key=_numbers_first)
     number_of = {label: number for number, label in enumerate(labels)}
     return Classes(np.array([number_of[value] for value in values])[places], len(labels), labels)

@@ -41,12 +41,12 @@ def plot_order(source: Any, shuffle: Any = True, *, seed: int = 0, ax: Any = Non
     job = job_of(source, shuffle, 1, seed)
     if len(steps := sampled_steps(job)) == job.epoch_length:
         positions = steps
-        ids = job.ids(rows_of(job, steps))
+        ids = places_of(job, rows_of(job, steps))
     else:
         width = max(_MOST_POINTS // len(steps), 1)
         steps = np.minimum(steps, job.epoch_length - width)
         positions = (steps[:, None] + np.arange(width)).ravel()
-        ids = np.concatenate([job.ids(job.stream.rows(step, width, np.arange(1))) for step in steps.tolist()])
+        ids = np.concatenate([places_of(job, job.stream.rows(step, width, np.arange(1))) for step in steps.tolist()])
     shown = np.random.default_rng(0).permutation(len(ids))[:_MOST_POINTS]
     ax = _axes(ax, name_of(job), "position", "record id")
     dot_area = np.clip(2000 / len(shown), 2, 20)
