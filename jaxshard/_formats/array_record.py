@@ -20,6 +20,7 @@ from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._indexes.task import IndexTask
+from jaxshard._integers import groups
 from jaxshard._lru import LruCache
 from jaxshard._storage.disk_cache import DiskCache
 from jaxshard._storage.file import File, Meter, Missing
@@ -28,7 +29,6 @@ from jaxshard._storage.kept import suspect
 from jaxshard._storage.local import DISK
 from jaxshard._storage.remote import PIECE
 from jaxshard._storage.stores import Stores
-from jaxshard.shuffle._order import groups
 
 SUFFIX = re.compile(r"\.array[_-]?record(-\d+-of-\d+)?$", re.IGNORECASE)
 _LEAST_READERS = 64

@@ -23,8 +23,8 @@ from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._indexes.task import IndexTask
+from jaxshard._integers import groups
 from jaxshard._storage.file import File
-from jaxshard.shuffle._order import groups
 
 _INDEX_BUFFER = 1 << 20
 _INTERNAL = re.compile(r"__\w+__$|_abc_impl$")

@@ -14,11 +14,11 @@ from jaxshard._formats.folder.format import Folder
 from jaxshard._formats.format import Contents, FullFormat
 from jaxshard._formats.numbering import ByFile
 from jaxshard._indexes.store import IndexStore
+from jaxshard._integers import groups
 from jaxshard._lru import LruCache
 from jaxshard._manifest.listing import PinnedListing, short_digest
 from jaxshard._storage.file import File, Meter
 from jaxshard._storage.kept import with_second_try
-from jaxshard.shuffle._order import groups
 
 _OPEN_BYTES = 256 << 20  # For the files that are held open.
 _FILE_BYTES = 128 << 10  # What each takes for its objects and its index's pages, besides its `held_bytes`.

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxshard._integers import groups
 from jaxshard._plan import by_source, interleave
 from jaxshard._plan.shares import Shares
-from jaxshard.shuffle._order import groups
 
 SPREAD = "spread"
 BY_SOURCE = "by_source"

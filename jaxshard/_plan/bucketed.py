@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from jaxshard._integers import groups
 from jaxshard._lru import LruCache
 from jaxshard._plan.stream import Rows, Stream
 from jaxshard.shuffle import _keyed
-from jaxshard.shuffle._order import groups
 
 # From a part's record ids, and their epochs, to their buckets, which count from 0.
 BucketsOf = Callable[[np.ndarray, np.ndarray], np.ndarray]

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import Block
+from jaxshard._integers import groups
 from jaxshard._plan.footprint import BlockSet, Footprint
 from jaxshard._plan.stream import Rows, Stream
-from jaxshard.shuffle._order import groups
 
 
 @dataclasses.dataclass(frozen=True)

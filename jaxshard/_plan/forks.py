@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxshard._integers import scaled
 from jaxshard._plan.shares import Shares
-from jaxshard.shuffle._order import scaled
 
 
 class Fork(NamedTuple):

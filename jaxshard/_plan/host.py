@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxshard._fetch.view import Block, Stored
+from jaxshard._integers import groups
 from jaxshard._plan import permuted
 from jaxshard._plan.blend import Blend
 from jaxshard._plan.bucketed import BucketedStream
 from jaxshard._plan.chunk import Chunk
 from jaxshard._plan.footprint import BlockSet, Footprint, cached_bytes, union
 from jaxshard._plan.stream import Stream
-from jaxshard.shuffle._order import groups
 
 Keep = Callable[[Block], bool]
 

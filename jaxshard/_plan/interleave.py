@@ -9,10 +9,10 @@ import heapq
 
 import numpy as np
 
+from jaxshard._integers import groups, scaled
 from jaxshard._plan import forks
 from jaxshard._plan.shares import RESOLUTION, Shares
 from jaxshard.shuffle import _keyed
-from jaxshard.shuffle._order import groups, scaled
 
 _TABLE_SWEEPS = 16
 _WINDOW = 64  # Places of a long period that swap among themselves.

@@ -17,10 +17,10 @@ from jaxshard._columns import Columns, all_dense, allocate, merge, pick, take
 from jaxshard._fetch.cache import BlockCache
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import Block, Costs, Stored
+from jaxshard._integers import groups
 from jaxshard._plan.chunk import Chunk
 from jaxshard._plan.footprint import BlockSet, Footprint
 from jaxshard._plan.stream import Stream
-from jaxshard.shuffle._order import groups
 from jaxshard.shuffle._stratified import StratifiedOrder
 
 _WIDEST_RECORD = 1024  # Bytes.

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxshard._integers import groups
 from jaxshard._plan import by_source
 from jaxshard._plan.blend import BY_SOURCE, Blend
-from jaxshard.shuffle._order import Order, groups
+from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._stratified import bit_reverse
 
 

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxshard._integers import groups
 from jaxshard._storage.file import File, Meter
 from jaxshard._storage.local import unchanged
-from jaxshard.shuffle._order import groups
 
 MOST_FILES = 16  # Open at once in one call.
 _DEPTH = 256

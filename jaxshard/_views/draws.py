@@ -14,9 +14,9 @@ import math
 import numpy as np
 
 from jaxshard._fetch.gather import sort_ids
+from jaxshard._integers import groups
 from jaxshard._lru import LruCache
 from jaxshard.shuffle import _keyed
-from jaxshard.shuffle._order import groups
 
 BITS = 31  # Shares are whole numbers of 2**-31 records, so that their sums are the same on every machine.
 ONE = 1 << BITS

@@ -10,10 +10,10 @@ import numpy as np
 from jaxshard._errors import StorageError
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
+from jaxshard._integers import groups
 from jaxshard._lru import LruCache
 from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._threads import parallel
-from jaxshard.shuffle._order import groups
 
 _CACHED_PAGES = 4096  # Several for each lane.
 

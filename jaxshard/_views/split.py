@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxshard._errors import Error
+from jaxshard._integers import scaled
 from jaxshard.shuffle import _keyed
-from jaxshard.shuffle._order import scaled
 
 
 def _is_share(name: Any, share: Any) -> bool:

@@ -11,9 +11,9 @@ from jaxshard._columns import Form
 from jaxshard._digest import digest
 from jaxshard._errors import Error
 from jaxshard._fetch.view import Derived, Need, View
+from jaxshard._integers import ranges
 from jaxshard._views.draws import BITS, ONE, Draws, shares_of
 from jaxshard._views.mapped import Mapped
-from jaxshard.shuffle._strip import ranges
 
 _VERSION = 1
 _MOST_LENGTH = 2**31 - 1

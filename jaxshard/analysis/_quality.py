@@ -12,13 +12,13 @@ from jaxshard._columns import check_fields
 from jaxshard._errors import Error
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import View
+from jaxshard._integers import groups
 from jaxshard._loader.job import Job
 from jaxshard._plan.placement import check_divides
 from jaxshard._plan.stream import Rows
 from jaxshard.analysis._report import Report
 from jaxshard.analysis._sampling import BlockSizes, job_of, name_of, places_of, rows_of, sampled_steps
 from jaxshard.shuffle import Global
-from jaxshard.shuffle._order import groups
 
 Labels = int | Sequence[Any] | np.ndarray
 

@@ -4,39 +4,18 @@ A *rank* is a place in one lane's sequence in one epoch.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxshard import _arguments
 from jaxshard._errors import Error, OutOfRange
+from jaxshard._integers import groups
 from jaxshard.shuffle import _keyed
 
 MAX_BLOCK = 2**31  # Records in a block or a window; products of two such numbers fit in an int64.
 Dealt = tuple[np.ndarray, np.ndarray, np.ndarray]  # The epoch, lane and rank of some positions.
-
-
-def groups(labels: np.ndarray) -> Iterator[tuple[int, Any]]:
-    """Each distinct label, ascending, with an index of its places, ascending."""
-    if not len(labels):
-        return
-    least, most = int(labels.min()), int(labels.max())
-    if least == most:
-        yield least, slice(None)
-        return
-    small = (labels - least).astype(np.min_scalar_type(most - least))  # NumPy radix-sorts short integers.
-    order = np.argsort(small, kind="stable")
-    small = small[order]
-    cuts = [0, *(np.flatnonzero(small[1:] != small[:-1]) + 1).tolist()]
-    for start, stop, label in zip(cuts, [*cuts[1:], len(order)], small[cuts].tolist(), strict=True):
-        yield least + label, order[start:stop]
-
-
-def scaled(values: np.ndarray, numerator: int, denominator: int, plus: int = 0) -> np.ndarray:
-    """(values * numerator + plus) // denominator. The product may wrap round; what an estimate leaves over does not."""
-    estimate = (values * (numerator / denominator)).astype(np.int64)
-    return estimate + (values * numerator + plus - estimate * denominator) // denominator
 
 
 class Order:

@@ -6,9 +6,9 @@ The number of records before any time is then a sum of closed forms, so a stretc
 
 import numpy as np
 
+from jaxshard._integers import ranges
 from jaxshard.shuffle import _keyed
 from jaxshard.shuffle._stretches import StretchOrder
-from jaxshard.shuffle._strip import ranges
 
 
 class SlidingOrder(StretchOrder):

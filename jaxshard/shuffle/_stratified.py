@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxshard import _arguments
+from jaxshard._integers import ranges
 from jaxshard.shuffle import _keyed
 from jaxshard.shuffle._order import Dealt, Order
-from jaxshard.shuffle._strip import Strip, StripOrder, ranges
+from jaxshard.shuffle._strip import Strip, StripOrder
 
 _LEAST_LANE = 16  # Records.
 BLOCKS_PER_LANE = 20  # With fewer, the blocks that lanes split add more than a few percent to the reading.

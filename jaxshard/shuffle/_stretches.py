@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxshard._integers import groups
 from jaxshard._lru import LruCache
-from jaxshard.shuffle._order import groups
 from jaxshard.shuffle._strip import StripOrder
 
 

@@ -11,14 +11,10 @@ from typing import Any
 import numpy as np
 
 from jaxshard._errors import Error
+from jaxshard._integers import ranges
 from jaxshard._lru import LruCache
 from jaxshard.shuffle import _keyed
 from jaxshard.shuffle._order import MAX_BLOCK, Order
-
-
-def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The ranges [start, start + count), one after another."""
-    return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,11 +26,11 @@ from jaxshard._formats.format import Contents, FilePin, Pin
 from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
+from jaxshard._integers import groups
 from jaxshard._lru import LruCache
 from jaxshard._storage.file import File, Unreadable
 from jaxshard._storage.kept import suspect
 from jaxshard._storage.stores import Stores
-from jaxshard.shuffle._order import groups
 
 T = TypeVar("T")
 

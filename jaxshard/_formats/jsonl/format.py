@@ -23,13 +23,13 @@ from jaxshard._formats.spans import Spans
 from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
+from jaxshard._integers import groups
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
 from jaxshard._storage.scattered import read_ranges
 from jaxshard._storage.stores import Stores
 from jaxshard._storage.unpacking import unpacked
 from jaxshard._threads import cores, parallel
-from jaxshard.shuffle._order import groups
 
 _PACKED = r"(\.(gz|bz2|xz|zst|zstd|lz4))?$"
 _SIDECAR = r"(.*[_.-])?(infos?|dict|features|state|stats|sizes|index|meta|metadata|manifest|config)\.json$"

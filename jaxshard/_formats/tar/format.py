@@ -18,13 +18,13 @@ from jaxshard._formats.tar.catalog import Catalog, choose
 from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
+from jaxshard._integers import groups
 from jaxshard._lru import LruCache
 from jaxshard._storage.file import File
 from jaxshard._storage.kept import with_second_try
 from jaxshard._storage.stores import Stores
 from jaxshard._storage.unpacking import unpacked
 from jaxshard._threads import cores, parallel
-from jaxshard.shuffle._order import groups
 
 
 class Tar(FullFormat):

@@ -21,12 +21,12 @@ from jaxshard._formats.tfrecord.slab import Slab, slabs
 from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
+from jaxshard._integers import groups
 from jaxshard._storage.file import File
 from jaxshard._storage.kept import with_second_try
 from jaxshard._storage.scattered import read_ranges
 from jaxshard._storage.unpacking import unpacked
 from jaxshard._threads import cores, parallel
-from jaxshard.shuffle._order import groups
 
 _SHARD = r"-\d+-of-\d+"
 _PACKED = r"\.(gz|gzip|zlib|zz|z|deflate|bz2|xz|zst|zstd|lz4)"

@@ -18,6 +18,7 @@ from jaxshard._errors import Error, StorageError, unknown
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import View
 from jaxshard._indexes.file import Index
+from jaxshard._integers import groups
 from jaxshard._loader.buckets.argument import Buckets
 from jaxshard._loader.collate import is_io
 from jaxshard._loader.job import Part
@@ -27,7 +28,6 @@ from jaxshard._threads import Stopped, parallel
 from jaxshard._transforms.padding import MAX_LENGTH
 from jaxshard._views import passes
 from jaxshard._views.weighted import drawn_from
-from jaxshard.shuffle._order import groups
 
 VERSION = 1
 _UNKNOWN = 2**32 - 1  # The length of a bad record. It goes in the last bucket.

@@ -11,10 +11,10 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError
 from jaxshard._fetch.cache import BlockCache
 from jaxshard._fetch.view import Derived, Location, Need, Origin, View
+from jaxshard._integers import ranges
 from jaxshard._plan.footprint import union
 from jaxshard._views.join.matching import NO_MATCH, Matches
 from jaxshard._views.join.reading import Reading, uses
-from jaxshard.shuffle._strip import ranges
 
 # Where a side has `decode`, its rows go whole into one of these columns, since their names could clash.
 _OURS = "__jaxshard_ours__"

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 
 from jaxshard._columns import allocate
-from jaxshard.shuffle._strip import ranges
+from jaxshard._integers import ranges
 
 _SLAB = 1 << 17  # Tokens that are marked at a time, so that what lies between stays in the processor's cache.
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from jaxshard._errors import Error
 from jaxshard._fetch.view import View
+from jaxshard._integers import ranges
 from jaxshard._views.packed.tokens import Tokens
-from jaxshard.shuffle._strip import ranges
 
 # For each way, the reason under which `Packed.skipped` counts what it leaves out.
 OVERFLOWS = {

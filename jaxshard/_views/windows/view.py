@@ -9,7 +9,7 @@ import numpy as np
 from jaxshard._columns import Form, mask_name
 from jaxshard._errors import Error, unknown
 from jaxshard._fetch.view import Derived, View
-from jaxshard.shuffle._strip import ranges
+from jaxshard._integers import ranges
 
 ID_BYTES = 32  # What planning and gathering take for each offset of a record.
 Offsets = dict[str, tuple[int, ...]]

@@ -1,0 +1,39 @@
+"""Arithmetic on arrays of integers that NumPy has no function for."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+
+def groups(labels: np.ndarray) -> Iterator[tuple[int, Any]]:
+    """Each distinct label, ascending, with an index that picks out its places in `labels`, ascending.
+
+    The index is an array or, where all labels are the same, `slice(None)`.
+    """
+    if not len(labels):
+        return
+    least, most = int(labels.min()), int(labels.max())
+    if least == most:
+        yield least, slice(None)
+        return
+    small = (labels - least).astype(np.min_scalar_type(most - least))  # NumPy radix-sorts short integers.
+    order = np.argsort(small, kind="stable")
+    small = small[order]
+    cuts = [0, *(np.flatnonzero(small[1:] != small[:-1]) + 1).tolist()]
+    for start, stop, label in zip(cuts, [*cuts[1:], len(order)], small[cuts].tolist(), strict=True):
+        yield least + label, order[start:stop]
+
+
+def scaled(values: np.ndarray, numerator: int, denominator: int, plus: int = 0) -> np.ndarray:
+    """`(values * numerator + plus) // denominator`, exact even where the product overflows 64 bits.
+
+    Floats give an estimate. What the estimate leaves over is small, so it comes out right although its terms overflow.
+    """
+    estimate = (values * (numerator / denominator)).astype(np.int64)
+    return estimate + (values * numerator + plus - estimate * denominator) // denominator
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges [start, start + count), one after another."""
+    return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
