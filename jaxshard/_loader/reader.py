@@ -65,7 +65,7 @@ class Reader:
         self.forms = assignment.forms
         self._plan = assignment.collator.job.host_plan(assignment.stream, assignment.rows, assignment.memory)
         self._planner = ThreadPool("plan", 1)
-        self._readers = ThreadPool("read", self._plan.readers(assignment.threads))
+        self._readers = ThreadPool("read", self._plan.read_threads(assignment.threads))
         self._workers = ThreadPool("work", assignment.threads)
         self._cache = BlockCache(load=self._load)
         self._residency = Residency(assignment.memory, 1)

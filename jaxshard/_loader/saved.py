@@ -11,7 +11,7 @@ from typing import Any
 from jaxshard._errors import Error
 from jaxshard._loader.job import MAX_POSITION, Part
 from jaxshard._plan.blend import LAYOUTS, SPREAD
-from jaxshard._plan.remaining import RunOut
+from jaxshard._plan.epoch_end import EpochEnd
 from jaxshard._plan.shares import from_sizes
 
 _MAX_SEED = 2**64 - 1
@@ -100,7 +100,7 @@ class SavedMixture:
     sources: Mapping[str, SavedSource]  # One that was removed stays, with no share.
     layout: str = SPREAD
     retired: int = 0  # The positions that sources had given before they were restarted.
-    remaining: RunOut | None = None  # As `weights="remaining"` settled it.
+    remaining: EpochEnd | None = None  # As `weights="remaining"` settled it.
 
     @classmethod
     def read(cls, state: Mapping[str, Any], position: int, version: int) -> "SavedMixture":
@@ -118,7 +118,7 @@ class SavedMixture:
             sources,
             layout=get(state, "layout", str) if has(state, "layout") else SPREAD,
             retired=get(state, "retired", int) if has(state, "retired") else 0,
-            remaining=_read_run_out(state["remaining"]) if has(state, "remaining") else None,
+            remaining=_read_epoch_end(state["remaining"]) if has(state, "remaining") else None,
         )
         saved._check()
         return saved
@@ -133,10 +133,10 @@ class SavedMixture:
         if self.remaining and not self._leads_to(self.remaining):
             raise Error("The state is damaged: its 'remaining' does not agree with its cursors.")
 
-    def _leads_to(self, run_out: RunOut) -> bool:
-        if not self.shares or not self.shares.keys() <= run_out.cursors.keys() <= self.sources.keys():
+    def _leads_to(self, epoch_end: EpochEnd) -> bool:
+        if not self.shares or not self.shares.keys() <= epoch_end.cursors.keys() <= self.sources.keys():
             return False
-        present = run_out.present(self.position, self.sizes)
+        present = epoch_end.next_from(self.position, self.sizes)
         left = [cursor - self.sources[name].cursor for name, cursor in present.cursors.items()]
         return min(left) >= 0 and self.position + sum(left) == present.position
 
@@ -167,18 +167,18 @@ class SavedMixture:
         return {name: source.data["records"] for name, source in self.sources.items()}
 
     @property
-    def run_out(self) -> RunOut | None:
+    def epoch_end(self) -> EpochEnd | None:
         """Where the sources finish an epoch together, if they do: as settled, or in a run weighed by size all along."""
         if self.remaining:
             return self.remaining
         all_sizes = self.sizes
         sizes = {name: all_sizes[name] for name in self.shares}
-        first = RunOut(sum(sizes.values()), 1, sizes)
+        first = EpochEnd(sum(sizes.values()), 1, sizes)
         by_size = self.origin == 0 and tuple(self.shares.values()) == from_sizes(list(sizes.values()), 1)
         return first if by_size and self._leads_to(first) else None
 
 
-def _read_run_out(state: Any) -> RunOut:
+def _read_epoch_end(state: Any) -> EpochEnd:
     cursors = get(state, "cursors", Mapping)
     cursors = {name: get(cursors, name, int) for name in cursors}
-    return RunOut(get(state, "position", int), get(state, "epochs", int), cursors)
+    return EpochEnd(get(state, "position", int), get(state, "epochs", int), cursors)

@@ -72,8 +72,8 @@ def resume(job: Job, state: Any, restart: Collection[str] = ()) -> Start:
     start = _resume_plain(job, saved.start if saved else state, restart)
     stream = start.stream
     if isinstance(stream, BucketedStream):
-        run_out = start.carried and start.carried.remaining
-        stream = stream.with_windows(saved.origin if saved else 0, run_out.position if run_out else 0)
+        epoch_end = start.carried and start.carried.remaining
+        stream = stream.with_windows(saved.origin if saved else 0, epoch_end.position if epoch_end else 0)
         if position == start.position:
             stream = stream.with_window_from(position)
     if saved and position > start.position:

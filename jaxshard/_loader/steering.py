@@ -8,7 +8,7 @@ from jaxshard._errors import Error, log, unknown
 from jaxshard._loader.job import Job
 from jaxshard._loader.saved import SavedMixture, SavedSource, counts
 from jaxshard._plan.blend import Blend
-from jaxshard._plan.remaining import RunOut, settle
+from jaxshard._plan.epoch_end import EpochEnd, settle
 from jaxshard._plan.shares import Shares, from_sizes
 from jaxshard._plan.stream import Stream
 from jaxshard._views.mixture import Mix
@@ -81,7 +81,7 @@ def carry_on(job: Job, mix: Mix, saved: SavedMixture, restart: Collection[str]) 
             orders[number] = order_of(part.schedule, part.view.block_sizes, source.seed)
     end = job.stream.end
     if remaining and end is not None:
-        end = remaining.end(end // mix.length, mix.length)
+        end = remaining.end_of_run(end // mix.length, mix.length)
     blend = Blend(curriculum, saved.position, list(cursors.values()), origin, layout=mix.layout)
     retired = saved.retired + sum(saved.sources[name].cursor for name in restarted)
     carried = SavedMixture(saved.position, origin, sources, mix.layout, retired, remaining)
@@ -110,7 +110,7 @@ def _by_weights(mix: Mix, saved: SavedMixture, restarted: Collection[str]) -> Cu
     else:
         curriculum = mix.curriculum
     same_sources = not restarted and len(mix.names) > 1 and list(saved.shares) == mix.names
-    if mix.layout != saved.layout and same_sources and saved.position and saved.run_out:
+    if mix.layout != saved.layout and same_sources and saved.position and saved.epoch_end:
         raise Error(
             f"The state has another layout: {saved.layout!r}, where this Mixture has {mix.layout!r}. Pass that one, or "
             "add weights='remaining', so that the epoch still holds every record once."
@@ -120,24 +120,24 @@ def _by_weights(mix: Mix, saved: SavedMixture, restarted: Collection[str]) -> Cu
 
 def _by_remaining(
     mix: Mix, saved: SavedMixture, cursors: Mapping[str, int], restarted: Collection[str]
-) -> tuple[Curriculum, RunOut | None]:
+) -> tuple[Curriculum, EpochEnd | None]:
     """What was settled stays so, until the sources or the layout change."""
-    run_out = saved.run_out
-    if run_out and run_out.cursors.keys() == cursors.keys() and not restarted and mix.layout == saved.layout:
+    epoch_end = saved.epoch_end
+    if epoch_end and epoch_end.cursors.keys() == cursors.keys() and not restarted and mix.layout == saved.layout:
         if saved.remaining is None:
             return mix.curriculum, None
         shares = tuple(saved.sources[name].share for name in mix.names)
     else:
-        if run_out:
-            run_out = run_out.present(saved.position, saved.sizes)
-            kept = {name: cursor for name, cursor in run_out.cursors.items() if name not in restarted}
-            run_out = dataclasses.replace(run_out, cursors=kept)
-        run_out = settle(saved.position, cursors, {name: mix.views[name].records for name in cursors}, run_out)
-        left = [run_out.cursors[name] - cursor for name, cursor in cursors.items()]
+        if epoch_end:
+            epoch_end = epoch_end.next_from(saved.position, saved.sizes)
+            kept = {name: cursor for name, cursor in epoch_end.cursors.items() if name not in restarted}
+            epoch_end = dataclasses.replace(epoch_end, cursors=kept)
+        epoch_end = settle(saved.position, cursors, {name: mix.views[name].records for name in cursors}, epoch_end)
+        left = [epoch_end.cursors[name] - cursor for name, cursor in cursors.items()]
         shares = from_sizes(left, 1) if any(left) else ()
     ((_, by_size),) = mix.curriculum
-    until_then = [(0, shares)] if saved.position < run_out.position else []
-    return [*until_then, (run_out.position, by_size)], run_out
+    until_then = [(0, shares)] if saved.position < epoch_end.position else []
+    return [*until_then, (epoch_end.position, by_size)], epoch_end
 
 
 def _log(

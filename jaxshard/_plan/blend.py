@@ -20,6 +20,8 @@ LAYOUTS = {SPREAD: interleave, BY_SOURCE: by_source}  # How the sources take tur
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
+    """A run of positions with the same shares."""
+
     start: int
     shares: Shares
     cursors: np.ndarray  # At `start`.
@@ -52,10 +54,10 @@ class Blend:
         self.layout = layout
         start, shares = [entry for entry in curriculum if entry[0] <= position][-1]
         start = start if origin is None else origin
-        behind = np.array(cursors or [0] * len(shares)) - _counts(layout, shares, position - start)
+        at_start = np.array(cursors or [0] * len(shares)) - _counts(layout, shares, position - start)
         self._later = [entry for entry in curriculum if entry[0] > position]
         self._starts = np.array([start, *(later for later, _ in self._later)])
-        self._phases = {0: Phase(start, shares, behind, layout)}  # Each is worked out when it is reached.
+        self._phases = {0: Phase(start, shares, at_start, layout)}  # Each is worked out when it is reached.
 
     def _phase(self, number: int) -> Phase:
         for known in range(len(self._phases) - 1, number):
@@ -73,6 +75,7 @@ class Blend:
         return [self.first_shares, *(shares for _, shares in self._later)]
 
     def phase(self, position: int) -> Phase:
+        """The phase that holds `position`."""
         return self._phase(int(np.searchsorted(self._starts, position, "right")) - 1)
 
     def deal(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -36,6 +36,8 @@ class BucketedRows(Rows):
 
 @dataclasses.dataclass(frozen=True)
 class Window:
+    """One window's rows, once they are sorted into steps."""
+
     start: int
     steps: int
     rows: BucketedRows  # Of all hosts.
@@ -46,21 +48,25 @@ class Window:
         """For each count of steps, a digest of the records that they hold between them."""
         rows = self.rows
         hashes = _keyed.hashed(_keyed.hashed(_keyed.hashed(1, rows.part), rows.epoch), rows.ids)
+        # Sums, so that the order of the records makes no difference.
         return np.cumsum(np.append(np.uint64(0), hashes.reshape(self.steps, -1).sum(1)))
 
-    def of(self, steps: range, rows: np.ndarray) -> BucketedRows:
+    def pick(self, steps: range, rows: np.ndarray) -> BucketedRows:
+        """The given rows of some of its steps, which count from the window's first."""
         batch_size = len(self.rows) // self.steps
         return self.rows[(np.arange(steps.start, steps.stop)[:, None] * batch_size + rows).ravel()]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BucketedStream(Stream):
+    """A stream whose `rows` come from sorted windows. It keeps the last few that it has sorted."""
+
     lengths: tuple[int, ...]  # By bucket, ascending.
     buckets_of: Sequence[BucketsOf | None]  # By part. None for one that is never drawn.
     identity: Sequence[str]  # Of the records' lengths.
     window: int  # The most records in a window.
     epoch_length: int
-    epoch_end: int = 0  # Any position at which an epoch ends. Only a mixture that was steered has another than 0.
+    epoch_end: int = 0  # Any position at which an epoch ends. It is 0 unless a mixture was steered.
     origin: int = 0  # Where these windows began, if a run had others before.
 
     @property
@@ -69,37 +75,39 @@ class BucketedStream(Stream):
 
     @property
     def lanes(self) -> int:
-        """Or, where rows are sorted by source first, as many as there are rows."""
+        """The most lanes of any part. Where rows are sorted by source first, each row counts as a lane."""
         return self.batch_size if self.by_source else max(order.lanes for order in self.orders)
 
     @property
     def groups(self) -> int:
-        """As many as there are lanes, if the window has enough records for each."""
+        """How many groups a batch's rows are cut into: one for each lane, if the window has enough records for that."""
         affordable = max(self.window_steps * self.batch_size // RECORDS_PER_GROUP, _LEAST_GROUPS)
         return min(1 << (affordable.bit_length() - 1), self.lanes, self.batch_size)
 
     def bounds(self, position: int) -> tuple[int, int]:
         """The first position, and the count of steps, of the window of the step at `position`."""
         within = (position - self.epoch_end) % self.epoch_length
+        # The steps that lie wholly in this epoch: before this one, and from this one on.
         before = min(within, position - self.origin) // self.batch_size
         ahead = (self.epoch_length - within) // self.batch_size
-        if not ahead:
+        if not ahead:  # The step lies across the epoch's end.
             return position, 1
         # An epoch's windows are of even sizes, so that the last is not a small one.
         steps = before + ahead
         windows = -(-steps // self.window_steps)
         number = ((before + 1) * windows - 1) // steps
         first = number * steps // windows
-        return position - (before - first) * self.batch_size, (number + 1) * steps // windows - first
+        stop = (number + 1) * steps // windows
+        return position - (before - first) * self.batch_size, stop - first
 
     def with_windows(self, origin: int, epoch_end: int) -> "BucketedStream":
-        """If nothing changes it is this one, which holds the windows that it has sorted."""
+        """The stream with its windows laid out anew. If nothing changes it is `self`, so nothing is sorted again."""
         if (origin, epoch_end) == (self.origin, self.epoch_end):
             return self
         return dataclasses.replace(self, origin=origin, epoch_end=epoch_end)
 
     def with_window_from(self, position: int) -> "BucketedStream":
-        """One in which a window starts at `position`."""
+        """The stream with a window that starts at `position`."""
         return self if self.bounds(position)[0] == position else self.with_windows(position, self.epoch_end)
 
     @functools.cached_property
@@ -107,23 +115,30 @@ class BucketedStream(Stream):
         return LruCache(_HELD_WINDOWS * self.window_steps + _HELD_WINDOWS, _steps_in)
 
     def window_at(self, position: int) -> Window:
+        """The window of the step at `position`."""
         return self._windows.get(self.bounds(position), self._sorted)
 
     def _sorted(self, bounds: tuple[int, int]) -> Window:
         start, steps = bounds
-        size = self.batch_size
         past_the_end = self.end is not None and start >= self.end  # A state may come from a longer run.
-        plain = Stream.rows(
-            dataclasses.replace(self, end=None) if past_the_end else self, start, steps, np.arange(size)
-        )
+        stream = dataclasses.replace(self, end=None) if past_the_end else self
+        plain = Stream.rows(stream, start, steps, np.arange(self.batch_size))
         bucket = np.empty(len(plain), np.uint8)
         for part, where in groups(plain.part):
             buckets_of = self.buckets_of[part]
             assert buckets_of
             bucket[where] = buckets_of(plain.ids[where], plain.epoch[where])
 
-        # `places` is by step and row, and holds places in the plain window.
-        places = np.arange(len(plain)).reshape(steps, size)
+        places = self._arranged(bucket, steps)
+        lengths = np.array(self.lengths, np.int32)[bucket]
+        step_lengths = lengths[places].max(1)
+        rows = BucketedRows(**vars(plain[places.ravel()]), length=step_lengths.repeat(self.batch_size))
+        return Window(start, steps, rows, int(lengths.sum(dtype=np.int64)))
+
+    def _arranged(self, bucket: np.ndarray, steps: int) -> np.ndarray:
+        """By step and row, the place in the unsorted window of the record that goes there."""
+        size = self.batch_size
+        places = np.arange(len(bucket)).reshape(steps, size)
         for _, rows in groups(np.arange(size) * self.groups // size):
             unsorted = places[:, rows].ravel()
             ours = unsorted[np.argsort(bucket[unsorted], kind="stable")].reshape(steps, -1)
@@ -131,33 +146,30 @@ class BucketedStream(Stream):
             seats = ours % size if self.groups < self.lanes else ours
             places[:, rows] = np.take_along_axis(ours, np.argsort(seats, axis=1, kind="stable"), 1)
         # Steps come in the order of their records, which spreads each length over the window, and the reading too.
-        places = places[np.argsort(places.sum(1), kind="stable")]
-        lengths = np.array(self.lengths, np.int32)[bucket]
-        arranged = BucketedRows(**vars(plain[places.ravel()]), length=lengths[places].max(1).repeat(size))
-        return Window(start, steps, arranged, int(lengths.sum(dtype=np.int64)))
+        return places[np.argsort(places.sum(1), kind="stable")]
 
-    def _pieces(self, position: int, steps: int, rows: np.ndarray) -> Iterator[BucketedRows]:
+    def _rows_by_window(self, position: int, steps: int, rows: np.ndarray) -> Iterator[BucketedRows]:
         while steps:
             window = self.window_at(position)
             first = (position - window.start) // self.batch_size
             count = min(steps, window.steps - first)
-            yield window.of(range(first, first + count), rows)
+            yield window.pick(range(first, first + count), rows)
             position += count * self.batch_size
             steps -= count
 
     def rows(self, position: int, steps: int, rows: np.ndarray) -> BucketedRows:
-        pieces = [vars(piece).values() for piece in self._pieces(position, steps, rows)]
+        pieces = [vars(piece).values() for piece in self._rows_by_window(position, steps, rows)]
         return BucketedRows(*map(np.concatenate, zip(*pieces, strict=True)))
 
     def typical_ids(self, part: int, rows: np.ndarray) -> np.ndarray:
         """The records of a part that these rows may get in a window in the middle of an epoch. It needs no lengths."""
         order = self.orders[part]
-        curriculum = self.blend.curriculum if self.blend else [(0, (1,))]
-        share = max(shares[part] / sum(shares) for _, shares in curriculum)
+        share = self.largest_share(part)
         count = min(int(self.window_steps * self.batch_size * share) + 1, order.records)
         epoch, lane, rank = order.deal((order.records - count) // 2 + np.arange(count))
         group = np.arange(self.batch_size) * self.groups // self.batch_size
-        ours = np.isin(lane, self.lanes_of(part, np.flatnonzero(np.isin(group, group[rows]))))
+        rows_of_our_groups = np.flatnonzero(np.isin(group, group[rows]))
+        ours = np.isin(lane, self.lanes_of(part, rows_of_our_groups))
         return order.ids(epoch[ours], lane[ours], rank[ours])
 
 

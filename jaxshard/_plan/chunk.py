@@ -16,7 +16,7 @@ from jaxshard._plan.stream import Rows, Stream
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """Each fact is worked out on first use."""
+    """`steps` steps from `position`. Its rows, requests and blocks are worked out on first use."""
 
     stream: Stream
     footprints: Sequence[Footprint]
@@ -28,6 +28,7 @@ class Chunk:
         return self.steps * len(self.host_rows)
 
     def step(self, number: int) -> Self:
+        """A chunk of just one of its steps."""
         return dataclasses.replace(self, position=self.stream.after(self.position, number), steps=1)
 
     @property
@@ -41,6 +42,7 @@ class Chunk:
 
     @property
     def real(self) -> np.ndarray:
+        """For each row, whether it is not padding. Only the run's last chunk needs `rows` to tell."""
         padded = self.end < self.position + self.steps * self.stream.batch_size
         return self.rows.real if padded else np.ones(len(self), bool)
 
@@ -64,5 +66,5 @@ class Chunk:
         return list(dict.fromkeys(block for _, _, request in self.requests for block in request.blocks))
 
     def blocks_under(self, part: int, blocks: np.ndarray) -> BlockSet:
-        """The blocks from which the next chunk would take some of a part's own."""
+        """The stored blocks that later chunks would read for some of a part's own blocks."""
         return self.footprints[part].under(blocks)

@@ -26,6 +26,8 @@ def cached_bytes(blocks: BlockSet) -> np.ndarray:
 
 
 class Footprint:
+    """The stored blocks under one view, and what they cost to hold."""
+
     def __init__(self, view: View) -> None:
         self.view = view
 
@@ -37,18 +39,20 @@ class Footprint:
         return union(Footprint(view).under(numbers) for view, numbers in self.view.blocks_under(blocks))
 
     def homes(self, blocks: np.ndarray) -> tuple[Stored, np.ndarray]:
-        """For each of the view's own blocks, the stored block in which it starts."""
+        """The stored view at the bottom and, for each of the view's own blocks, the stored block where it starts."""
         view = self.view
         while not isinstance(view, Stored):
             view, blocks = view.home_blocks(blocks)
         return view, blocks
 
     def homes_of_records(self, ids: np.ndarray) -> tuple[Stored, np.ndarray]:
+        """As `homes`, for records."""
         stored, leaf = next(Request(self.view, ids).leaves())
         return stored, stored.blocks_of(leaf.ids)
 
     @functools.cached_property
     def used(self) -> BlockSet:
+        """All the stored blocks that the view needs."""
         return self.under(np.arange(len(self.view.block_sizes)))
 
     @functools.cached_property
@@ -67,6 +71,7 @@ class Footprint:
 
     @property
     def cached(self) -> bool:
+        """Whether any block is read whole and held, rather than a record at a time."""
         return bool(len(self.block_bytes))
 
     @property

@@ -23,7 +23,10 @@ class Fork(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def huffman(shares: Shares) -> Fork | int:
-    """Each fork is off by half a place at most, and these errors shrink so fast that they stay under two."""
+    """The tree that joins the smallest shares first, which keeps each source within two places of its share.
+
+    Each fork is off by half a place at most, and a fork's error shrinks with each fork below it.
+    """
     heap: list[tuple[int, int, Fork | int]] = [(share, source, source) for source, share in enumerate(shares) if share]
     heapq.heapify(heap)
     while len(heap) > 1:

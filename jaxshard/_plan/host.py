@@ -11,19 +11,24 @@ from jaxshard._fetch.view import Block, Stored
 from jaxshard._integers import groups
 from jaxshard._plan import permuted
 from jaxshard._plan.blend import Blend
-from jaxshard._plan.bucketed import BucketedStream
+from jaxshard._plan.bucketed import BucketedStream, Window
 from jaxshard._plan.chunk import Chunk
 from jaxshard._plan.footprint import BlockSet, Footprint, cached_bytes, union
 from jaxshard._plan.stream import Stream
 
-Keep = Callable[[Block], bool]
+Keep = Callable[[Block], bool]  # Whether a block that no planned chunk needs is still worth holding.
 
+# The most that a chunk holds.
 _CHUNK_BYTES = 32 << 20
 _CHUNK_ROWS = 1 << 18
+_CHUNK_STEPS = 256
 _CHUNK_EPOCHS = 16  # Of any source of a mixture. Planning pays a fixed price for each.
 _SINGLE_READS = 1 << 14  # Rows in a chunk of records that are read one by one.
-_TRANSFORMED_ROWS = 1 << 10
-_AHEAD_ROWS = 1 << 22
+_TRANSFORMED_ROWS = 1 << 10  # Rows in a chunk of records that are transformed one by one.
+
+_AHEAD_ROWS = 1 << 22  # The most that are planned before work on them begins.
+_ROWS_PER_THREAD = 32  # What keeps a thread that transforms records busy.
+
 # What it takes to hide an object store's latency.
 _REMOTE_BLOCKS = 64
 _REMOTE_BYTES = 256 << 20
@@ -37,6 +42,25 @@ class ReadAhead:
     ahead: int  # Chunks whose blocks are fetched and held, the working ones included.
 
 
+class _LastUses:
+    """For one window of buckets, the last step in which a host's rows need each block."""
+
+    def __init__(self, window: Window, host_rows: np.ndarray, footprints: Sequence[Footprint]) -> None:
+        self.window_start = window.start
+        self._by_part: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # The blocks, and the last step of each.
+        rows = window.pick(range(window.steps), host_rows)
+        steps = np.arange(len(rows)) // len(host_rows)
+        for part, where in groups(rows.part):
+            view = footprints[part].view
+            backwards = view.blocks_of(rows.ids[where] % view.records)[::-1]
+            blocks, last = np.unique(backwards, return_index=True)
+            self._by_part[part] = blocks, steps[where][::-1][last]
+
+    def needed_from(self, step: int) -> dict[int, np.ndarray]:
+        """By part, the blocks that this step of the window, or a later one, needs."""
+        return {part: blocks[last >= step] for part, (blocks, last) in self._by_part.items()}
+
+
 class HostPlan:
     """One host's, or one worker process's, rows of a stream."""
 
@@ -46,7 +70,7 @@ class HostPlan:
         self.rows = rows
         self.memory = memory
         self._seen_lanes = [np.zeros(order.lanes, bool) for order in stream.orders]
-        self._last_uses: tuple[int, dict[int, tuple[np.ndarray, np.ndarray]]] = -1, {}  # By window start, and part.
+        self._last_uses: _LastUses | None = None  # In the latest window of buckets.
 
     def open_blocks(self, part: int) -> BlockSet:
         """The stored blocks of a part that these rows need at once, in the middle of an epoch."""
@@ -74,7 +98,7 @@ class HostPlan:
             plans[lanes] = HostPlan(stream, self.footprints, self.rows, self.memory)
         return list(plans.values())
 
-    def readers(self, threads: int) -> int:
+    def read_threads(self, threads: int) -> int:
         """How many threads read blocks. The allocator keeps about two blocks for each, so `memory` limits them too."""
         cached = [footprint for footprint in self.footprints if footprint.cached]
         block_bytes = max([1.0, *(footprint.block_bytes.mean() for footprint in cached)])
@@ -87,39 +111,54 @@ class HostPlan:
         `transformed_bytes` is the size of a row that per-record transforms make, and `padded_bytes` of one that is
         made by columns, which can be far larger than it is stored.
         """
+        working = min(threads, 4) + 1
+        chunk_bytes = min(_CHUNK_BYTES, self.memory / 8 / working)
         chunk_rows = float(_CHUNK_ROWS if transformed_bytes is None else _TRANSFORMED_ROWS)
         chunk_rows = min(chunk_rows, _CHUNK_BYTES / max(transformed_bytes or 1, 1))
         ahead_rows = 0.0
-        working = min(threads, 4) + 1
-        chunk_bytes = min(_CHUNK_BYTES, self.memory / 8 / working)
         for part, footprint in enumerate(self.footprints):
-            records = footprint.view.records
-            chunk_rows = min(chunk_rows, chunk_bytes / max(footprint.view.record_bytes, padded_bytes, 1))
-            if len(self.footprints) == 1:
-                chunk_rows = min(chunk_rows, records * len(self.rows) / self.stream.batch_size)
-            elif blend := self.stream.blend:
-                share = max(shares[part] / sum(shares) for _, shares in blend.curriculum)
-                epoch_rows = records / share * len(self.rows) / self.stream.batch_size if share else math.inf
-                chunk_rows = min(chunk_rows, _CHUNK_EPOCHS * epoch_rows)
-            if not footprint.cached:
+            row_bytes = max(footprint.view.record_bytes, padded_bytes, 1)
+            chunk_rows = min(chunk_rows, chunk_bytes / row_bytes, self._limit_by_epochs(part))
+            if footprint.cached:
+                limit, ahead = self._limits_by_blocks(part, threads, working)
+                chunk_rows = min(chunk_rows, limit)
+                ahead_rows += ahead
+            else:
                 chunk_rows = min(chunk_rows, _SINGLE_READS)
-                continue
-            open_count = len(self.open_bytes([part]))
-            block_rows = records / len(footprint.block_bytes)
-            block_bytes = max(float(footprint.block_bytes.mean()), 1)
-            spare = max(self.memory / len(self.footprints) / block_bytes - open_count, 0)
-            # Gathering pays a fixed price for each open block, so take a good part of each, if memory has the room.
-            chunk_blocks = max(1, open_count / 4)
-            if open_count < len(footprint.block_bytes):
-                chunk_blocks = min(chunk_blocks, spare / (working + 1))
-            chunk_rows = min(chunk_rows, chunk_blocks * block_rows)
-            wanted = min(_REMOTE_BLOCKS, max(_REMOTE_BYTES / block_bytes, 4)) if footprint.remote else 0
-            ahead_rows += min(max(wanted, min(threads, 16)), spare) * block_rows
-        steps = min(max(int(chunk_rows) // len(self.rows), 1), 256)
-        if transformed_bytes is not None:  # Every thread needs a few rows of its own to transform.
-            working = max(3, math.ceil(32 * threads / (steps * len(self.rows))) + 1)
+        steps = min(max(int(chunk_rows) // len(self.rows), 1), _CHUNK_STEPS)
+        if transformed_bytes is not None:
+            working = max(3, math.ceil(_ROWS_PER_THREAD * threads / (steps * len(self.rows))) + 1)
         fetching = math.ceil(min(ahead_rows, _AHEAD_ROWS) / steps / len(self.rows))
         return ReadAhead(steps, working, working + max(1, fetching))
+
+    def _limit_by_epochs(self, part: int) -> float:
+        """The most rows in a chunk, so that it holds one epoch of a lone part, or a few of a part of a mixture."""
+        records = self.footprints[part].view.records
+        if len(self.footprints) == 1:
+            return records * len(self.rows) / self.stream.batch_size
+        share = self.stream.largest_share(part)
+        if not share:
+            return math.inf
+        return _CHUNK_EPOCHS * (records / share * len(self.rows) / self.stream.batch_size)
+
+    def _limits_by_blocks(self, part: int, threads: int, working: int) -> tuple[float, float]:
+        """For a part whose blocks are held: the most rows in a chunk, and how many rows ahead to fetch its blocks."""
+        footprint = self.footprints[part]
+        block_count = len(footprint.block_bytes)
+        block_rows = footprint.view.records / block_count
+        block_bytes = max(float(footprint.block_bytes.mean()), 1)
+        open_count = len(self.open_bytes([part]))
+        spare_blocks = max(self.memory / len(self.footprints) / block_bytes - open_count, 0)
+
+        # Gathering pays a fixed price for each open block, so take a good part of each, if memory has the room.
+        chunk_blocks = max(1, open_count / 4)
+        if open_count < block_count:
+            chunk_blocks = min(chunk_blocks, spare_blocks / (working + 1))
+
+        ahead_blocks: float = min(threads, 16)
+        if footprint.remote:
+            ahead_blocks = max(ahead_blocks, min(_REMOTE_BLOCKS, max(_REMOTE_BYTES / block_bytes, 4)))
+        return chunk_blocks * block_rows, min(ahead_blocks, spare_blocks) * block_rows
 
     def chunks(
         self, position: int, steps: int | None, chunk_steps: int, *, short_cuts: bool = True
@@ -144,46 +183,46 @@ class HostPlan:
         """By stored block, whether it comes up again in an epoch: in another view of it, or in a scattered `select`."""
         visits: dict[Stored, np.ndarray] = {}
         for footprint, order in zip(self.footprints, self.stream.orders, strict=True):
-            if footprint.cached:
-                stored, homes = footprint.homes(np.arange(len(footprint.view.block_sizes)))
-                visits[stored] = visits.get(stored, 0) + np.bincount(homes, minlength=len(stored.block_sizes))
-                for stored, shared in footprint.view.shared_blocks.items() if order.shuffle_blocks else ():
+            if not footprint.cached:
+                continue
+            stored, homes = footprint.homes(np.arange(len(footprint.view.block_sizes)))
+            visits[stored] = visits.get(stored, 0) + np.bincount(homes, minlength=len(stored.block_sizes))
+            if order.shuffle_blocks:  # Then a block that several of the view's own share is needed at several times.
+                for stored, shared in footprint.view.shared_blocks.items():
                     visits.setdefault(stored, np.zeros(len(stored.block_sizes), np.int64))[shared] += 2
         return {stored: counts > 1 for stored, counts in visits.items()}
 
-    def _awaited(self, position: int) -> tuple[int, dict[int, np.ndarray]]:
-        """Where the order takes up again after `position` and, by part, the blocks that buckets need until then."""
+    def _rest_of_window(self, position: int) -> tuple[int, dict[int, np.ndarray]]:
+        """The end of the window of buckets at `position` and, by part, the blocks that these rows need until then.
+
+        The orders can tell which blocks are open only between windows. Without buckets they can at any position.
+        """
         stream = self.stream
         if not isinstance(stream, BucketedStream) or stream.steps(position) == 0:
             return position, {}
         window = stream.window_at(position)
-        if self._last_uses[0] != window.start:
-            rows = window.of(range(window.steps), self.rows)
-            steps_left = np.arange(len(rows))[::-1] // len(self.rows)
-            self._last_uses = window.start, {}
-            for part, where in groups(rows.part):
-                view = self.footprints[part].view
-                blocks, last = np.unique(view.blocks_of(rows.ids[where] % view.records)[::-1], return_index=True)
-                self._last_uses[1][part] = blocks, steps_left[where][::-1][last]
-        stop = stream.after(window.start, window.steps)
-        left = -((position - stop) // stream.batch_size)
-        return stop, {part: blocks[after < left] for part, (blocks, after) in self._last_uses[1].items()}
+        if self._last_uses is None or self._last_uses.window_start != window.start:
+            self._last_uses = _LastUses(window, self.rows, self.footprints)
+        step = (position - window.start) // stream.batch_size
+        return stream.after(window.start, window.steps), self._last_uses.needed_from(step)
 
     def _keep_after(self, chunk: Chunk) -> Keep:
-        whole: set[Stored] = set()
+        """Keeps the blocks that this host's lanes are in the middle of after `chunk`, and those that come up again."""
+        whole: set[Stored] = set()  # Views of which any block may come next.
         kept: set[tuple[Stored, int]] = set()
         holds_blocks = any(footprint.cached for footprint in self.footprints)
-        position, awaited = self._awaited(chunk.end) if holds_blocks else (chunk.end, {})
+        position, in_window = self._rest_of_window(chunk.end) if holds_blocks else (chunk.end, {})
         for part, cursor in enumerate(self.stream.cursors(position)):
-            if self.footprints[part].cached:
-                blocks = self.stream.orders[part].kept_blocks(cursor, np.flatnonzero(self._seen_lanes[part]))
-                if blocks is None:
-                    whole.update(self.footprints[part].used)
-                    continue
-                if part in awaited:
-                    blocks = np.union1d(blocks, awaited[part])
-                for stored, numbers in chunk.blocks_under(part, blocks).items():
-                    kept.update((stored, number) for number in numbers.tolist())
+            if not self.footprints[part].cached:
+                continue
+            blocks = self.stream.orders[part].kept_blocks(cursor, np.flatnonzero(self._seen_lanes[part]))
+            if blocks is None:
+                whole.update(self.footprints[part].used)
+                continue
+            if part in in_window:
+                blocks = np.union1d(blocks, in_window[part])
+            for stored, numbers in chunk.blocks_under(part, blocks).items():
+                kept.update((stored, number) for number in numbers.tolist())
 
         def keep(block: Block) -> bool:
             revisited = self._revisited.get(block.stored)

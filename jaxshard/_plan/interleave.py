@@ -14,9 +14,9 @@ from jaxshard._plan import forks
 from jaxshard._plan.shares import RESOLUTION, Shares
 from jaxshard.shuffle import _keyed
 
-_TABLE_SWEEPS = 16
-_WINDOW = 64  # Places of a long period that swap among themselves.
-_WINDOW_SWEEPS = 4
+_TABLE_SWEEPS = 16  # Passes of `_swapped`.
+_SEGMENT = 64  # A long period is cut into segments of so many places, which swap only among themselves.
+_SEGMENT_SWEEPS = 4
 
 
 def draws(shares: Shares, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -27,9 +27,9 @@ def draws(shares: Shares, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if period <= RESOLUTION:
         sources, earlier = _table(shares, int(places.max()) + 1)
     else:
-        windows, which = np.unique(places // _WINDOW, return_inverse=True)
-        sources, earlier = _windows(shares, windows)
-        places = which * _WINDOW + places % _WINDOW
+        segments, which = np.unique(places // _SEGMENT, return_inverse=True)
+        sources, earlier = _segments(shares, segments)
+        places = which * _SEGMENT + places % _SEGMENT
     per_lap = np.array(shares) * (length // period)
     return sources[places], laps * per_lap[sources[places]] + earlier[places]
 
@@ -45,9 +45,9 @@ def counts(shares: Shares, place: int) -> np.ndarray:
         stop = place % _table_length(period)
         sources = _table(shares, stop)[0][stop - rest : stop]
     else:
-        window, inside = divmod(rest, _WINDOW)
-        forks.add_counts(forks.huffman(shares), window * _WINDOW, found)
-        sources = _windows(shares, np.array([window]))[0][:inside]
+        segment, inside = divmod(rest, _SEGMENT)
+        forks.add_counts(forks.huffman(shares), segment * _SEGMENT, found)
+        sources = _segments(shares, np.array([segment]))[0][:inside]
     return found + np.bincount(sources, minlength=len(shares))
 
 
@@ -71,22 +71,28 @@ def _swapped(
 
 
 def _table_length(period: int) -> int:
-    """A short period is repeated a prime number of times, each with other swaps."""
+    """The places in a table. It repeats a short period a prime number of times, each time with other swaps."""
     return next((prime * period for prime in (1009, 101, 11) if prime * period <= RESOLUTION), period)
 
 
 def _table(shares: Shares, needed: int) -> tuple[np.ndarray, np.ndarray]:
-    """`draws` for at least the first `needed` places. A sweep moves a draw by one place, so the rest can wait."""
+    """`draws` for at least the first `needed` places.
+
+    A sweep moves a draw by one place at most, so a slightly longer start of the table gives the same as the whole.
+    """
     length = next((size for size in (1 << 10, 1 << 13, 1 << 15) if needed + _TABLE_SWEEPS <= size), RESOLUTION)
     return _lay_out(shares, min(length, _table_length(sum(shares))))
 
 
 @functools.lru_cache(maxsize=32)
 def _lay_out(shares: Shares, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Earliest deadline first, which always meets them all."""
+    """The table's first `length` places.
+
+    Each goes to the released draw with the earliest deadline, a rule that never misses one. Then neighbours swap.
+    """
     period = sum(shares)
-    waiting = [(0, source, 0) for source, share in enumerate(shares) if share]
-    ready: list[tuple[int, int, int]] = []
+    waiting = [(0, source, 0) for source, share in enumerate(shares) if share]  # A heap by release.
+    ready: list[tuple[int, int, int]] = []  # A heap by deadline.
     chosen = []
     for place in range(min(period, length)):
         while waiting and waiting[0][0] <= place:
@@ -106,16 +112,16 @@ def _lay_out(shares: Shares, length: int) -> tuple[np.ndarray, np.ndarray]:
     return sources, earlier
 
 
-def _windows(shares: Shares, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`draws` for all places of some windows of a long period."""
+def _segments(shares: Shares, segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`draws` for all places of some segments of a long period."""
     period = sum(shares)
-    places = (windows[:, None] * _WINDOW + np.arange(_WINDOW)).ravel()
+    places = (segments[:, None] * _SEGMENT + np.arange(_SEGMENT)).ravel()
     sources, earlier, releases, deadlines = np.empty((4, len(places)), np.int64)
     for source, where, turns in forks.deal(forks.huffman(shares), places):
         sources[where] = source
         earlier[where] = turns
         releases[where] = scaled(turns, period, shares[source])
         deadlines[where] = scaled(turns + 1, period, shares[source], shares[source] - 1)
-    window_ends = places - places % _WINDOW + _WINDOW
-    order = _swapped(sources, releases, np.minimum(deadlines, window_ends), places, _WINDOW_SWEEPS)
+    segment_ends = places - places % _SEGMENT + _SEGMENT
+    order = _swapped(sources, releases, np.minimum(deadlines, segment_ends), places, _SEGMENT_SWEEPS)
     return sources[order], earlier[order]

@@ -26,7 +26,7 @@ from jaxshard.shuffle._stratified import StratifiedOrder
 _WIDEST_RECORD = 1024  # Bytes.
 _LEAST_BLOCK = 4096  # Records.
 _MOST_GROWTH = 4  # Of a weighted view's block, over a stored one.
-Span = tuple[Block, int, int]
+Span = tuple[Block, int, int]  # A permuted block, and a start and a stop in it.
 
 
 def chunk_maker(stream: Stream, footprints: Sequence[Footprint]) -> Callable[..., Chunk]:
@@ -37,7 +37,7 @@ def chunk_maker(stream: Stream, footprints: Sequence[Footprint]) -> Callable[...
         return Chunk
     stored, homes = footprints[0].homes(np.arange(len(view.block_sizes)))
     narrow = view.record_bytes <= min(_WIDEST_RECORD, stored.record_bytes)
-    if not (_stand_in(footprints[0], stored, homes) and narrow and view.block_sizes.mean() >= _LEAST_BLOCK):
+    if not (_can_stand_in(footprints[0], stored, homes) and narrow and view.block_sizes.mean() >= _LEAST_BLOCK):
         return Chunk
     memory, read_bytes, requests = (cost[homes] for cost in stored.costs)
     costs = Costs(memory * (view.block_sizes / stored.block_sizes[homes]), read_bytes, requests)
@@ -51,7 +51,7 @@ def chunk_maker(stream: Stream, footprints: Sequence[Footprint]) -> Callable[...
     return functools.partial(PermutedChunk, order=order, permuted=permuted)
 
 
-def _stand_in(footprint: Footprint, stored: Stored, homes: np.ndarray) -> bool:
+def _can_stand_in(footprint: Footprint, stored: Stored, homes: np.ndarray) -> bool:
     """Whether holding the view's blocks takes about the reads and the memory of holding the stored ones."""
     view = footprint.view
     if len(np.unique(homes)) < len(homes):
@@ -81,7 +81,11 @@ class _Permuted(Stored):
 
 @dataclasses.dataclass
 class _Slices(Request):
-    """Lay the spans end to end, and cut that into cells of `cell_rows` rows. The rows are then these `cells`."""
+    """A request for slices of permuted blocks.
+
+    It lays the `spans` end to end, cuts that into cells of `cell_rows` rows, and gives the `cells` that are listed, in
+    that order. Whole cells are faster to move than single rows.
+    """
 
     spans: list[Span]
     cell_rows: int
@@ -120,6 +124,8 @@ class _Slices(Request):
 
 @dataclasses.dataclass(frozen=True)
 class PermutedChunk(Chunk):
+    """A chunk whose one request is for slices. `permuted` gives the blocks of an epoch."""
+
     order: StratifiedOrder
     permuted: Callable[[int], _Permuted]
 
@@ -144,7 +150,10 @@ class PermutedChunk(Chunk):
         return [(Block(stored, number), start, stop) for number, start, stop in spans]
 
     def _by_whole_lanes(self) -> _Slices | None:
-        """The slices, if every lane has the same number of rows in each step and ours are those of whole lanes."""
+        """The slices, without working out any row's position.
+
+        None unless every lane has the same number of rows in each step, and this host's rows are those of whole lanes.
+        """
         order = self.order
         rows = self.host_rows
         per_lane, uneven = divmod(self.stream.batch_size, order.lanes)
@@ -160,6 +169,7 @@ class PermutedChunk(Chunk):
         return _Slices(spans, per_lane, cells, lane[ours])
 
     def _row_by_row(self) -> _Slices:
+        """The slices in any other case: in each lane, from the least rank that a row has to the greatest."""
         rows = self.rows
         spans = []
         cells = np.empty(len(rows), np.int64)

@@ -1,4 +1,4 @@
-"""Rows to hosts."""
+"""Which rows of a global batch each host gets. `_loader/devices.py` works that out from a JAX sharding."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -44,6 +44,7 @@ def hosts_of_a_lane(stream: Stream, parts: Sequence[int], hosts: int) -> float:
     if not ours.any():
         return 1.0
     host = np.tile(np.arange(size) * hosts // size, steps)[ours]
-    lane = np.unique((rows.part * 2**16 + rows.lane)[ours], return_inverse=True)[1]
-    visited = np.bincount(np.unique(lane * hosts + host) // hosts)
-    return float(visited[lane].mean())
+    _, lane = np.unique((rows.part * 2**16 + rows.lane)[ours], return_inverse=True)  # Numbered over all parts.
+    visits = np.unique(lane * hosts + host)  # Each pair of a lane and a host, once.
+    hosts_by_lane = np.bincount(visits // hosts)
+    return float(hosts_by_lane[lane].mean())

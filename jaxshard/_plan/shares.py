@@ -25,11 +25,15 @@ def rounded(weights: Sequence[float]) -> Shares:
 
 
 def tempered(sizes: Sequence[int], temperature: float) -> list[float]:
+    """Weights that go as `size ** (1 / temperature)`."""
     return [(size / max(sizes)) ** (1 / temperature) for size in sizes]
 
 
 def from_sizes(sizes: Sequence[int], temperature: float) -> Shares:
-    """Exact at a temperature of 1. At any other, fine enough that no source is left out for being small."""
+    """Shares for sources that are weighed by size.
+
+    They are exact at a temperature of 1. At any other, they are fine enough that no source is left out for being small.
+    """
     if temperature == 1:
         return tuple(size // math.gcd(*sizes) for size in sizes)
     weights = tempered(sizes, temperature)

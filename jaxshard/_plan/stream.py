@@ -24,7 +24,7 @@ class Rows:
     epoch: np.ndarray  # The part's own.
     lane: np.ndarray
     rank: np.ndarray
-    real: np.ndarray
+    real: np.ndarray  # False for padding.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -35,12 +35,14 @@ class Rows:
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    orders: Sequence[Order]
+    """A job's steps. Each takes the next `batch_size` positions, and sorts them by seat to make its rows."""
+
+    orders: Sequence[Order]  # By part.
     batch_size: int
     end: int | None  # The number of positions, if it is finite.
-    pad: bool = True
-    blend: Blend | None = None
-    redrawn: Sequence[int] = ()  # The parts whose ids count on from one epoch to the next.
+    pad: bool = True  # Whether a last, partial step is padded rather than dropped.
+    blend: Blend | None = None  # In a mixture.
+    redrawn: Sequence[int] = ()  # The weighted parts, whose ids count on from one epoch to the next.
     first_draw: int = 0  # The draw that those parts have in their first epoch.
 
     @property
@@ -56,6 +58,7 @@ class Stream:
         return -(-left // self.batch_size) if self.pad else left // self.batch_size
 
     def after(self, position: int, steps: int) -> int:
+        """The position `steps` steps after `position`. It stops at the end, since padding has no positions."""
         reached = position + steps * self.batch_size
         return reached if self.end is None else max(position, min(reached, self.end))
 
@@ -63,34 +66,22 @@ class Stream:
         """Each part's own position."""
         return self.blend.phase(position).cursors_at(position).tolist() if self.blend else [position]
 
+    def largest_share(self, part: int) -> float:
+        """The largest fraction of the positions that a part gets in any phase."""
+        if self.blend is None:
+            return 1.0
+        return max(shares[part] / sum(shares) for _, shares in self.blend.curriculum)
+
     def rows(self, position: int, steps: int, rows: np.ndarray) -> Rows:
         """The given rows, ascending, of each of `steps` steps from `position`."""
+        # Where rows are sorted by seat, it takes all of a step's positions to tell which fall on the given rows.
         seated = self.by_source or any(order.lanes > 1 for order in self.orders)
         starts = np.arange(steps)[:, None] * self.batch_size
         positions = (position + starts + (np.arange(self.batch_size) if seated else rows)).ravel()
-        real = np.ones(len(positions), bool)
-        if self.end is not None and positions[-1] >= self.end:
-            # Padding repeats the last record of the lane whose turn it is, so hosts stay on their lanes to the end.
-            real = positions < self.end
-            turn = self._padding_turn(self.end)
-            positions = np.where(real, positions, self.end - turn + (positions - self.end) % turn)
-
-        if self.blend:
-            part, cursor = self.blend.deal(positions)
-            epoch, lane, rank, seat = (np.empty_like(positions) for _ in range(4))
-            for number, where in groups(part):
-                epoch[where], lane[where], rank[where] = self.orders[number].deal(cursor[where])
-                seat[where] = self._shared_seats(self.orders[number], lane[where], rank[where])
-        else:
-            part = np.zeros(len(positions), np.uint8)
-            epoch, lane, rank = self.orders[0].deal(positions)
-            seat = self.orders[0].seats[lane]
+        positions, real = self._padded(positions)
+        part, epoch, lane, rank, seat = self._deal(positions)
         if seated:
-            seat = seat.astype(np.uint16, copy=False).reshape(steps, -1)
-            if self.by_source:
-                by_seat = np.lexsort([seat, part.astype(np.min_scalar_type(len(self.orders))).reshape(steps, -1)])
-            else:
-                by_seat = np.argsort(seat, axis=1, kind="stable")
+            by_seat = self._by_seat(part, seat, steps)
             ours = (starts + (by_seat if len(rows) == self.batch_size else by_seat[:, rows])).ravel()
             part, epoch, lane, rank, real = (values[ours] for values in (part, epoch, lane, rank, real))
 
@@ -100,6 +91,35 @@ class Stream:
             if number in self.redrawn:
                 ids[where] += (self.first_draw + epoch[where]) * self.orders[number].records
         return Rows(part, ids, epoch, lane, rank, real)
+
+    def _padded(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions, with those past the end replaced by the ones that they repeat, and which of them are real."""
+        if self.end is None or positions[-1] < self.end:
+            return positions, np.ones(len(positions), bool)
+        # Padding repeats the last record of the lane whose turn it is, so hosts stay on their lanes to the end.
+        real = positions < self.end
+        turn = self._padding_turn(self.end)
+        return np.where(real, positions, self.end - turn + (positions - self.end) % turn), real
+
+    def _deal(self, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Each position's part, epoch, lane, rank and seat."""
+        if self.blend is None:
+            epoch, lane, rank = self.orders[0].deal(positions)
+            return np.zeros(len(positions), np.uint8), epoch, lane, rank, self.orders[0].seats[lane]
+        part, cursor = self.blend.deal(positions)
+        epoch, lane, rank, seat = (np.empty_like(positions) for _ in range(4))
+        for number, where in groups(part):
+            epoch[where], lane[where], rank[where] = self.orders[number].deal(cursor[where])
+            seat[where] = self._shared_seats(self.orders[number], lane[where], rank[where])
+        return part, epoch, lane, rank, seat
+
+    def _by_seat(self, part: np.ndarray, seat: np.ndarray, steps: int) -> np.ndarray:
+        """By step and row, which of the step's positions the row gets."""
+        seat = seat.astype(np.uint16, copy=False).reshape(steps, -1)  # NumPy radix-sorts short integers.
+        if not self.by_source:
+            return np.argsort(seat, axis=1, kind="stable")
+        part = part.astype(np.min_scalar_type(len(self.orders))).reshape(steps, -1)
+        return np.lexsort([seat, part])
 
     def _padding_turn(self, end: int) -> int:
         """How many of the last positions the padding goes round."""
@@ -113,6 +133,7 @@ class Stream:
         most = max(other.lanes for other in self.orders)
         if order.lanes == most or self.by_source:
             return order.seats[lane]
+        # A seat with 16 bits after the point. These come from the rank, so a lane's records spread evenly.
         fraction = order.seats[lane].astype(np.int64) << 16 | bit_reverse(rank & 0xFFFF, 16)
         return fraction * most // order.lanes >> 16
 

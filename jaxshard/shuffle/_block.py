@@ -26,6 +26,7 @@ class BlockOrder(StripOrder):
         return window * self._size + np.clip(shift, -window * quarter, window * quarter)
 
     def _window(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ranks at which the window around each rank starts and stops."""
         window = rank // self._size
         if self._jitter:
             keys = _keyed.hashed(_keyed.key("jitter", self.seed, epoch), lane)

@@ -30,10 +30,11 @@ class Order:
         self.records = int(self.block_sizes.sum())
         self.seed = _arguments.seed(seed)
         self.lanes = lanes
-        self.seats = np.arange(lanes, dtype=np.uint16)  # By lane.
+        self.seats = np.arange(lanes, dtype=np.uint16)  # By lane: where its rows come in a batch.
 
     @functools.cached_property
     def lane_sizes(self) -> np.ndarray:
+        """The records in each lane. Where they do not divide evenly, the first lanes have one more."""
         return (self.records - np.arange(self.lanes) + self.lanes - 1) // self.lanes
 
     def __call__(self, positions: Any) -> np.ndarray:
@@ -43,12 +44,14 @@ class Order:
         return self.ids(*self.deal(positions.ravel())).reshape(positions.shape)
 
     def deal(self, positions: np.ndarray) -> Dealt:
+        """Each position's epoch, lane and rank. Within an epoch, the lanes take turns."""
         epoch = positions // self.records
         within = positions - epoch * self.records
         rank = within // self.lanes
         return epoch, within - rank * self.lanes, rank
 
     def ids(self, epoch: np.ndarray, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        """The ids of the records at the epochs, lanes and ranks that `deal` gave."""
         out = np.empty(len(rank), np.int64)
         for number, where in groups(epoch):
             out[where] = self._epoch_ids(number, lane[where], rank[where])
@@ -66,6 +69,7 @@ class Order:
         return self._open_blocks(epoch, lanes, np.minimum(within // self.lanes, self.lane_sizes[lanes] - 1))
 
     def _open_blocks(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray | None:
+        """`open_blocks` for lanes that are not empty, given the rank that each has reached."""
         return None
 
     def kept_blocks(self, position: int, lanes: np.ndarray) -> np.ndarray | None:
@@ -78,6 +82,8 @@ class Order:
 
 
 class GlobalOrder(Order):
+    """The order of `Global`: each epoch is one permutation of all the records."""
+
     def ids(self, epoch: np.ndarray, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
         return _keyed.permute(rank, self.records, _keyed.hashed(_keyed.key("global", self.seed), epoch))
 

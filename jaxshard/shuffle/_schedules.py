@@ -53,6 +53,8 @@ class Schedule(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class _Value:
+    """The base of the schedules, which checks their fields: those in `_LIMITS` are counts, and the rest are flags."""
+
     def __post_init__(self) -> None:
         # NumPy scalars become Python ones, since they print differently.
         for name, value in vars(self).items():
@@ -261,6 +263,7 @@ def choose(shuffle: Any, stored_bytes: int | None, blocks: int) -> Schedule:
             return Sequential()
         if stored_bytes is None or stored_bytes <= 2**30:
             return Global()
+        # As many lanes as have an open block each in 2 GiB. These numbers shape released orders.
         fitting = min(max(2**31 * blocks // stored_bytes, 4), 1024)
         return Stratified(1 << (fitting.bit_length() - 1))
     if isinstance(shuffle, type) or not isinstance(shuffle, Schedule):
@@ -274,6 +277,7 @@ def choose(shuffle: Any, stored_bytes: int | None, blocks: int) -> Schedule:
 
 
 def order_of(schedule: Schedule, block_sizes: np.ndarray, seed: int) -> Order:
+    """A schedule's order as an `Order`, which the planner needs, even if a user's schedule gives a plain function."""
     function = schedule.order(block_sizes, seed=seed)
     if isinstance(function, Order) and np.array_equal(function.block_sizes, block_sizes):
         return function

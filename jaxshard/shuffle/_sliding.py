@@ -21,11 +21,13 @@ class SlidingOrder(StretchOrder):
         latest = min(stop + self._size, length)
         earliest = int(strip.bounds[strip.pieces(base + earliest)]) - base
         latest = int(strip.bounds[strip.pieces(base + latest - 1) + 1]) - base
+        # The pieces that may have a record between those two times.
         first = strip.pieces(base + max(earliest - self._size, 0))
         last = strip.pieces(base + min(latest + self._size, length) - 1)
         bounds = strip.bounds[first : last + 2] - base
         first_ids = strip.first_ids[first : last + 1]
 
+        # Each piece's times lie in [low, low + width).
         counts = np.diff(bounds)
         spread = np.maximum(self._size - counts, 0) // 2
         low = np.maximum(bounds[:-1] - spread, 0)
@@ -48,6 +50,7 @@ class SlidingOrder(StretchOrder):
                     late = middle
             return early, late
 
+        # Take a few more records than the stretch holds, sort them by time, and cut the stretch out.
         done = before(narrow(start)[0])
         taken = before(narrow(stop)[1]) - done
         piece = np.repeat(np.arange(len(counts)), taken)
@@ -65,4 +68,4 @@ class SlidingOrder(StretchOrder):
 
     def seek_cost(self) -> int:
         near = 4 * self._size * len(self.block_sizes) // self.records
-        return self.lanes * (self._length + 4096 + near)
+        return self.lanes * (self._stretch_length + 4096 + near)

@@ -33,21 +33,31 @@ class StratifiedOrder(StripOrder):
 
     @functools.cached_property
     def lane_starts(self) -> np.ndarray:
-        stratum = (self.lanes * 382 // 1000 | 1) * np.arange(self.lanes) % self.lanes
+        """Lane `q` reads the stratum `a * q mod lanes`.
+
+        `a` is odd, so that each stratum has one lane, and near the golden section of `lanes`, so that the lanes of any
+        one host lie far apart in storage.
+        """
+        stride = self.lanes * 382 // 1000 | 1
+        stratum = stride * np.arange(self.lanes) % self.lanes
         sizes = self.lane_sizes[np.argsort(stratum)]
         return (np.cumsum(sizes) - sizes)[stratum]
 
     def _dealing_order(self) -> np.ndarray:
+        """Storage order, so that each lane is one contiguous stratum."""
         return np.arange(len(self.block_sizes))
 
     def deal(self, positions: np.ndarray) -> Dealt:
+        """A *round* of `lanes` positions visits each lane once, in a keyed order."""
         epoch, turn, rank = super().deal(positions)
         # An epoch that starts on a multiple of `lanes` gets a key for each round. Any other has its rounds cut by the
         # batches, and a change of key inside a batch would push rows onto hosts that do not hold their lanes.
         start = epoch * self.records
-        keys = _keyed.hashed(_keyed.key("turns", self.seed), start + rank * (start & (self.lanes - 1) == 0))
+        aligned = start & (self.lanes - 1) == 0
+        keys = _keyed.hashed(_keyed.key("turns", self.seed), start + rank * aligned)
         k0, k1, k2, k3 = keys.astype("<u8", copy=False).view("<u2").reshape(-1, 4).T.copy()
         # Sums, odd multiples and xors with even multiples each flip a bit by a function of the bits below it.
+        # So the low bits that are kept at the end are a permutation of the turns.
         lane = turn.astype(np.uint16) + k0
         lane ^= lane * (k1 << 1)
         lane *= k2 | 1
@@ -58,11 +68,12 @@ class StratifiedOrder(StripOrder):
         return epoch, np.where(rank < self.records // self.lanes, lane, turn), rank
 
     def _offsets(self, epoch: int, strip: Strip) -> np.ndarray:
-        """How far into its first piece each lane starts. It reads the records that it skipped last."""
+        """How far into its first piece each lane starts. The records that it skips come at the end of its epoch."""
         first = strip.bounds[strip.pieces(self.lane_starts) + 1] - self.lane_starts
         return _keyed.below(_keyed.key("offsets", self.seed, epoch), np.arange(self.lanes), first)
 
     def _places(self, epoch: int, strip: Strip, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        """Each rank's place on the strip. A lane starts at its offset, and wraps round at its end."""
         places = (self.lane_starts + self._offsets(epoch, strip))[lane] + rank
         past = np.flatnonzero(places >= (self.lane_starts + self.lane_sizes)[lane])
         places[past] -= self.lane_sizes[lane[past]]
@@ -72,46 +83,54 @@ class StratifiedOrder(StripOrder):
         strip = self.strip(epoch)
         places = self._places(epoch, strip, lane, rank)
         piece = strip.pieces(places)
-        start, first_id = strip.bounds[piece], strip.first_ids[piece]
-        return first_id + _keyed.permute(places - start, strip.bounds[1:][piece] - start, self._keys(epoch, first_id))
+        start = strip.bounds[piece]
+        size = strip.bounds[1:][piece] - start
+        first_id = strip.first_ids[piece]
+        return first_id + _keyed.permute(places - start, size, self._keys(epoch, first_id))
 
     def _keys(self, epoch: int, first_ids: np.ndarray) -> np.ndarray:
+        """The key that permutes each piece's records."""
         return _keyed.hashed(_keyed.key("records", self.seed, epoch), first_ids)
 
     def takes_even_turns(self, position: int, count: int) -> bool:
-        """Whether each `lanes` of these positions, from the first on, visit every lane once in the same epoch."""
+        """Whether `count` positions from `position` lie in one epoch, and fall into runs that visit each lane once."""
         within = position % self.records
-        whole_rounds = within % self.lanes == 0 or (position - within) % self.lanes != 0
+        one_key = (position - within) % self.lanes != 0  # For the whole epoch, as `deal` explains.
+        whole_rounds = within % self.lanes == 0 or one_key
         return whole_rounds and within + count <= self.records // self.lanes * self.lanes
 
     def block_order(self, epoch: int, block: int) -> np.ndarray:
         """A block's record ids: its pieces one after another, each in the order in which its lane gives it."""
         strip = self._unshuffled
         pieces = np.arange(*np.searchsorted(strip.blocks, [block, block + 1]))
-        first_ids, sizes = strip.first_ids[pieces], strip.bounds[pieces + 1] - strip.bounds[pieces]
+        first_ids = strip.first_ids[pieces]
+        sizes = strip.bounds[pieces + 1] - strip.bounds[pieces]
         facts = zip(first_ids, sizes, self._keys(epoch, first_ids), strict=True)
         return np.concatenate([first + _keyed.permute(np.arange(size), size, key) for first, size, key in facts])
 
     def spans(self, epoch: int, lane: np.ndarray, rank: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each lane's next `count` records from `rank`, as blocks with a start and a stop in their `block_order`."""
         strip = self.strip(epoch)
-        start, home = self._places(epoch, strip, lane, rank), self.lane_starts[lane]
-        wrapped = np.maximum(start + count - home - self.lane_sizes[lane], 0)
-        starts, stops = (
-            np.stack([start, home], 1).ravel(),
-            np.stack([start + count - wrapped, home + wrapped], 1).ravel(),
-        )
-        starts, stops = starts[starts < stops], stops[starts < stops]
+        # Each lane gives one range of places, and a second if it wraps round to its start.
+        start = self._places(epoch, strip, lane, rank)
+        lane_start = self.lane_starts[lane]
+        wrapped = np.maximum(start + count - lane_start - self.lane_sizes[lane], 0)
+        starts = np.stack([start, lane_start], 1).ravel()
+        stops = np.stack([start + count - wrapped, lane_start + wrapped], 1).ravel()
+        not_empty = starts < stops
+        starts = starts[not_empty]
+        stops = stops[not_empty]
+
+        # Cut the ranges where pieces end.
         first = strip.pieces(starts)
         crossed = strip.pieces(stops - 1) + 1 - first
         piece = ranges(first, crossed)
-        shift = strip.first_ids[piece] - self._block_starts[strip.blocks[piece]] - strip.bounds[piece]
         starts = np.maximum(np.repeat(starts, crossed), strip.bounds[piece])
-        return (
-            strip.blocks[piece],
-            starts + shift,
-            np.minimum(np.repeat(stops, crossed), strip.bounds[piece + 1]) + shift,
-        )
+        stops = np.minimum(np.repeat(stops, crossed), strip.bounds[piece + 1])
+
+        blocks = strip.blocks[piece]
+        into_block = strip.first_ids[piece] - self._block_starts[blocks] - strip.bounds[piece]
+        return blocks, starts + into_block, stops + into_block
 
     @functools.cached_property
     def _block_starts(self) -> np.ndarray:
@@ -135,4 +154,5 @@ class StratifiedOrder(StripOrder):
         reached = began + within // self.lanes
         ours = np.isin(lane, lanes)
         begun = strip.blocks[ours & (start <= reached)]
-        return np.intersect1d(begun, strip.blocks[ours & ((stop > reached) | (start < began))])
+        unfinished = strip.blocks[ours & ((stop > reached) | (start < began))]
+        return np.intersect1d(begun, unfinished)

@@ -19,11 +19,14 @@ from jaxshard.shuffle._order import MAX_BLOCK, Order
 
 @dataclasses.dataclass(frozen=True)
 class Strip:
+    """The pieces in one epoch's order."""
+
     bounds: np.ndarray  # The place where each piece starts, and the end of the last.
-    first_ids: np.ndarray
-    blocks: np.ndarray
+    first_ids: np.ndarray  # The id of each piece's first record.
+    blocks: np.ndarray  # The block that each piece is of.
 
     def pieces(self, places: Any) -> np.ndarray:
+        """The piece that holds each place."""
         return np.searchsorted(self.bounds, places, "right") - 1
 
     def ids(self, places: np.ndarray) -> np.ndarray:
@@ -31,6 +34,7 @@ class Strip:
         return self.first_ids[piece] + (places - self.bounds[piece])
 
     def blocks_between(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The blocks that the ranges of places [start, stop) touch, with repeats."""
         first = self.pieces(starts)
         return self.blocks[ranges(first, self.pieces(stops - 1) + 1 - first)]
 
@@ -47,6 +51,7 @@ class StripOrder(Order):
 
     @functools.cached_property
     def lane_starts(self) -> np.ndarray:
+        """The place at which each lane starts."""
         return np.cumsum(self.lane_sizes) - self.lane_sizes
 
     def _dealing_order(self) -> np.ndarray:
@@ -58,6 +63,7 @@ class StripOrder(Order):
 
     @functools.cached_property
     def _unshuffled(self) -> Strip:
+        """The blocks, cut into pieces where lanes start. Each epoch's strip is a rearrangement of this one."""
         blocks = self._dealing_order()
         first_ids = (np.cumsum(self.block_sizes) - self.block_sizes)[blocks]
         starts = np.cumsum(self.block_sizes[blocks]) - self.block_sizes[blocks]
@@ -67,9 +73,11 @@ class StripOrder(Order):
         return Strip(bounds, first_ids[owner] + bounds[:-1] - starts[owner], blocks[owner])
 
     def _shuffle(self, epoch: int) -> Strip:
+        """An epoch's strip, in which each lane's pieces are in a random order."""
         strip = self._unshuffled
         lane = np.searchsorted(np.sort(self.lane_starts), strip.bounds[:-1], "right").astype(np.uint64)
         noise = _keyed.hashed(_keyed.key("pieces", self.seed, epoch), strip.first_ids) >> np.uint64(17)
+        # One sort by both: the lane is in the high bits.
         order = np.argsort(lane << np.uint64(47) | noise, kind="stable")
         bounds = np.concatenate([[0], np.cumsum(np.diff(strip.bounds)[order])])
         return Strip(bounds, strip.first_ids[order], strip.blocks[order])
@@ -84,6 +92,7 @@ class StripOrder(Order):
         return self._blocks_between(epoch, lane, rank, rank + 1)
 
     def _blocks_between(self, epoch: int, lane: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
+        """The blocks that each lane touches from the rank `start` to `stop`, which may lie past the lane's ends."""
         base = self.lane_starts[lane]
         stop = np.minimum(stop, self.lane_sizes[lane])
         return self.strip(epoch).blocks_between(base + np.maximum(start, 0), base + stop)
