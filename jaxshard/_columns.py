@@ -39,7 +39,7 @@ class Form:
         return f"{self.dtype}{shape}"
 
 
-HOST = Form(np.dtype(object))
+HOST = Form(np.dtype(object))  # Of a field that stays on the host, one Python object a row.
 
 
 def is_numeric(dtype: np.dtype) -> bool:
@@ -127,7 +127,7 @@ def fresh(value: Any, other: Callable[[Any], Any] = copy.deepcopy) -> Any:
 
 
 def owned(value: Any) -> Any:
-    """What a user's function gave, with copies of its arrays, which the function may yet use again."""
+    """What a user's function returned, with its arrays copied, since the function may reuse them."""
     return fresh(value, other=lambda value: value)
 
 
@@ -189,6 +189,7 @@ def _size_of_objects(values: list[Any], chances: np.ndarray) -> float:
     """The bytes of all that a sample stands for, given each object's chance to be in it. It overwrites `values`."""
     total = 0.0
     for _ in range(_DEEPEST):
+        # An object that is in the sample twice counts once.
         places = {number: place for place, number in enumerate(map(id, values))}.values()
         if len(places) < len(values):
             chances = chances[list(places)]
@@ -201,6 +202,7 @@ def _size_of_objects(values: list[Any], chances: np.ndarray) -> float:
         counts = [] if flat else [len(_inside(value)) for value in values]
         if not any(counts):
             break
+        # Go one level down, to a sample of what these objects hold.
         picks = _sample(sum(counts))
         chances = np.repeat(chances, counts)[picks] * len(picks) / sum(counts)
         values[:] = objects(itertools.chain.from_iterable(map(_inside, values)), sum(counts))[picks].tolist()

@@ -24,6 +24,7 @@ class LruCache(Generic[K, V]):
         return LruCache, self._arguments
 
     def get(self, key: K, make: Callable[[K], V]) -> V:
+        """The key's value, from `make` if it is not held. Two threads may both make it; both get the same one."""
         with self._lock, contextlib.suppress(KeyError):
             return self._values[key]
         value = make(key)

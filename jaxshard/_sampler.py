@@ -30,7 +30,7 @@ from jaxshard._sources.source import cache_of
 from jaxshard._threads import cores, default_memory
 from jaxshard.shuffle import Schedule, _keyed
 
-_PLANNED_ROWS = 4096  # At a time, where no blocks are held.
+_PLANNED_ROWS = 4096  # The rows that are planned at a time, where no blocks are held.
 _ROWS_IN_FLIGHT = 64  # Grain's threads ask for about this many out of order.
 
 
@@ -106,11 +106,12 @@ class IndexSampler:
         rows = equal_share(job.batch_size, self._host, self._hosts)
         plan = job.host_plan(job.stream, rows, limit // self._workers)
         _check(job, plan, self._hosts, self._workers, strict=batch_size is not None or memory is not None)
-        cached = job.parts[0].footprint.cached
-        # A copy is a worker's. Where we are not told how many there are, there may be one for each core.
-        copys_memory = plan.memory // cores() if batch_size is None and memory is None else plan.memory
-        holding = (plan, cache_of(source), copys_memory) if cached else ()
-        self._planner = _Planner(job.stream, self._host, self._hosts, *holding)
+        if not job.parts[0].footprint.cached:
+            self._planner = _Planner(job.stream, self._host, self._hosts)
+            return
+        # Where we are not told how many workers there are, there may be one for each core.
+        worker_memory = plan.memory // cores() if batch_size is None and memory is None else plan.memory
+        self._planner = _Planner(job.stream, self._host, self._hosts, plan, cache_of(source), worker_memory)
 
     def __repr__(self) -> str:
         return self._repr
@@ -152,6 +153,7 @@ class IndexSampler:
 
 
 def _check(job: Job, plan: HostPlan, hosts: int, workers: int, *, strict: bool) -> None:
+    """The loader's checks and advice. Unless `strict`, too little memory is only a warning."""
     try:
         check_memory(job, plan, workers)
     except Error as error:
@@ -162,7 +164,7 @@ def _check(job: Job, plan: HostPlan, hosts: int, workers: int, *, strict: bool) 
     advice.advise_on_frozen_randomness(job)
     if hosts > 1:
         advice.advise_on_reading(job, plan.memory, hosts)
-    if workers > 1 and job.parts[0].footprint.block_bytes.sum() > 64 << 20:
+    if workers > 1 and job.parts[0].footprint.block_bytes.sum() > advice.MUCH_DATA:
         advise(
             f"Grain's workers each make whole batches, so all {workers} read every block of this host. "
             "Use worker_count=0, or js.Loader(processes=), whose workers keep to their own lanes."
@@ -179,14 +181,14 @@ class _Planner:
         hosts: int,
         plan: HostPlan | None = None,
         cache: BlockCache | None = None,
-        copys_memory: int = 0,
+        worker_memory: int = 0,
     ) -> None:
         self._stream = stream
         self._host = host
         self._hosts = hosts
         self._plan = plan
         self._cache = cache
-        self._copys_memory = copys_memory
+        self._worker_memory = worker_memory
         self._rows = stream.batch_size // hosts
         self._chunk_steps = plan.read_ahead(1).chunk_steps if plan else -(-_PLANNED_ROWS // self._rows)
         kept = 1 + -(-_ROWS_IN_FLIGHT // (self._chunk_steps * self._rows))
@@ -197,8 +199,9 @@ class _Planner:
             weakref.finalize(self, cache.hold, (), id(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        plan = self._plan and HostPlan(self._stream, self._plan.footprints, self._plan.rows, self._copys_memory)
-        return _Planner, (self._stream, self._host, self._hosts, plan, self._cache, self._copys_memory)
+        """A copy goes to one of Grain's workers, and starts afresh with that worker's memory."""
+        plan = self._plan and HostPlan(self._stream, self._plan.footprints, self._plan.rows, self._worker_memory)
+        return _Planner, (self._stream, self._host, self._hosts, plan, self._cache, self._worker_memory)
 
     def record(self, step: int, host: int, row: int) -> tuple[int, int]:
         """The id and the epoch of one of a host's rows."""

@@ -15,7 +15,7 @@ from jaxshard import _cgroups
 T = TypeVar("T")
 V = TypeVar("V")
 
-_JOIN_SECONDS = 1.0  # Seconds to wait for a thread that is stuck in a user's function or on the network.
+_JOIN_SECONDS = 1.0  # How long to wait for a thread that is stuck in a user's function or on the network.
 _current = threading.local()
 
 
@@ -92,8 +92,8 @@ class ThreadPool:
         _current.stopped = self.stopped
         while task := self._tasks.get():
             self._run(*task)
-            del task
-        self._tasks.put(None)
+            del task  # Or an idle thread would keep its last result alive.
+        self._tasks.put(None)  # For the next thread.
 
     @staticmethod
     def _run(future: Future[T], function: Callable[..., T], args: tuple[Any, ...]) -> None:

@@ -14,9 +14,7 @@ from typing import Any
 import orbax.checkpoint as ocp
 
 from jaxshard._errors import Error
-from jaxshard._loader import state_file
-from jaxshard._loader.state import STATE_FILE
-from jaxshard._loader.steering import restart_names
+from jaxshard._loader.state import STATE_FILE, read_state_file, restart_names
 
 __all__ = ["Restore", "Save"]
 
@@ -35,7 +33,7 @@ class _Handler(ocp.CheckpointHandler):
         (directory / STATE_FILE).write_text(_unwritten.pop(str(directory)))
 
     def restore(self, directory: Any, args: "Restore | None" = None) -> Any:
-        state = state_file.read(directory)
+        state = read_state_file(directory)
         if args is None or args.iterator is None:
             return state
         if args.restart:
@@ -52,7 +50,7 @@ class _Handler(ocp.CheckpointHandler):
         return "jaxshard.checkpoint"  # Checkpoints store this name.
 
 
-def _check(iterator: Any) -> None:
+def _check_iterator(iterator: Any) -> None:
     if not hasattr(iterator, "get_state"):
         raise Error(f"A checkpoint holds an iterator, not a {type(iterator).__name__}. Pass the iter(loader) in use.")
 
@@ -77,7 +75,7 @@ class Save(ocp.args.CheckpointArgs):
     iterator: Any
 
     def __post_init__(self) -> None:
-        _check(self.iterator)
+        _check_iterator(self.iterator)
 
 
 @ocp.args.register_with_handler(_Handler, for_restore=True)
@@ -109,6 +107,6 @@ class Restore(ocp.args.CheckpointArgs):
     def __post_init__(self) -> None:
         self.restart = restart_names(self.restart)
         if self.iterator is not None:
-            _check(self.iterator)
+            _check_iterator(self.iterator)
         elif self.restart:
             raise Error("restart needs an iterator to restore. Pass iter(loader) too, or give restart to set_state.")

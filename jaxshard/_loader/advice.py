@@ -1,4 +1,8 @@
-"""What can be told of a run before it starts: that it will mix worse than it could, or read too much."""
+"""What can be told of a run before it starts: that it will mix worse than it could, or read too much.
+
+`readers` is the number of processes that read different rows: such hosts, times their worker processes. `memory` is
+what each of those has.
+"""
 
 import numpy as np
 
@@ -16,15 +20,15 @@ from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._stratified import BLOCKS_PER_LANE
 
 _ENOUGH_LANES = 128  # From here on, class-sorted data trains as well as under a true shuffle.
-_CLEARLY_MORE = 4  # Times the lanes.
+_CLEARLY_MORE = 4  # A schedule is suggested if it has this many times the lanes.
 _LARGE_BLOCK = 16 << 20
-_MUCH_DATA = 64 << 20
-_CLEARLY_FEWER = 1.5  # Times the reads.
+MUCH_DATA = 64 << 20  # With less, reading it several times is not worth a warning.
+_CLEARLY_FEWER = 1.5  # A layout is suggested if it divides the reads by this much.
 _MUCH_PADDING = 1.3  # Times the size that steps would have if each held one bucket.
 
 
 def advise_on_mixing(job: Job, memory: int, readers: int) -> None:
-    """Warns once. `readers` counts the hosts with different rows, times their workers. Each has `memory`."""
+    """Warns if another schedule would mix clearly better. Of a mixture's sources, it names only the first such."""
     parts = [(job.parts[number], job.stream.orders[number]) for number in job.drawn_parts]
     share = memory / max(sum(part.footprint.cached for part, _ in parts), 1)
     found = [_poor_mixing(job, part, order, share, readers) or _blocks_ignored(part) for part, order in parts]
@@ -33,6 +37,7 @@ def advise_on_mixing(job: Job, memory: int, readers: int) -> None:
 
 
 def _poor_mixing(job: Job, part: Part, order: Order, memory: float, readers: int) -> str | None:
+    """The warning for a part whose batches draw from too few blocks, or None."""
     schedule = part.schedule
     problem = None
     if isinstance(schedule, Stratified):
@@ -75,7 +80,8 @@ def _remedies_for_blocks(part: Part, width: int, memory: float, readers: int) ->
     remedies = []
     if sizes.mean() > _LARGE_BLOCK:
         remedies.append(f"its blocks take {show_size(sizes.mean())} each, so {finer_blocks(part)}")
-    lanes = floor_power(min(memory * readers / HEADROOM / max(sizes.mean(), 1), len(sizes) / 4, MOST_LANES))
+    blocks_that_fit = memory * readers / HEADROOM / max(sizes.mean(), 1)
+    lanes = floor_power(min(blocks_that_fit, len(sizes) / 4, MOST_LANES))
     if readers == 1 and sizes.sum() <= memory:
         remedies.append(f"pass {_argument(part, 'Global()')}, since all {show_size(sizes.sum())} fit in memory")
     elif lanes >= _CLEARLY_MORE * width:
@@ -84,7 +90,7 @@ def _remedies_for_blocks(part: Part, width: int, memory: float, readers: int) ->
 
 
 def _blocks_ignored(part: Part) -> str | None:
-    """`shuffle=True` cannot tell what a block of a user's source costs."""
+    """The warning for a user's source with blocks, whose cost `shuffle=True` cannot know, or None."""
     has_blocks = any(isinstance(stored, Own) and stored.has_own_blocks for stored in part.footprint.used)
     if not part.is_default or not isinstance(part.schedule, Global) or not has_blocks or part.footprint.block_count < 2:
         return None
@@ -97,21 +103,22 @@ def _blocks_ignored(part: Part) -> str | None:
 
 
 def _argument(part: Part, schedule: str) -> str:
-    return (
-        f"shuffle=js.shuffle.{schedule}"
-        if part.name is None
-        else f"shuffle={{{part.name!r}: js.shuffle.{schedule}, ...}}"
-    )
+    """The `shuffle=` that gives a part this schedule, as a user would write it."""
+    if part.name is None:
+        return f"shuffle=js.shuffle.{schedule}"
+    return f"shuffle={{{part.name!r}: js.shuffle.{schedule}, ...}}"
 
 
 def advise_on_frozen_randomness(job: Job) -> None:
-    if job.mix or job.stream.end != job.epoch_length:
-        for part in job.parts:
-            if any(isinstance(stored, Own) and _has_random_map(stored.source) for stored in part.footprint.used):
-                advise(
-                    f"A Grain random_map in {part.label} draws the same for a record in every epoch, since each asks "
-                    "for the same index. Move it to the loader's transforms or operations, which draw anew."
-                )
+    """Warns if a Grain data set with a `random_map` may be read for more than one epoch."""
+    if not job.mix and job.stream.end == job.epoch_length:
+        return
+    for part in job.parts:
+        if any(isinstance(stored, Own) and _has_random_map(stored.source) for stored in part.footprint.used):
+            advise(
+                f"A Grain random_map in {part.label} draws the same for a record in every epoch, since each asks "
+                "for the same index. Move it to the loader's transforms or operations, which draw anew."
+            )
 
 
 def _has_random_map(dataset: object) -> bool:
@@ -121,12 +128,12 @@ def _has_random_map(dataset: object) -> bool:
 
 
 def advise_on_buckets(job: Job, readers: int) -> None:
-    """`readers` is as for `advise_on_mixing`."""
+    """Warns if the windows are too small to keep readers apart, or to keep lengths apart."""
     stream = job.stream
     if not isinstance(stream, BucketedStream):
         return
     lanes = min(stream.lanes, readers)
-    if stream.groups < lanes and sum(part.footprint.block_bytes.sum() for part in job.parts) >= _MUCH_DATA:
+    if stream.groups < lanes and sum(part.footprint.block_bytes.sum() for part in job.parts) >= MUCH_DATA:
         needed = RECORDS_PER_GROUP * floor_power(2 * lanes - 1) + job.batch_size
         remedy = f"Pass Buckets(window={needed})" if needed <= job.epoch_length else "Use threads in place of processes"
         advise(
@@ -152,10 +159,12 @@ def _advise_on_layout(job: Job, readers: int) -> None:
         return
     orders = job.stream.orders
     laned = [part for part in job.drawn_parts if job.parts[part].footprint.cached and orders[part].lanes > 1]
-    if sum(job.parts[part].footprint.block_bytes.sum() for part in laned) < _MUCH_DATA:
+    if sum(job.parts[part].footprint.block_bytes.sum() for part in laned) < MUCH_DATA:
         return
-    blends = Blend(job.mix.curriculum), Blend(job.mix.curriculum, layout=BY_SOURCE)
-    now, then = (hosts_of_a_lane(Stream(orders, job.batch_size, None, blend=blend), laned, readers) for blend in blends)
+    spread = Stream(orders, job.batch_size, None, blend=Blend(job.mix.curriculum))
+    by_source = Stream(orders, job.batch_size, None, blend=Blend(job.mix.curriculum, layout=BY_SOURCE))
+    now = hosts_of_a_lane(spread, laned, readers)
+    then = hosts_of_a_lane(by_source, laned, readers)
     if now >= _CLEARLY_FEWER * then:
         advise(
             f"Each block of this mixture is read by about {now:.1f} of the {readers} hosts and processes. "
@@ -171,13 +180,13 @@ def _readers_of(job: Job, part: int, readers: int) -> int:
 
 
 def advise_on_reading(job: Job, memory: int, all_readers: int) -> None:
-    """The readers and `memory` are as for `advise_on_mixing`."""
+    """Warns if blocks will be read several times, because there are too few lanes or too many."""
     _advise_on_layout(job, all_readers)
     for number, (part, order) in enumerate(zip(job.parts, job.stream.orders, strict=True)):
         readers = _readers_of(job, number, all_readers)
         blocks = part.footprint.block_count
         total = int(part.footprint.block_bytes.sum())
-        if total < _MUCH_DATA:
+        if total < MUCH_DATA:
             continue
         if order.lanes < readers and isinstance(part.schedule, Stratified | Block | Sliding | Buffer | Sequential):
             advise(

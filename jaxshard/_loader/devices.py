@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import grain
 import jax
@@ -25,13 +25,30 @@ def _trimmed(sharding: Any, rank: int) -> Any:
     return sharding
 
 
+class _Layout(NamedTuple):
+    """How a field of some shape becomes a global array."""
+
+    sharding: Any  # None if it stays on the host.
+    shape: tuple[int, ...]  # The global one.
+    local_rows: dict[int, slice]  # By a device's first global row, where its rows are in this host's batch.
+
+    def array(self, column: np.ndarray) -> Any:
+        def shard(index: tuple[slice, ...]) -> np.ndarray:
+            rows, *other_axes = index
+            return column[self.local_rows[rows.start or 0], *other_axes]
+
+        return jax.make_array_from_callback(self.shape, self.sharding, shard)
+
+
 class Placement:
+    """A checked `sharding=`. Its `rows` are those of the global batch that this host loads."""
+
     def __init__(self, sharding: Any, batch_size: int, nested: bool = False) -> None:
         self._sharding = sharding
-        self._by_field = sharding if isinstance(sharding, Mapping) else None  # A prefix is spread on first use.
+        self._by_field = sharding if isinstance(sharding, Mapping) else None  # Until `spread_over` gives it by leaf.
         self._advised = False
         self._batch_size = batch_size
-        self._layouts: dict[tuple[str, tuple[int, ...]], tuple[Any, tuple[int, ...], dict[Any, Any]]] = {}
+        self._layouts: dict[tuple[str, tuple[int, ...]], _Layout] = {}
         given = sharding.values() if isinstance(sharding, Mapping) else [sharding]
         if isinstance(sharding, Mapping) and any(map(trees.is_branch, given)):
             if not nested:
@@ -52,11 +69,11 @@ class Placement:
             )
 
     def _slices(self, sharding: Any) -> list[slice]:
+        """The range of global rows that each of this host's devices holds."""
         sharding = _trimmed(sharding, 1)
         devices = len(sharding.device_set)
-        placement.check_divides(
-            self._batch_size, devices // sharding.shard_shape((devices,))[0], "devices on the data axis"
-        )
+        on_data_axis = devices // sharding.shard_shape((devices,))[0]
+        placement.check_divides(self._batch_size, on_data_axis, "devices on the data axis")
         return [index[0] for index in sharding.addressable_devices_indices_map((self._batch_size,)).values()]
 
     @property
@@ -64,7 +81,7 @@ class Placement:
         return bool(self._shardings)
 
     @property
-    def settled(self) -> bool:
+    def rows_are_known(self) -> bool:
         """Whether the rows can be told without starting JAX, which the user may yet want to initialise."""
         return self._rows is not None or jax.distributed.is_initialized()
 
@@ -75,7 +92,10 @@ class Placement:
         return self._rows
 
     def check_agreement(self, facts: Mapping[str, Any]) -> None:
-        """Where every JAX process runs this loader, compares what decides their batches."""
+        """Raises if the hosts differ in any of these facts.
+
+        Comparing is a collective, so it is left out where some JAX process may not be running this loader.
+        """
         if isinstance(self._sharding, grain.sharding.ShardOptions) or jax.process_count() == 1:
             return
         spanned = {device.process_index for sharding in self._shardings for device in sharding.device_set}
@@ -100,7 +120,7 @@ class Placement:
         return self._by_field[field]
 
     def spread_over(self, tree: trees.Tree) -> None:
-        """Gives each leaf of nested batches the sharding that stands over it."""
+        """For nested batches, gives each leaf the sharding that `sharding=` has for it or for a branch above it."""
         if self._by_field is not None and self._by_field is self._sharding:
             self._by_field = trees.spread("sharding", self._sharding, tree | {MASK: MASK})
 
@@ -118,21 +138,20 @@ class Placement:
                     f"was given. Pass nested=True to stack and shard each leaf, or ragged=[{field!r}] to keep it so."
                 )
 
-    def _layout(self, field: str, shape: tuple[int, ...]) -> tuple[Any, tuple[int, ...], dict[Any, Any]]:
-        """A field's sharding, its global shape, and the local rows for each device's range of global ones."""
-        if (field, shape) not in self._layouts:
-            whole = self._batch_size, *shape[1:]
-            local = {}
-            if (sharding := _trimmed(self._sharding_of(field), len(shape))) is not None:
-                try:
-                    sharding.shard_shape(whole)
-                except Exception as error:
-                    raise Error(f"The field {field!r} has the shape {whole}, which does not divide: {error}") from error
-                for rows in self._slices(sharding):
-                    start, stop, _ = rows.indices(self._batch_size)
-                    local[start] = slice(*np.searchsorted(self.rows, [start, stop]).tolist())
-            self._layouts[field, shape] = sharding, whole, local
-        return self._layouts[field, shape]
+    def _layout(self, field: str, local_shape: tuple[int, ...]) -> _Layout:
+        shape = self._batch_size, *local_shape[1:]
+        sharding = _trimmed(self._sharding_of(field), len(shape))
+        if sharding is None:
+            return _Layout(None, shape, {})
+        try:
+            sharding.shard_shape(shape)
+        except Exception as error:
+            raise Error(f"The field {field!r} has the shape {shape}, which does not divide: {error}") from error
+        local_rows = {}
+        for rows in self._slices(sharding):
+            start, stop, _ = rows.indices(self._batch_size)
+            local_rows[start] = slice(*np.searchsorted(self.rows, [start, stop]).tolist())
+        return _Layout(sharding, shape, local_rows)
 
     def arrays(self, batch: dict[str, Any], x64: bool, locate: Callable[[int], object]) -> dict[str, Any]:
         """The batch with its numbers on the devices. `x64` is JAX's setting in the consumer's thread."""
@@ -143,13 +162,13 @@ class Placement:
         for field, column in batch.items():
             if column.dtype.kind == "O":
                 continue
-            sharding, whole, local = self._layout(field, column.shape)
-            if sharding is not None:
+            if (field, column.shape) not in self._layouts:
+                self._layouts[field, column.shape] = self._layout(field, column.shape)
+            layout = self._layouts[field, column.shape]
+            if layout.sharding is not None:
                 column = column if x64 else _narrowed(field, column, locate)
                 with jax.enable_x64(x64):
-                    out[field] = jax.make_array_from_callback(
-                        whole, sharding, lambda at, c=column, local=local: c[(local[at[0].start or 0], *at[1:])]
-                    )
+                    out[field] = layout.array(column)
         return out
 
 

@@ -1,4 +1,4 @@
-"""Bringing values to their field's form, without changing any."""
+"""Bringing values to their field's form, which is its type and shape in a batch, without changing any value."""
 
 import contextlib
 import dataclasses
@@ -26,6 +26,7 @@ class TooNarrow(FormMismatch):
 
 
 def _numbers(value: Any) -> np.ndarray | None:
+    """The value as an array of numbers, or None if it is anything else."""
     if value is None or isinstance(value, _TEXT):
         return None
     try:
@@ -47,8 +48,11 @@ def form_of(value: Any, declared: Form | None) -> Form | None:
     return Form(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype, array.shape)
 
 
-def _spread(padding: OnlyPadding, form: Form) -> Any:
-    """A padded empty list, with its field's further axes and, if the type differs, as Python's numbers."""
+def _shaped_padding(padding: OnlyPadding, form: Form) -> Any:
+    """What `Pad` made of an empty list, which has no type or further axes of its own, given its field's.
+
+    If the type differs it becomes Python's numbers, which `conform` then casts.
+    """
     array = np.asarray(padding)
     if form.shape and array.shape == form.shape[:1]:
         array = np.broadcast_to(array, form.shape[::-1]).T
@@ -56,9 +60,9 @@ def _spread(padding: OnlyPadding, form: Form) -> Any:
 
 
 def conform(field: str, value: Any, form: Form) -> Any:
-    """A value that can be assigned to a row of the field's array."""
+    """The value, ready to be assigned to a row of the field's array. Raises `FormMismatch` if that would change it."""
     if type(value) is OnlyPadding:
-        value = _spread(value, form)
+        value = _shaped_padding(value, form)
     kind = type(value)
     if kind is np.ndarray and value.dtype == form.dtype and value.shape == form.shape:
         return value
@@ -101,6 +105,7 @@ def _may_hold(form: Form, kind: type) -> bool:
 
 
 def _equal(cast: np.ndarray, array: np.ndarray) -> np.ndarray:
+    """For each number, whether the cast kept it. A NaN counts as equal to a NaN."""
     return np.asarray(((cast == array) & (cast.astype(array.dtype) == array)) | ((cast != cast) & (array != array)))
 
 
@@ -113,16 +118,14 @@ def _plain_numbers(values: list[Any], form: Form) -> list[Any] | None:
 
 
 def conform_column(field: str, column: np.ndarray, form: Form) -> np.ndarray:
+    """`conform` for all rows of a column, at once where that is possible."""
     if column.dtype == form.dtype and column.shape[1:] == form.shape:
         return column
     if form.on_host:
         return objects(values_of(column), len(column))
     out = np.empty((len(column), *(form.shape or ())), form.dtype)
-    if (
-        column.shape[1:] == form.shape
-        and column.dtype.kind == form.dtype.kind
-        and np.can_cast(column.dtype, form.dtype)
-    ):
+    only_widens = column.dtype.kind == form.dtype.kind and np.can_cast(column.dtype, form.dtype)
+    if only_widens and column.shape[1:] == form.shape:
         out[:] = column
         return out
     if column.dtype.kind == "O" and (plain := _plain_numbers(column.tolist(), form)) is not None:
@@ -149,7 +152,7 @@ def blank(value: Any) -> Any:
     return type(value)() if type(value) in (str, bytes, list, dict, int, float, bool) else None
 
 
-def shared(field: str, forms: Mapping[str | None, Form]) -> Form:
+def common_form(field: str, forms: Mapping[str | None, Form]) -> Form:
     """The one form of a field in all sources of a mixture. Scalars of one kind take the widest type."""
     distinct = set(forms.values())
     if len(distinct) > 1 and (len({form.dtype.kind for form in distinct}) > 1 or any(form.shape for form in distinct)):

@@ -1,4 +1,4 @@
-"""The iterator: a position, and a pipeline that runs ahead of it and is built anew after any upset."""
+"""The iterator: a position, and a pipeline that runs ahead of it and is built anew after an error or a restore."""
 
 import atexit
 import dataclasses
@@ -11,17 +11,17 @@ import grain
 
 from jaxshard import _arguments
 from jaxshard._errors import Error, advise, log
-from jaxshard._loader import fused, state_file
+from jaxshard._loader import fused
 from jaxshard._loader.batching import Step, span
-from jaxshard._loader.buckets import state as bucket_state
 from jaxshard._loader.job import MAX_POSITION
 from jaxshard._loader.pipeline import Pipeline, Settings
 from jaxshard._loader.reader import Usage
-from jaxshard._loader.state import STATE_FILE, Start, State, resume, state_at
-from jaxshard._loader.steering import restart_names
+from jaxshard._loader.state import STATE_FILE, Start, State, read_state_file, restart_names, resume, state_at
+from jaxshard._loader.state.buckets import bucket_facts
 from jaxshard._threads import Stopped
 
 _LEAST_ROWS = 100  # `max_masked` is a share of at least this many, so that one early bad record does not pass it.
+_STEPS_BETWEEN_CHECKS = 256  # Of the evictions.
 _running: "weakref.WeakSet[Iterator]" = weakref.WeakSet()
 
 
@@ -48,7 +48,7 @@ class Stats:
 
 @atexit.register
 def _halt_all() -> None:
-    """Later, when Grain's finaliser closes an iterator, the interpreter is too far gone to do it."""
+    """Stops every pipeline at exit. Grain's finaliser would too, but only once the interpreter is too far gone."""
     for iterator in list(_running):
         iterator._halt()  # noqa: SLF001
 
@@ -67,11 +67,11 @@ class Iterator(grain.DatasetIterator):
         self._pipeline: Pipeline | None = None
         self._settings = settings
         self._job = settings.collator.job
-        self._rows = len(settings.placement.rows)
+        self._rows_per_step = len(settings.placement.rows)
         self._usage = Usage()  # Of the pipelines that have ended.
         self._read_wait = self._transform_wait = self._transfer_wait = 0.0
-        self._masked = self._delivered = 0  # Rows.
-        self._warned = False
+        self._masked_rows = self._delivered_rows = 0
+        self._warned_of_evictions = False
         self._seek(Start(self._job.stream))
 
     def __str__(self) -> str:
@@ -81,8 +81,8 @@ class Iterator(grain.DatasetIterator):
         self._halt()
         self._start = start
         self._position = start.position
-        self._left = start.stream.steps(start.position)
-        self._agreed = False
+        self._steps_left = start.stream.steps(start.position)
+        self._hosts_agree = False
 
     def _halt(self) -> None:
         pipeline, self._pipeline = self._pipeline, None
@@ -97,12 +97,12 @@ class Iterator(grain.DatasetIterator):
           >>> batches = iter(js.Loader(js.ArraySource({"x": range(4)}), batch_size=2))
           >>> batches.start_prefetch()
         """
-        if self._pipeline is None and self._left != 0 and not self._closed:
-            assignment = self._settings.assignment(self._start.stream, self._position, self._left)
+        if self._pipeline is None and self._steps_left != 0 and not self._closed:
+            assignment = self._settings.assignment(self._start.stream, self._position, self._steps_left)
             self._pipeline = Pipeline(self._settings, assignment, self._settings.processes)
             _running.add(self)
 
-    def _agree(self) -> None:
+    def _check_hosts_agree(self) -> None:
         stream = self._start.stream
         self._settings.placement.check_agreement(
             {
@@ -114,12 +114,12 @@ class Iterator(grain.DatasetIterator):
                 "mixture's layout": stream.blend.layout if stream.blend else None,
                 "sources' seeds": [order.seed for order in stream.orders],
                 "position": stream.cursors(self._position),
-                "number of steps": self._left,
-                "buckets": bucket_state.facts(stream),
+                "number of steps": self._steps_left,
+                "buckets": bucket_facts(stream),
                 "JPEG decoder": fused.decoder(self._settings.collator.transforms),
             }
         )
-        self._agreed = True
+        self._hosts_agree = True
 
     def _check_open(self) -> None:
         if self._closed:
@@ -127,9 +127,9 @@ class Iterator(grain.DatasetIterator):
 
     def __next__(self) -> dict[str, Any]:
         self._check_open()
-        if not self._agreed:
-            self._agree()
-        if self._left == 0:
+        if not self._hosts_agree:
+            self._check_hosts_agree()
+        if self._steps_left == 0:
             raise StopIteration
         began = time.monotonic()
         try:
@@ -137,29 +137,35 @@ class Iterator(grain.DatasetIterator):
             assert self._pipeline
             with span("wait"):
                 step = self._pipeline.next()
-            self._count(step, began)
-            if self._left is not None:
-                self._left -= 1
+            self._count_waits(step, began)
+            self._count_rows(step)
+            self._advise_on_evictions()
+            if self._steps_left is not None:
+                self._steps_left -= 1
             self._position = self._start.stream.after(self._position, 1)
         except BaseException as error:
             self._halt()
-            self._left = self._start.stream.steps(self._position)
+            self._steps_left = self._start.stream.steps(self._position)  # Ctrl-C may come between the two updates.
             if isinstance(error, Stopped):
                 raise Error("The iterator was closed while a batch was awaited.") from None
             raise
-        if self._left == 0:
+        if self._steps_left == 0:
             self._halt()
         return step.batch
 
-    def _count(self, step: Step, began: float) -> None:
+    def _count_waits(self, step: Step, began: float) -> None:
+        """Splits the time since `began` at the moments when the step had been read, and made into a batch."""
         now = time.monotonic()
         read = min(max(step.read_at, began), now)
         made = min(max(step.made_at, began), now)
         self._read_wait += read - began
         self._transform_wait += made - read
         self._transfer_wait += now - made
-        masked = self._masked + len(step.masked)
-        delivered = self._delivered + self._rows
+
+    def _count_rows(self, step: Step) -> None:
+        """Logs the masked rows, and raises if there have been too many."""
+        masked = self._masked_rows + len(step.masked)
+        delivered = self._delivered_rows + self._rows_per_step
         if step.masked and masked > self._settings.max_masked * max(delivered, _LEAST_ROWS):
             raise Error(
                 f"{masked:,} of this host's {delivered:,} rows are bad, which passes max_masked="
@@ -167,15 +173,17 @@ class Iterator(grain.DatasetIterator):
             )
         for message in step.masked:
             log.warning("Masked a row. %s", message)
-        self._masked = masked
-        self._delivered = delivered
-        if delivered // self._rows % 256 == 0 and not self._warned:
-            usage = self._total_usage()
-            if usage.evictions > max(usage.blocks // 2, 64):
-                self._warned = True
-                advise(
-                    "Blocks are dropped for want of memory and may be read again. Raise memory=, or use fewer lanes."
-                )
+        self._masked_rows = masked
+        self._delivered_rows = delivered
+
+    def _advise_on_evictions(self) -> None:
+        steps = self._delivered_rows // self._rows_per_step
+        if self._warned_of_evictions or steps % _STEPS_BETWEEN_CHECKS:
+            return
+        usage = self._total_usage()
+        if usage.evictions > max(usage.blocks // 2, 64):
+            self._warned_of_evictions = True
+            advise("Blocks are dropped for want of memory and may be read again. Raise memory=, or use fewer lanes.")
 
     def skip(self, steps: int) -> None:
         """Moves on as that many calls of `next` would, but at once, and without reading. Call it on every host.
@@ -191,8 +199,8 @@ class Iterator(grain.DatasetIterator):
         """
         self._check_open()
         steps = _arguments.whole("steps", steps, 0)
-        if self._left is not None:
-            steps = min(steps, self._left)
+        if self._steps_left is not None:
+            steps = min(steps, self._steps_left)
         position = self._start.stream.after(self._position, steps)
         if position > MAX_POSITION:
             raise Error(f"Skipping {steps:,} steps would pass the last position that there is, {MAX_POSITION:,}.")
@@ -239,7 +247,7 @@ class Iterator(grain.DatasetIterator):
         """For Orbax's v1 API."""
 
         async def read() -> None:
-            self.set_state(state_file.read(directory))
+            self.set_state(read_state_file(directory))
 
         return read()
 
@@ -258,15 +266,15 @@ class Iterator(grain.DatasetIterator):
         cursors = zip(self._job.parts, self._start.stream.cursors(self._position), strict=True)
         given = {part.name: (cursor, part.view.records) for part, cursor in cursors if part.name is not None}
         return Stats(
-            usage.blocks,
-            usage.bytes,
-            usage.requests,
-            usage.peak_bytes,
-            self._read_wait + self._transform_wait + self._transfer_wait,
+            blocks_read=usage.blocks,
+            bytes_read=usage.bytes,
+            requests=usage.requests,
+            peak_cache_bytes=usage.peak_bytes,
+            wait_seconds=self._read_wait + self._transform_wait + self._transfer_wait,
             read_wait_seconds=self._read_wait,
             transform_wait_seconds=self._transform_wait,
             transfer_wait_seconds=self._transfer_wait,
-            masked_records=self._masked,
+            masked_records=self._masked_rows,
             source_records={name: cursor for name, (cursor, _) in given.items()},
             source_epochs={name: cursor / records for name, (cursor, records) in given.items()},
         )

@@ -35,8 +35,8 @@ class Part:
     schedule: Schedule
     is_default: bool  # Whether the schedule was picked for the user.
     seed: int
-    offset: int  # Of its record ids.
-    data: Mapping[str, Any]  # What a state knows it by.
+    offset: int  # What its record ids are raised by, as users see them.
+    data: Mapping[str, Any]  # Its counts and digest, by which a state recognises it.
 
     def locate(self, record: int) -> Location:
         return dataclasses.replace(self.view.locate(int(record)), source=self.name)
@@ -49,13 +49,14 @@ class Part:
 def _part(name: str | None, view: View, shuffle: Any, seed: int, offset: int) -> Part:
     footprint = Footprint(view)
     schedule = choose(shuffle, view.data_bytes, footprint.block_count)
-    if not isinstance(schedule, Global | Sequential) and (small := with_small_blocks(view)) is not view:
-        footprint = Footprint(small)
+    if not isinstance(schedule, Global | Sequential):  # The others shuffle by blocks.
+        small = with_small_blocks(view)
+        footprint = footprint if small is view else Footprint(small)
     seed = seed if name is None else _keyed.key("source", seed, name)
     return Part(name, footprint.view, footprint, schedule, schedule is not shuffle, seed, offset, view.state_data())
 
 
-def _by_source(shuffle: Any, mix: Mix) -> Mapping[str, Any]:
+def _shuffles_by_name(shuffle: Any, mix: Mix) -> Mapping[str, Any]:
     if not isinstance(shuffle, Mapping):
         return dict.fromkeys(mix.names, shuffle)
     for name in shuffle:
@@ -67,6 +68,18 @@ def _by_source(shuffle: Any, mix: Mix) -> Mapping[str, Any]:
     return shuffle
 
 
+def _parts(source: Any, mix: Mix | None, shuffle: Any, seed: int) -> list[Part]:
+    if mix:
+        shuffles = _shuffles_by_name(shuffle, mix)
+        return [_part(name, mix.views[name], shuffles[name], seed, mix.offsets[name]) for name in mix.names]
+    if isinstance(shuffle, Mapping):
+        raise Error("shuffle is a dict, which names the sources of a Mixture. Give one source one schedule.")
+    view = view_of(source)
+    if not view.records:
+        raise Error(f"The source is empty, so there is nothing to load: {source!r}. Check its paths and filters.")
+    return [_part(None, view, shuffle, seed, 0)]
+
+
 class Job:
     """A source or a mixture, a schedule and a seed, as one `stream` of steps."""
 
@@ -74,15 +87,7 @@ class Job:
         self.seed = _arguments.seed(seed)
         self.batch_size = _arguments.whole("batch_size", batch_size, 1, 2**26)
         self.mix = mix = mix_of(source)
-        if mix:
-            by_name = _by_source(shuffle, mix)
-            self.parts = [_part(n, mix.views[n], by_name[n], self.seed, mix.offsets[n]) for n in mix.names]
-        elif isinstance(shuffle, Mapping):
-            raise Error("shuffle is a dict, which names the sources of a Mixture. Give one source one schedule.")
-        elif (view := view_of(source)).records:
-            self.parts = [_part(None, view, shuffle, self.seed, 0)]
-        else:
-            raise Error(f"The source is empty, so there is nothing to load: {source!r}. Check its paths and filters.")
+        self.parts = _parts(source, mix, shuffle, self.seed)
         self.epoch_length = mix.length if mix else self.parts[0].view.records
         end = None
         if epochs is not None:
@@ -95,8 +100,7 @@ class Job:
     @functools.cached_property
     def drawn_parts(self) -> list[int]:
         """The parts whose weight is ever above 0."""
-        curriculum = self.mix.curriculum if self.mix else [(0, (1,))]
-        return [part for part in range(len(self.parts)) if any(shares[part] for _, shares in curriculum)]
+        return [part for part in range(len(self.parts)) if self.stream.largest_share(part)]
 
     @property
     def shuffle(self) -> Any:

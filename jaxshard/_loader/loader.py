@@ -11,7 +11,8 @@ import numpy as np
 from jaxshard import _arguments
 from jaxshard._errors import Endless, Error, log, unknown
 from jaxshard._loader import advice
-from jaxshard._loader.buckets import Buckets, order
+from jaxshard._loader.buckets import Buckets
+from jaxshard._loader.buckets.order import checked_buckets, put_in_buckets
 from jaxshard._loader.collate import Collator
 from jaxshard._loader.devices import Placement
 from jaxshard._loader.image_masks import check_masks
@@ -92,28 +93,30 @@ class Loader(grain.IterDataset):
         self._job = Job(source, shuffle, seed, batch_size, epochs, pad)
         collator = Collator(
             self._job,
-            calls("transforms", transforms),
-            calls("batch_transforms", batch_transforms),
-            _arguments.names("ragged", ragged),
-            _arguments.choice("on_error", on_error, ("raise", "mask")) == "mask",
-            checked_flag("nested", nested),
-            order.checked(buckets),
+            transforms=calls("transforms", transforms),
+            batch_transforms=calls("batch_transforms", batch_transforms),
+            ragged=_arguments.names("ragged", ragged),
+            masking=_arguments.choice("on_error", on_error, ("raise", "mask")) == "mask",
+            nested=checked_flag("nested", nested),
+            buckets=checked_buckets(buckets),
         )
         collator.check_early()
         check_pads(collator.transforms, collator.batch_transforms, [part.view.forms for part in self._job.parts])
         check_masks(collator.transforms)
         placement = Placement(sharding, self._job.batch_size, collator.nested)
         if buckets:
-            order.put_in_buckets(self._job, buckets, collator.masking)
+            put_in_buckets(self._job, buckets, collator.masking)
         self._settings = Settings(collator, placement, threads, processes, memory, max_masked)
         self._checked = False
         advice.advise_on_frozen_randomness(self._job)
-        if placement.settled:
-            self._check()
-        else:  # What one row needs, every host needs.
-            check_memory(self._job, self._job.host_plan(self._job.stream, np.arange(1), memory), 0)
-        readers = self._job.batch_size // len(placement.rows) if placement.settled else 1
-        advice.advise_on_mixing(self._job, memory // (processes or 1), readers * (processes or 1))
+        if placement.rows_are_known:
+            self._check_for_this_host()
+            hosts = self._job.batch_size // len(placement.rows)
+        else:  # Whatever rows this host gets, it needs at least the blocks of one.
+            check_memory(self._job, self._job.host_plan(self._job.stream, np.arange(1), memory), processes=0)
+            hosts = 1
+        readers_per_host = processes or 1
+        advice.advise_on_mixing(self._job, memory // readers_per_host, hosts * readers_per_host)
 
     @classmethod
     def from_config(cls, path: PathLike, **overrides: Any) -> "Loader":
@@ -137,20 +140,22 @@ class Loader(grain.IterDataset):
             raise Error(f"{path} has no batch_size. Set it there, or pass batch_size=.")
         return cls(**arguments)
 
-    def _check(self) -> None:
-        """What can be told only once this host's rows are known."""
-        if not self._checked:
-            job = self._job
-            whole = self._settings.assignment(job.stream, 0, None)
-            shares = divide(whole, self._settings.processes or 1)
-            hosts = job.batch_size // len(whole.rows)
-            check_memory(job, job.host_plan(job.stream, shares[0].rows, shares[0].memory), len(shares))
-            advice.advise_on_reading(job, shares[0].memory, hosts * len(shares))
-            advice.advise_on_buckets(job, hosts * len(shares))
-            self._checked = True
+    def _check_for_this_host(self) -> None:
+        """The checks and the advice that need this host's rows. They run once, as soon as those are known."""
+        if self._checked:
+            return
+        job = self._job
+        host = self._settings.assignment(job.stream, position=0, steps=None)
+        workers = divide(host, self._settings.processes or 1)
+        worker = workers[0]  # It has the most rows.
+        readers = job.batch_size // len(host.rows) * len(workers)
+        check_memory(job, job.host_plan(job.stream, worker.rows, worker.memory), len(workers))
+        advice.advise_on_reading(job, worker.memory, readers)
+        advice.advise_on_buckets(job, readers)
+        self._checked = True
 
     def __iter__(self) -> Iterator:
-        self._check()
+        self._check_for_this_host()
         return Iterator(self._settings)
 
     def __len__(self) -> int:
@@ -209,4 +214,5 @@ class Loader(grain.IterDataset):
 
 
 def job_behind(loader: Loader) -> Job:
+    """For the lab, which plans a loader's run without reading."""
     return loader._job  # noqa: SLF001

@@ -32,15 +32,19 @@ class Settings:
     processes: int
     memory: int
     max_masked: float
-    forms: Forms | None = None  # Once a pipeline has learnt them.
+    forms: Forms | None = None  # Kept from one pipeline for the next, so that the first record is probed once.
 
     def assignment(self, stream: Stream, position: int, steps: int | None) -> Assignment:
+        """This host's rows of `steps` steps (None: for ever) from `position`."""
         rows = self.placement.rows
         return Assignment(self.collator, stream, position, steps, rows, self.threads, self.memory, self.forms)
 
 
 class Pipeline:
-    """A reader, and a thread that puts its steps on the devices ahead of time. No thread refers to the iterator."""
+    """A reader or its workers, and a thread that puts their steps on the devices ahead of time.
+
+    No thread refers to the iterator, so one that is dropped can be collected, which closes its pipeline.
+    """
 
     def __init__(self, settings: Settings, assignment: Assignment, processes: int) -> None:
         self._settings = settings
@@ -49,13 +53,13 @@ class Pipeline:
         self._x64 = bool(jax.config.jax_enable_x64)
         self.reader = Workers(assignment, processes) if processes else Reader(assignment)
         self._transfers = ThreadPool("transfer", 1) if processes or settings.placement.on_devices else None
-        self._numbers = itertools.islice(itertools.count(), assignment.steps)
+        self._step_numbers = itertools.islice(itertools.count(), assignment.steps)
         self._ahead: collections.deque[Future[Step]] = collections.deque()
         for _ in range(_TRANSFERS_AHEAD):
-            self._request()
+            self._start_transfer()
 
-    def _request(self) -> None:
-        if self._transfers and (number := next(self._numbers, None)) is not None:
+    def _start_transfer(self) -> None:
+        if self._transfers and (number := next(self._step_numbers, None)) is not None:
             self._ahead.append(self._transfers.submit(self._transfer, number))
 
     def _transfer(self, number: int) -> Step:
@@ -78,7 +82,7 @@ class Pipeline:
             step = self.reader.next()
         else:
             step = self._ahead.popleft().result()
-            self._request()
+            self._start_transfer()
         collator = self._settings.collator
         if collator.nested:
             step.batch = trees.built(self._tree | ({MASK: MASK} if collator.has_mask else {}), step.batch)

@@ -7,147 +7,196 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import HOST, Form, memory_of, objects, owned, take
+from jaxshard._columns import HOST, Columns, Form, memory_of, objects, owned, take
 from jaxshard._errors import Error
 from jaxshard._fetch.request import first_rows
 from jaxshard._fetch.view import View
-from jaxshard._loader import forms as fitting
 from jaxshard._loader import trees
 from jaxshard._loader.buckets import padding
 from jaxshard._loader.collate import BadRecord, Collator, Forms
+from jaxshard._loader.forms import blank, check_names, common_form, conform_column, form_of
 from jaxshard._transforms.padding import OnlyPadding
 
 
 def probe(collator: Collator) -> Forms:
-    found = {
-        part.name: _of_part(collator, number)
-        for number, part in enumerate(collator.job.parts)
-        if number in collator.job.drawn_parts or _declared(collator, part.view)[1]
-    }
-    return _shared(collator, found)
+    """The job's forms. Of a source that is never drawn, it checks what is declared and reads nothing."""
+    found = {}
+    for number, part in enumerate(collator.job.parts):
+        declared = _declared(collator, part.view)
+        if forms := _without_reading(collator, part.view, declared):
+            found[part.name] = forms
+        elif number in collator.job.drawn_parts:
+            found[part.name] = _FirstRecords(collator, number, declared).forms()
+    return _of_job(collator, found)
 
 
-def _shared(collator: Collator, found: Mapping[str | None, Forms]) -> Forms:
+def _of_job(collator: Collator, by_source: Mapping[str | None, Forms]) -> Forms:
     """The forms of a job, from those of its sources."""
-    stages = []
-    for stage in ("records", "batches"):
-        by_name = {name: getattr(forms, stage) for name, forms in found.items()}
-        collator.check_fields(by_name, final=False)
-        fields = next(iter(by_name.values()))
-        stages.append({f: fitting.shared(f, {name: forms[f] for name, forms in by_name.items()}) for f in fields})
-    collator.check_fields({None: stages[0] | stages[1]}, final=True)
-    first = next(iter(found.values()))
+    records = _in_common(collator, {name: forms.records for name, forms in by_source.items()})
+    batches = _in_common(collator, {name: forms.batches for name, forms in by_source.items()})
+    collator.check_fields({None: records | batches}, final=True)
+    first = next(iter(by_source.values()))
     return dataclasses.replace(
         first,
-        records=stages[0],
-        batches=stages[1],
-        row_bytes=max(forms.row_bytes for forms in found.values()),
-        reuses_buffers=any(forms.reuses_buffers for forms in found.values()),
+        records=records,
+        batches=batches,
+        row_bytes=max(forms.row_bytes for forms in by_source.values()),
+        reuses_buffers=any(forms.reuses_buffers for forms in by_source.values()),
         by_length={
-            length: _shared(collator, {name: forms.by_length[length] for name, forms in found.items()})
+            length: _of_job(collator, {name: forms.by_length[length] for name, forms in by_source.items()})
             for length in first.by_length
         },
     )
 
 
-def _declared(collator: Collator, view: View) -> tuple[dict[str, Form | None], Forms | None]:
-    """The forms that a source states, and the whole answer if these settle it."""
+def _in_common(collator: Collator, by_source: Mapping[str | None, Mapping[str, Form]]) -> dict[str, Form]:
+    collator.check_fields(by_source, final=False)
+    fields = next(iter(by_source.values()))
+    return {field: common_form(field, {name: forms[field] for name, forms in by_source.items()}) for field in fields}
+
+
+def _declared(collator: Collator, view: View) -> dict[str, Form | None]:
+    """The forms that a source states."""
     stated = {**view.stored_forms(), **collator.added_forms}
     declared = {field: HOST if field in collator.ragged else form for field, form in stated.items()}
+    return trees.inner_forms(declared) if collator.nested or collator.buckets else declared
+
+
+def _without_reading(collator: Collator, view: View, declared: Mapping[str, Form | None]) -> Forms | None:
+    """A source's forms, if it declares them all in full and its records go into batches as they are stored."""
+    changed = collator.transforms or collator.batch_transforms or view.decode or collator.nested or collator.buckets
     known = {field: form for field, form in declared.items() if form and form.shape is not None}
-    plain = not (collator.transforms or collator.batch_transforms or collator.masking or view.decode)
-    if collator.nested or collator.buckets:  # Only a record tells these.
-        return trees.inner_forms(declared), None
-    return declared, Forms(known, known, {}, 0) if plain and len(known) == len(declared) else None
+    if changed or collator.masking or len(known) < len(declared):
+        return None
+    return Forms(records=known, batches=known, blanks={}, row_bytes=0)
 
 
-def _form_of(collator: Collator, field: str, value: Any, stated: Form | None) -> Form | None:
-    """None if this value does not tell."""
+def _form_of_value(collator: Collator, field: str, value: Any, stated: Form | None) -> Form | None:
+    """A field's form, or None if this value does not tell."""
     if field in collator.kept_whole:
         return HOST
     if collator.nested and value is None and stated and stated.on_host:  # It may be a struct.
         return None
-    return None if type(value) is OnlyPadding else fitting.form_of(value, stated)
+    return None if type(value) is OnlyPadding else form_of(value, stated)
 
 
-def _of_part(collator: Collator, part: int) -> Forms:
-    view = collator.job.parts[part].view
-    declared, settled = _declared(collator, view)
-    if settled:
-        return settled
-
-    forms: dict[str, Form | None] = {}
-    first: Mapping[str, Any] | None = None
-    sample: Any = None  # With `nested=True`: the first record, with its nulls filled from later ones.
-    tree = None
-    padded: dict[str, np.ndarray | None] = {}  # With buckets: a value of each field to pad.
-    errors = []
-    for number, stored, columns in first_rows(view):  # Those that are bad or null tell nothing.
-        try:
-            with collator.blame(part, number):
-                record = collator.decoded(part, stored)
-                before = dict(record) if isinstance(record, Mapping) else {}
-                before = trees.leaves_by_path(before, collator.kept_whole) if collator.nested else before
-                record = collator.transformed(part, record, 0, number)
-                padded = padding.typed_values(collator.buckets, record, padded)
-                if collator.nested:
-                    leaves = trees.leaves_by_path(record, collator.kept_whole)
-                    sample = trees.filled(sample, owned(record))
-                    tree = trees.outline(sample, collator.kept_whole)
-                    first = trees.flattened(tree, sample)
-                    record = first | leaves
-                    forms = {field: forms.get(field) for field in first}
-                first = record if first is None else first
-                for field in first:
-                    if forms.get(field) is None:
-                        value = record.get(field)
-                        # A value that the transforms left alone keeps its stored type, which a Python scalar has lost.
-                        stated = declared.get(field) if before.get(field, before) is value else None
-                        if not view.forms and stored.get(field, stored) is value and columns[field].dtype.kind != "O":
-                            stated = Form(columns[field].dtype, columns[field].shape[1:])
-                        forms[field] = _form_of(collator, field, value, stated)
-                if None not in forms.values() and padding.all_typed(padded):
-                    return _padded(collator, {**(first if collator.nested else record), **padded}, forms, tree)
-        except BadRecord as error:
-            errors.append(error)
-    if first is None or (None not in forms.values() and padding.all_typed(padded)):
-        raise errors[0]
-    for field, form in forms.items():
-        if form is None and type(first[field]) is OnlyPadding:
-            forms[field] = fitting.form_of(first[field], None)
-        elif form is None and not (declared.get(field) or HOST).on_host:
-            raise Error(
-                f"The field {field!r} has nulls or uneven lists in {view.locate(0)} and the records after it, so it "
-                f"cannot be an array. Use fill_null=, or pass ragged=[{field!r}]."
-            )
-    with collator.blame(part, 0):
-        return _padded(collator, {**first, **padded}, forms, tree)
+def _is_same(earlier: Mapping[str, Any], field: str, value: Any) -> bool:
+    return field in earlier and earlier[field] is value
 
 
-def _padded(collator: Collator, record: Mapping[str, Any], found: Mapping[str, Form | None], tree: trees.Tree) -> Forms:
+class _FirstRecords:
+    """Transforms a part's first records until each field has had a value that tells its form.
+
+    One record is usually enough. A null or an empty list tells nothing, and neither does a bad record.
+    """
+
+    def __init__(self, collator: Collator, part: int, declared: Mapping[str, Form | None]) -> None:
+        self._collator = collator
+        self._part = part
+        self._view = collator.job.parts[part].view
+        self._declared = declared
+        self._found: dict[str, Form | None] = {}
+        self._first: Mapping[str, Any] | None = None  # The first good record, flattened.
+        self._to_pad: dict[str, np.ndarray | None] = {}  # With buckets: a value of each of their fields.
+        # With `nested=True`: the first good record, with its nulls filled from later ones, and its tree.
+        self._filled: Any = None
+        self._tree: trees.Tree = None
+
+    def forms(self) -> Forms:
+        errors = []
+        for number, stored, columns in first_rows(self._view):
+            try:
+                with self._collator.blame(self._part, number):
+                    record = self._learn(number, stored, columns)
+                    if self._knows_all():
+                        return self._forms_from(record)
+            except BadRecord as error:
+                errors.append(error)
+        if self._first is None or self._knows_all():  # Then it is the bad records that stood in the way.
+            raise errors[0]
+        self._settle_the_rest(self._first)
+        with self._collator.blame(self._part, 0):
+            return self._forms_from(self._first)
+
+    def _knows_all(self) -> bool:
+        return None not in self._found.values() and padding.all_typed(self._to_pad)
+
+    def _forms_from(self, record: Mapping[str, Any]) -> Forms:
+        forms = {field: form or HOST for field, form in self._found.items()}
+        return _at_each_length(self._collator, {**record, **self._to_pad}, forms, self._tree)
+
+    def _learn(self, number: int, stored: dict[str, Any], columns: Columns) -> Mapping[str, Any]:
+        """Notes the forms that one record tells, and gives a flat record to try the batch transforms on."""
+        collator = self._collator
+        record = collator.decoded(self._part, stored)
+        decoded = dict(record) if isinstance(record, Mapping) else {}
+        if collator.nested:
+            decoded = trees.leaves_by_path(decoded, collator.kept_whole)
+        record = collator.transformed(self._part, record, 0, number)
+        self._to_pad = padding.typed_values(collator.buckets, record, self._to_pad)
+        if collator.nested:
+            record = self._flattened(record)
+        elif self._first is None:
+            self._first = record
+        assert self._first is not None
+
+        for field in self._first:
+            if self._found.get(field) is not None:
+                continue
+            value = record.get(field)
+            # A value that the transforms left alone keeps its stored type, which a Python scalar has lost.
+            stated = self._declared.get(field) if _is_same(decoded, field, value) else None
+            if not self._view.forms and _is_same(stored, field, value) and columns[field].dtype.kind != "O":
+                stated = Form(columns[field].dtype, columns[field].shape[1:])
+            self._found[field] = _form_of_value(collator, field, value, stated)
+        return self._first if collator.nested else record
+
+    def _flattened(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """A nested record's leaves. The tree grows if the record has a branch where earlier ones had a null."""
+        whole = self._collator.kept_whole
+        leaves = trees.leaves_by_path(record, whole)
+        self._filled = trees.filled(self._filled, owned(record))
+        self._tree = trees.outline(self._filled, whole)
+        self._first = first = trees.flattened(self._tree, self._filled)
+        self._found = {field: self._found.get(field) for field in first}
+        return first | leaves
+
+    def _settle_the_rest(self, first: Mapping[str, Any]) -> None:
+        """For the fields whose form no record told. They stay on the host, unless they are declared as numbers."""
+        for field in [field for field, form in self._found.items() if form is None]:
+            if type(first[field]) is OnlyPadding:
+                self._found[field] = form_of(first[field], None)
+            elif not (self._declared.get(field) or HOST).on_host:
+                raise Error(
+                    f"The field {field!r} has nulls or uneven lists in {self._view.locate(0)} and the records after "
+                    f"it, so it cannot be an array. Use fill_null=, or pass ragged=[{field!r}]."
+                )
+
+
+def _at_each_length(collator: Collator, record: Mapping[str, Any], forms: dict[str, Form], tree: trees.Tree) -> Forms:
     """The forms that follow from one record's, at each of the buckets' lengths."""
-    forms = {field: form or HOST for field, form in found.items()}
     if not collator.buckets:
-        return _batched(collator, record, forms, tree)
+        return _with_batch_forms(collator, record, forms, tree)
     by_length = {}
     for length in collator.buckets.lengths:
         samples = padding.samples(collator.buckets, record, length)
         padded = {field: Form(array.dtype, array.shape) for field, array in samples.items()}
-        longer = tree and tree | {field: field for field in samples}
-        by_length[length] = _batched(collator, {**record, **samples}, forms | padded, longer)
+        tree_with_masks = tree and tree | {field: field for field in samples}
+        by_length[length] = _with_batch_forms(collator, {**record, **samples}, forms | padded, tree_with_masks)
     return dataclasses.replace(by_length[length], records=forms, record_tree=tree, by_length=by_length)
 
 
-def _batched(collator: Collator, record: Mapping[str, Any], forms: dict[str, Form], tree: trees.Tree) -> Forms:
-    """Runs the batch transforms on one row. A ragged field that they make dense is dense."""
+def _with_batch_forms(collator: Collator, record: Mapping[str, Any], forms: dict[str, Form], tree: trees.Tree) -> Forms:
+    """Learns the forms of a batch by running the batch transforms on one row. They may make a ragged field dense."""
     row_bytes = memory_of({field: objects([value]) for field, value in record.items()})
     dense_bytes = sum(form.dtype.itemsize * math.prod(form.shape or ()) for form in forms.values())
     batches = forms
     batch_tree = tree
     reuses_buffers = False
     if collator.batch_transforms:
-        fitting.check_names(record, forms)
-        row = {field: fitting.conform_column(field, objects([record[field]]), form) for field, form in forms.items()}
+        check_names(record, forms)
+        row = {field: conform_column(field, objects([record[field]]), form) for field, form in forms.items()}
+        # Twice, to see whether the transforms write each result into the same memory.
         again = collator.batch_transformed(take(row, np.arange(1)), 1, tree)
         batch_tree = trees.outline(again) if collator.nested else None
         again = collator.batch_columns(again, batch_tree)
@@ -156,8 +205,8 @@ def _batched(collator: Collator, record: Mapping[str, Any], forms: dict[str, For
         batches = {}
         for field, column in result.items():
             stays = column.dtype.kind == "O" and (field in collator.ragged or column is row.get(field))
-            batches[field] = HOST if stays else fitting.form_of(column[0], None) or HOST
+            batches[field] = HOST if stays else form_of(column[0], None) or HOST
         record = {field: column[0] for field, column in result.items()}
-    blanks = {field: fitting.blank(value) for field, value in record.items()}
+    blanks = {field: blank(value) for field, value in record.items()}
     padded_bytes = dense_bytes if collator.transforms or collator.buckets else 0
     return Forms(forms, batches, blanks, row_bytes, reuses_buffers, padded_bytes, tree, batch_tree)

@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
-    """The rows and steps that a reader is to make, and its means."""
+    """The rows and steps that a reader is to make, and the threads and memory that it may use."""
 
     collator: Collator
     stream: Stream
@@ -42,12 +42,15 @@ class Assignment:
     forms: Forms | None  # If they are known already.
 
     def locate(self, step: int, row: int) -> Location:
+        """Where a row's record is stored. `step` and `row` count from the assignment's first."""
         position = self.stream.after(self.position, step)
         return self.collator.job.locate(self.stream.rows(position, 1, self.rows), row)
 
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
+    """What a reader has read and held. `+` adds that of a reader that ran later."""
+
     blocks: int = 0
     bytes: int = 0
     requests: int = 0
@@ -55,29 +58,37 @@ class Usage:
     evictions: int = 0
 
     def __add__(self, later: "Usage") -> "Usage":
-        sums = self.blocks + later.blocks, self.bytes + later.bytes, self.requests + later.requests
-        return Usage(*sums, max(self.peak_bytes, later.peak_bytes), self.evictions + later.evictions)
+        return Usage(
+            blocks=self.blocks + later.blocks,
+            bytes=self.bytes + later.bytes,
+            requests=self.requests + later.requests,
+            peak_bytes=max(self.peak_bytes, later.peak_bytes),
+            evictions=self.evictions + later.evictions,
+        )
 
 
 class Reader:
+    """Starts on its assignment as soon as it is made. `next` gives the steps in order."""
+
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self.forms = assignment.forms
         self._plan = assignment.collator.job.host_plan(assignment.stream, assignment.rows, assignment.memory)
-        self._planner = ThreadPool("plan", 1)
-        self._readers = ThreadPool("read", self._plan.read_threads(assignment.threads))
-        self._workers = ThreadPool("work", assignment.threads)
+        self._plan_pool = ThreadPool("plan", 1)
+        self._read_pool = ThreadPool("read", self._plan.read_threads(assignment.threads))
+        self._work_pool = ThreadPool("work", assignment.threads)
         self._cache = BlockCache(load=self._load)
-        self._residency = Residency(assignment.memory, 1)
+        self._residency = Residency(assignment.memory, 1)  # For `usage`, until planning makes the real one.
         self._meter = Meter()
         self._blocks_read = 0
         self._lock = threading.Lock()
         self._sizes: queue.SimpleQueue[tuple[Block, int]] = queue.SimpleQueue()  # Of the blocks just read.
-        self._started: queue.SimpleQueue[Future[list[Step | Future[Step]]]] = queue.SimpleQueue()  # By chunk.
+        # A future for each chunk that work has begun on, and the steps left of the chunk that is being consumed.
+        self._started: queue.SimpleQueue[Future[list[Step | Future[Step]]]] = queue.SimpleQueue()
         self._ready: collections.deque[Step | Future[Step]] = collections.deque()
         self._consumed = 0  # Chunks.
-        self._progress = threading.Event()
-        self._planner.submit(self._drive)
+        self._progress = threading.Event()  # Wakes the planning thread when a chunk has been consumed.
+        self._plan_pool.submit(self._plan_or_fail)
 
     def usage(self) -> Usage:
         residency = self._residency
@@ -93,13 +104,14 @@ class Reader:
         self._sizes.put((block, memory_of(columns)))
         return columns
 
-    def _drive(self) -> None:
+    def _plan_or_fail(self) -> None:
         try:
             self._run_plan()
         except BaseException as error:
             self._started.put(failed(error))
 
     def _run_plan(self) -> None:
+        """Each chunk is admitted, which fetches its blocks, then started, consumed and at last retired."""
         assignment = self._assignment
         collator = assignment.collator
         with self._meter:
@@ -107,15 +119,15 @@ class Reader:
         row_bytes = forms.row_bytes if collator.column_steps is None else None
         read_ahead = self._plan.read_ahead(assignment.threads, row_bytes, forms.padded_bytes)
         self._residency = residency = Residency(assignment.memory, read_ahead.ahead)
-        batcher = Batcher(collator, forms, self._cache, self._workers, assignment.threads, self._meter)
-        waiting: collections.deque[Chunk] = collections.deque()
-        started = retired = 0
+        batcher = Batcher(collator, forms, self._cache, self._work_pool, assignment.threads, self._meter)
+        waiting: collections.deque[Chunk] = collections.deque()  # Admitted, but not started.
+        started = retired = 0  # Chunks.
 
         def start_work() -> None:
             nonlocal started
             pause()
             while waiting and started < self._consumed + read_ahead.working:
-                self._started.put(self._workers.submit(batcher.steps, waiting.popleft()))
+                self._started.put(self._work_pool.submit(batcher.steps, waiting.popleft()))
                 started += 1
 
         def await_consumer() -> None:
@@ -135,15 +147,16 @@ class Reader:
             new = residency.admit(chunk, keep)
             self._cache.hold(residency.held)
             for block in new:
-                self._cache.prefetch(block, self._readers)
+                self._cache.prefetch(block, self._read_pool)
             waiting.append(chunk)
             start_work()
         while waiting:
             await_consumer()
 
     def _await(self, future: Future[T]) -> T:
+        """The future's result, unless another thread closes the reader first."""
         while not future.done():
-            if self._planner.stopped.is_set():
+            if self._plan_pool.stopped.is_set():
                 raise Stopped
             wait([future], 0.05)
         return future.result()
@@ -161,8 +174,8 @@ class Reader:
         return step
 
     def close(self) -> None:
-        self._planner.stop()
+        self._plan_pool.stop()
         self._progress.set()
         self._started.put(failed(Stopped()))
-        shut_down(self._planner, self._readers, self._workers)
+        shut_down(self._plan_pool, self._read_pool, self._work_pool)
         self._cache.hold(())

@@ -19,7 +19,8 @@ import numpy as np
 from jaxshard._columns import allocate
 
 SLOTS = 12  # Those that are never needed take no memory.
-_LEAST_BYTES = 128 << 10  # Smaller arrays are pickled. Loops keep labels and ids, which must not hold a slot each.
+# Smaller arrays are pickled. Training loops often keep labels and ids, and each would tie up a slot.
+_LEAST_BYTES = 128 << 10
 _forks = 0
 
 
@@ -33,7 +34,7 @@ os.register_at_fork(before=_count_fork)
 
 @dataclasses.dataclass(frozen=True)
 class InSlot:
-    """Stands for a column of all the workers' rows."""
+    """Stands in a batch for a column that lies in the slot. The shape is that of all the workers' rows."""
 
     offset: int
     shape: tuple[int, ...]
@@ -79,7 +80,7 @@ class Slots:
         self._maps: dict[int, mmap.mmap] = {}
 
     def take(self) -> int:
-        """A slot that may be written. There is always one after `columns`."""
+        """A slot that may be written. `columns` always leaves one free."""
         return self._free.pop()
 
     def columns(self, slot: int, places: Sequence[InSlot]) -> list[np.ndarray]:
@@ -100,7 +101,7 @@ class Slots:
         return [data[place.offset : place.stop].view(place.dtype).reshape(place.shape) for place in places]
 
     def close(self) -> None:
-        """Batches that are still held stay whole."""
+        """Batches that are still held stay valid, since each keeps its map alive."""
         self._maps.clear()
         while self.descriptors:
             os.close(self.descriptors.pop())

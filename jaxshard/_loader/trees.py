@@ -75,6 +75,7 @@ def filled(value: Any, other: Any, depth: int = MAX_DEPTH) -> Any:
 
 
 def _shown(value: Any) -> str:
+    """A value's structure in words, for an error message."""
     if isinstance(value, Mapping):
         return f"the keys {list(value)}"
     if hasattr(value, "_fields"):
@@ -85,6 +86,7 @@ def _shown(value: Any) -> str:
 
 
 def _matches(tree: Tree, value: Any) -> bool:
+    """Whether a value is a branch of the same kind and keys as the tree's top."""
     if type(tree) is dict:
         return isinstance(value, dict | Mapping) and value.keys() == tree.keys()
     same_names = getattr(value, "_fields", None) == getattr(tree, "_fields", None)
@@ -153,7 +155,10 @@ def inner_forms(forms: Mapping[str, Form | None], path: str | None = None) -> di
 
 
 def spread(argument: str, prefix: Any, tree: Tree, path: str | None = None) -> dict[str, Any]:
-    """By leaf, the value that stands over it in `prefix`. A leaf that has none is left out."""
+    """For each leaf of `tree`, the value that `prefix` has for it or for a branch above it.
+
+    A leaf that has none is left out. `argument` names `prefix` in errors.
+    """
     if not is_branch(prefix):
         return dict.fromkeys(leaves(tree), prefix)
     by_name = isinstance(prefix, Mapping) and (type(tree) is dict or hasattr(tree, "_fields"))

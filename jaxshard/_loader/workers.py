@@ -3,6 +3,10 @@
 They are plain child processes, each on a socket. Grain's `mp_prefetch` hangs when a worker exits with status 0, waits
 25 seconds for a busy one, and leaves shared memory behind a killed one; here a closed socket tells of any death.
 Large arrays come back through `shared_memory.py`, in the slot that the parent has named for that step.
+
+The parent sends each worker whether to probe, and its assignment. Unless the forms are known, the first worker probes
+and answers with them. The parent then sends all workers the forms and, for each step, a slot. A worker answers each
+slot with its rows of the step and its usage. An answer is a pair: a value and None, or a message and a traceback.
 """
 
 import collections
@@ -61,7 +65,7 @@ class _InWorker(Exception):
 
 
 def _environment() -> dict[str, str]:
-    """A worker's. It carries `jax.config`, for a worker that comes to import JAX. The accelerators are the parent's."""
+    """A worker's environment. It holds `jax.config`, in case a transform uses JAX, and hides the accelerators."""
     import jax  # Not at the top, so that a worker starts without it.
 
     values = {name: jax.config.values.get(name) for name in _JAX_OPTIONS}
@@ -72,14 +76,30 @@ def _environment() -> dict[str, str]:
 
 
 def divide(assignment: Assignment, processes: int) -> list[Assignment]:
+    """An assignment for each worker, with a share of the rows, the threads and the memory."""
     shares = np.array_split(assignment.rows, min(processes, len(assignment.rows)))
     threads = max(assignment.threads // len(shares), 1)
     memory = assignment.memory // len(shares)
     return [dataclasses.replace(assignment, rows=rows, threads=threads, memory=memory) for rows in shares]
 
 
+def _start_worker(environment: dict[str, str], slots: Sequence[int]) -> tuple[subprocess.Popen[bytes], Connection]:
+    ours, theirs = socket.socketpair()
+    ours.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+    theirs.setblocking(True)
+    with theirs:
+        child = subprocess.Popen(
+            [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+            pass_fds=[theirs.fileno(), *slots],
+            stdin=subprocess.DEVNULL,
+            env=environment,
+            process_group=0,  # So that Ctrl-C reaches only the parent.
+        )
+    return child, Connection(ours.detach())
+
+
 class Workers:
-    """Has the interface of `Reader`."""
+    """The parent's side. Like a `Reader`, it has `forms`, `next`, `usage` and `close`."""
 
     def __init__(self, assignment: Assignment, processes: int) -> None:
         shares = divide(assignment, processes)
@@ -94,30 +114,18 @@ class Workers:
         self.forms = assignment.forms
         self._closed = False
         self._usages = [Usage()] * len(self._payloads)
-        self._children: list[tuple[subprocess.Popen[bytes], Connection]] = []
         self._receiving = threading.Lock()
         self._slots = shared_memory.Slots()
-        self._coming_slots: collections.deque[int] = collections.deque()
+        self._coming_slots: collections.deque[int] = collections.deque()  # Named to the workers, and not yet read.
         with ThreadPoolExecutor(1) as other_thread:  # Like the loader's threads, it is in no `with jax...` block.
             environment = other_thread.submit(_environment).result()
-        for _ in self._payloads:
-            ours, theirs = socket.socketpair()
-            ours.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-            theirs.setblocking(True)
-            with theirs:
-                child = subprocess.Popen(
-                    [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
-                    pass_fds=[theirs.fileno(), *self._slots.descriptors],
-                    stdin=subprocess.DEVNULL,
-                    env=environment,
-                    process_group=0,  # Ctrl-C is the parent's too.
-                )
-            self._children.append((child, Connection(ours.detach())))
+        self._children = [_start_worker(environment, self._slots.descriptors) for _ in shares]
 
     def usage(self) -> Usage:
+        """The workers run at the same time, so their peaks add up too."""
         return Usage(*map(sum, zip(*map(dataclasses.astuple, self._usages), strict=True)))
 
-    def _death(self, child: subprocess.Popen[bytes]) -> BaseException:
+    def _error_for_death(self, child: subprocess.Popen[bytes]) -> BaseException:
         if self._closed:
             return Stopped()
         status = child.wait(5)
@@ -130,7 +138,7 @@ class Workers:
         try:
             connection.send_bytes(data)
         except OSError:
-            raise self._death(child) from None
+            raise self._error_for_death(child) from None
 
     def _receive(self, worker: int) -> Any:
         child, connection = self._children[worker]
@@ -138,10 +146,10 @@ class Workers:
             while not connection.poll(0.05):
                 for other, _ in self._children:
                     if other.poll() is not None:
-                        raise self._death(other)
+                        raise self._error_for_death(other)
             data = connection.recv_bytes()
         except (OSError, EOFError):
-            raise self._death(child) from None
+            raise self._error_for_death(child) from None
         try:
             value, failure = pickle.loads(data)
         except Exception as error:
@@ -169,8 +177,10 @@ class Workers:
 
     def _joined(self, batches: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
         """The workers' rows of the next step as one batch."""
-        places = _in_slot(batches[0])
-        assert all(_in_slot(batch) == places for batch in batches), "The forms give every worker the same shapes."
+        places = _columns_in_slot(batches[0])
+        assert all(_columns_in_slot(batch) == places for batch in batches), (
+            "The forms give every worker the same shapes."
+        )
         columns = self._slots.columns(self._coming_slots.popleft(), list(places.values()))
         large = dict(zip(places, columns, strict=True))
         return {
@@ -182,7 +192,9 @@ class Workers:
         with self._receiving:
             if self._payloads:
                 self._begin()
-            steps, self._usages = zip(*map(self._receive, range(len(self._children))), strict=True)  # type: ignore[assignment]
+            answers = [self._receive(worker) for worker in range(len(self._children))]
+            steps = [step for step, _ in answers]
+            self._usages = [usage for _, usage in answers]
             batch = self._joined([step.batch for step in steps])
             self._name_a_slot()
         masked = [message for step in steps for message in step.masked]
@@ -203,17 +215,18 @@ class Workers:
             self._receiving.release()
 
 
-def _in_slot(batch: dict[Any, Any]) -> dict[Any, shared_memory.InSlot]:
+def _columns_in_slot(batch: dict[Any, Any]) -> dict[Any, shared_memory.InSlot]:
     return {field: place for field, place in batch.items() if isinstance(place, shared_memory.InSlot)}
 
 
-def _watch(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
 
 
 def _pickled(assignment: Assignment, number: int, step: Step, usage: Usage) -> bytes:
+    """A worker's answer for its step `number`. If it cannot be pickled, the error names the record at fault."""
     try:
         return bytes(cloudpickle.dumps(((step, usage), None)))
     except Exception:
@@ -232,7 +245,7 @@ def _pickled(assignment: Assignment, number: int, step: Step, usage: Usage) -> b
 
 def serve(descriptor: str, parent: str) -> None:
     """A worker's whole life. It ends only when its parent kills it or is gone."""
-    watcher = threading.Thread(target=_watch, args=[int(parent)])
+    watcher = threading.Thread(target=_exit_with_parent, args=[int(parent)])
     watcher.start()
     connection = Connection(int(descriptor))
     try:

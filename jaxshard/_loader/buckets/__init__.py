@@ -1,4 +1,7 @@
-"""`js.Buckets`: its arguments, the records' lengths, a step's padding and the state. The order is in `_plan`."""
+"""`js.Buckets`: its arguments, the records' lengths and a step's padding.
+
+Its order is in `_plan/bucketed.py`, and its section of the state in `_loader/state/buckets.py`.
+"""
 
 from jaxshard._loader.buckets.argument import Buckets
 

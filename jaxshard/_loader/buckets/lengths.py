@@ -1,6 +1,6 @@
-"""Each record's length, which every host must know without reading the record: from a kept pass.
+"""Each record's length, which every host must know without reading the record.
 
-docs/formats.md gives the layout of the kept lengths.
+One pass over the data finds the lengths, and keeps them as indexes. docs/formats.md gives their layout.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard._codecs import extensions
-from jaxshard._columns import records_of, values_of
+from jaxshard._columns import Columns, records_of, values_of
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, unknown
 from jaxshard._fetch.request import Request
@@ -33,7 +33,7 @@ VERSION = 1
 _UNKNOWN = 2**32 - 1  # The length of a bad record. It goes in the last bucket.
 _PAGE_RECORDS = 1 << 14
 _PAGE = np.dtype([("records", "<u4"), ("size", "<u4"), ("checksum", "<u4")])
-_HELD_BYTES = 64 << 20  # A record's bucket takes one.
+_HELD_BYTES = 64 << 20  # For the buckets of the latest pages, at one byte a record.
 
 
 def _decoded(field: str, value: Any) -> Any:
@@ -63,7 +63,7 @@ def _stated_length(field: str, value: Any) -> int:
 
 
 class _NoSuchField(Error):
-    """It is the user's mistake, and not one record's."""
+    """A field that the source lacks. It is a mistake in the arguments, so it is never masked as a bad record."""
 
 
 def _check_fields(fields: tuple[str, ...], known: Any, label: str) -> None:
@@ -77,7 +77,10 @@ def _check_fields(fields: tuple[str, ...], known: Any, label: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Measurer:
-    """The pass. It reads no record whose lengths the view has at hand."""
+    """The task of the pass: from some blocks to an index of their records' lengths.
+
+    It reads no record whose lengths the view knows already.
+    """
 
     view: View
     label: str
@@ -93,7 +96,7 @@ class _Measurer:
         return max(measure(field, record[field]) for field in self.fields)
 
     def _of_column(self, column: np.ndarray) -> np.ndarray | None:
-        """None unless the column is plainly sound."""
+        """A whole column's lengths at once. None if any value may be bad, so that each must be looked at alone."""
         if self.stated:
             sound = column.dtype.kind in "iu" and column.ndim == 1 and column.min() >= 0 and column.max() <= MAX_LENGTH
             return column if sound else None
@@ -113,6 +116,9 @@ class _Measurer:
             found = [self._of_column(columns[field]) for field in self.fields]
             if all(lengths is not None for lengths in found):
                 return np.asarray(np.max(np.array(found), 0))
+        return self._record_by_record(ids, columns)
+
+    def _record_by_record(self, ids: np.ndarray, columns: Columns) -> np.ndarray:
         lengths = np.full(len(ids), _UNKNOWN)
         for row, stored in enumerate(records_of(columns, len(ids))):
             try:
@@ -141,8 +147,8 @@ class _Measurer:
         return Index(summary, np.array(table, _PAGE).tobytes(), b"".join(pages))
 
 
-class _Kept:
-    """Buckets from the pass, whose pages are read as they are needed."""
+class _KeptLengths:
+    """The indexes of the pass. Called with record ids, it gives their buckets, and reads the pages that it needs."""
 
     def __init__(self, measurer: _Measurer, limits: tuple[int, ...]) -> None:
         view = measurer.view
@@ -153,6 +159,7 @@ class _Kept:
         self._limits = limits
         self._threads = REMOTE_THREADS if store and store.remote else 1
         self._held: LruCache[int, np.ndarray] = LruCache(_HELD_BYTES, len)
+        # By page, over all indexes: its entry, its index, its offset in that, and its first record.
         tables = [np.frombuffer(index.table, _PAGE) for index in self._indexes]
         self._pages = np.concatenate(tables)
         self._owners = np.repeat(np.arange(len(tables)), list(map(len, tables)))
@@ -190,14 +197,14 @@ class Lengths:
 
     def __init__(self, part: Part, buckets: Buckets, masking: bool) -> None:
         view = part.view
-        self._draws = None
+        self._weighted = None
         if view.redrawn:  # The lengths are those of the records that it draws from.
-            self._draws, view = drawn_from(view)
+            self._weighted, view = drawn_from(view)
         fields = buckets.fields if buckets.by is None else (buckets.by,)
         if view.forms:
             _check_fields(fields, view.forms, part.label)
         measurer = _Measurer(view.narrowed(fields), part.label, fields, buckets.by is not None, masking)
-        self._kept = kept = _Kept(measurer, buckets.lengths)
+        self._kept = kept = _KeptLengths(measurer, buckets.lengths)
         self.identity = kept.identity
         if kept.bad == view.records:  # Then the fault is not the records'. The same pass without masking names it.
             kept.discard()
@@ -211,4 +218,4 @@ class Lengths:
             )
 
     def __call__(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray:
-        return self._kept(self._draws.needs(ids, epochs)[0].ids if self._draws else ids)
+        return self._kept(self._weighted.needs(ids, epochs)[0].ids if self._weighted else ids)

@@ -15,7 +15,7 @@ _MOST_RECORDS = 2**19
 _LEAST_STEPS = 32
 
 
-def checked(buckets: Any) -> Buckets | None:
+def checked_buckets(buckets: Any) -> Buckets | None:
     if not isinstance(buckets, Buckets | None):
         raise Error(f"buckets must be js.Buckets(fields, lengths) or None, not {buckets!r}.")
     return buckets
@@ -25,7 +25,9 @@ def _default_window(job: Job) -> int:
     """Like `shuffle=True`, it looks only at what neither the chosen fields nor the files' place can change."""
     views = [part.view for part in job.parts]
     fitting = [_WINDOW_BYTES * view.records // view.data_bytes for view in views if view.data_bytes]
-    return min(max(min([_MOST_RECORDS, *fitting]), _LEAST_STEPS * job.batch_size), MAX_WINDOW)
+    window = min([_MOST_RECORDS, *fitting])
+    window = max(window, _LEAST_STEPS * job.batch_size)
+    return min(window, MAX_WINDOW)
 
 
 def put_in_buckets(job: Job, buckets: Buckets, masking: bool) -> None:

@@ -33,7 +33,10 @@ def check_padded_fields(buckets: Buckets | None, known: Mapping[str, Any]) -> No
 def typed_values(
     buckets: Buckets | None, record: Mapping[str, Any], known: Mapping[str, np.ndarray | None]
 ) -> dict[str, np.ndarray | None]:
-    """For each field to pad, the first value that tells its type, as an empty list does not. None if there is none."""
+    """For each field to pad, a value that tells its type: the one in `known`, or else this record's.
+
+    It is None while all have been empty lists, which have no type.
+    """
     check_padded_fields(buckets, record)
     found = dict(known)
     for field in buckets.fields if buckets else ():
@@ -62,9 +65,10 @@ def samples(buckets: Buckets, record: Mapping[str, Any], length: int) -> dict[st
 
 
 def fitted(buckets: Buckets, field: str, value: Any, form: Form) -> np.ndarray:
-    """A value as the start of a row of this form. Raises `FormMismatch`."""
+    """A value as an array that fits in a row of this form, cut if need be but not padded. Raises `FormMismatch`."""
     assert form.shape
-    length, inner = form.shape[0], form.shape[1:]
+    length = form.shape[0]
+    inner = form.shape[1:]
     array = value if type(value) is np.ndarray and value.dtype == form.dtype and value.ndim else _sequence(field, value)
     if not len(array):
         return np.empty((0, *inner), form.dtype)

@@ -4,10 +4,11 @@ import json
 from typing import Any
 
 from jaxshard._errors import Error
-from jaxshard._loader.state import STATE_FILE
+
+STATE_FILE = "jaxshard_state.json"
 
 
-def read(directory: Any) -> Any:
+def read_state_file(directory: Any) -> Any:
     try:
         return json.loads((directory / STATE_FILE).read_bytes())
     except FileNotFoundError:

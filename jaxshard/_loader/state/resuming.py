@@ -1,4 +1,7 @@
-"""The state: a place in a job, as plain JSON. docs/formats.md gives its layout."""
+"""From a place in a job to a state, and back.
+
+A *plain* state is one without buckets. A state with buckets holds the plain state at its window's start.
+"""
 
 import dataclasses
 import operator
@@ -6,28 +9,28 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxshard._errors import Error, OutOfRange
-from jaxshard._loader import steering
-from jaxshard._loader.buckets.state import SavedBuckets
 from jaxshard._loader.job import MAX_POSITION, Job
-from jaxshard._loader.saved import SavedMixture, SavedSource, get, get_seed
+from jaxshard._loader.state import steering
+from jaxshard._loader.state.buckets import SavedBuckets
+from jaxshard._loader.state.saved import SavedMixture, SavedSource, get, get_seed
 from jaxshard._plan.bucketed import BucketedStream
 from jaxshard._plan.stream import Stream
 
 VERSION = 2  # The newest. A state is written in the oldest that can hold it.
-STATE_FILE = "jaxshard_state.json"  # In a checkpoint.
 State = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    """A stream, continued from a position."""
+    """Where an iterator begins. A restored mixture has a stream of its own, which goes on from the saved cursors."""
 
     stream: Stream
     position: int = 0
-    carried: SavedMixture | None = None  # What a mixture's states keep from the one that was restored.
+    carried: SavedMixture | None = None  # What later states must repeat, such as the cursors of removed sources.
 
 
 def state_at(job: Job, start: Start, position: int) -> State:
+    """The state of an iterator that began at `start` and has reached `position`."""
     if not isinstance(start.stream, BucketedStream):
         return _plain_state_at(job, start, position)
     window_start, _ = start.stream.bounds(position)
@@ -66,24 +69,26 @@ def resume(job: Job, state: Any, restart: Collection[str] = ()) -> Start:
     """Where a state points. None is the beginning."""
     if state is None:
         return Start(job.stream)
-    _version_of(state)
+    _checked_version(state)
     position = get(state, "position", int)
-    saved = SavedBuckets.read(get(state, "buckets", Mapping), position) if "buckets" in state else None
-    start = _resume_plain(job, saved.start if saved else state, restart)
-    stream = start.stream
+    buckets = SavedBuckets.read(get(state, "buckets", Mapping), position) if "buckets" in state else None
+    plain = _resume_plain(job, buckets.start if buckets else state, restart)
+    inside_window = position > plain.position
+    carried = plain.carried
+    stream = plain.stream
     if isinstance(stream, BucketedStream):
-        epoch_end = start.carried and start.carried.remaining
-        stream = stream.with_windows(saved.origin if saved else 0, epoch_end.position if epoch_end else 0)
-        if position == start.position:
+        origin = buckets.origin if buckets else 0
+        epoch_end = carried.remaining.position if carried and carried.remaining else 0
+        stream = stream.with_windows(origin, epoch_end)
+        if not inside_window:  # The settings may have changed, and with them the windows.
             stream = stream.with_window_from(position)
-    if saved and position > start.position:
-        carried = start.carried
+    if buckets and inside_window:
         has_new_source = carried is not None and any(part.name not in carried.sources for part in job.parts)
-        saved.check_inside_window(stream, position, has_new_source)
-    return Start(stream, position, start.carried)
+        buckets.check_inside_window(stream, position, has_new_source)
+    return Start(stream, position, carried)
 
 
-def _version_of(state: Any) -> int:
+def _checked_version(state: Any) -> int:
     version: int = get(state, "version", int)
     if version > VERSION:
         raise Error(f"The state has version {version}, from a newer jaxshard. Upgrade jaxshard to restore it.")
@@ -93,7 +98,7 @@ def _version_of(state: Any) -> int:
 
 
 def _resume_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) -> Start:
-    version = _version_of(state)
+    version = _checked_version(state)
     position = get(state, "position", int)
     if (seed := get_seed(state)) != job.seed:
         raise Error(f"The state has another seed: {seed}, where this loader has {job.seed}. Pass seed={seed}.")
@@ -104,11 +109,11 @@ def _resume_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) 
                 "The state is from other data: a Mixture, where this loader has a single source. "
                 "To go on with one of its sources, make a Mixture of that one, under the same name."
             )
-        SavedSource.read(state, position, 1).check(job.parts[0])
+        SavedSource.read(state, cursor=position, share=1).check(job.parts[0])
         return Start(job.stream, position)
-    if "data" in state:
-        saved = steering.adopted(job, SavedSource.read(state, position, 1, seed), restart)
+    if "data" in state:  # It is a single source's.
+        saved = steering.as_mixture(job, SavedSource.read(state, cursor=position, share=1, seed=seed), restart)
     else:
         saved = SavedMixture.read(get(state, "mixture", Mapping), position, version)
-    stream, carried = steering.carry_on(job, job.mix, saved, restart)
+    stream, carried = steering.steer(job, job.mix, saved, restart)
     return Start(stream, position, carried)

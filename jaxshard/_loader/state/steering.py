@@ -6,18 +6,20 @@ from typing import Any
 
 from jaxshard._errors import Error, log, unknown
 from jaxshard._loader.job import Job
-from jaxshard._loader.saved import SavedMixture, SavedSource, counts
+from jaxshard._loader.state.saved import SavedMixture, SavedSource, show_counts
 from jaxshard._plan.blend import Blend
 from jaxshard._plan.epoch_end import EpochEnd, settle
 from jaxshard._plan.shares import Shares, from_sizes
 from jaxshard._plan.stream import Stream
 from jaxshard._views.mixture import Mix
+from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._schedules import order_of
 
 Curriculum = Sequence[tuple[int, Shares]]
 
 
 def restart_names(restart: Any) -> list[str]:
+    """A checked `restart=`."""
     names = list(restart) if isinstance(restart, Iterable) and not isinstance(restart, str) else [restart]
     if not all(isinstance(name, str) for name in names):
         raise Error(f"restart must be a list of the names of a Mixture's sources, not {restart!r}.")
@@ -35,7 +37,7 @@ def check_restart(mix: Mix | None, restart: Collection[str]) -> None:
             raise Error(unknown("source in restart:", name, mix.views))
 
 
-def adopted(job: Job, single: SavedSource, restart: Collection[str]) -> SavedMixture:
+def as_mixture(job: Job, single: SavedSource, restart: Collection[str]) -> SavedMixture:
     """A single source's state, as that of a mixture of one, under the name that its data now has."""
     holders = [str(part.name) for part in job.parts if single.has_data_of(part)]
     if len(holders) > 1:
@@ -51,41 +53,49 @@ def adopted(job: Job, single: SavedSource, restart: Collection[str]) -> SavedMix
     names = [str(part.name) for part in job.parts]
     if not set(names) <= set(restart):
         raise Error(
-            f"The state is from other data: a single source with {counts(single.data)}, and no source of this Mixture "
-            "holds just that data. Open the same files as one source, and any new ones as another. "
+            f"The state is from other data: a single source with {show_counts(single.data)}, and no source of this "
+            "Mixture holds just that data. Open the same files as one source, and any new ones as another. "
             f"To start every source afresh at the state's position, restore with restart={names}."
         )
     return SavedMixture(single.cursor, 0, {names[0]: single})
 
 
-def carry_on(job: Job, mix: Mix, saved: SavedMixture, restart: Collection[str]) -> tuple[Stream, SavedMixture]:
+def steer(job: Job, mix: Mix, saved: SavedMixture, restart: Collection[str]) -> tuple[Stream, SavedMixture]:
     """The stream from a state on, and what later states must go on holding."""
     restarted = _restarted(job, saved, restart)
     sources = {name: source for name, source in saved.sources.items() if name not in restarted}
     cursors = {name: sources[name].cursor if name in sources else 0 for name in mix.names}
-    undisturbed = not restarted and mix.layout == saved.layout
     remaining = None
     if mix.remaining:
         curriculum, remaining = _by_remaining(mix, saved, cursors, restarted)
     else:
         curriculum = _by_weights(mix, saved, restarted)
-    shares = [shares for start, shares in curriculum if start <= saved.position][-1]
-    now = {name: share for name, share in zip(mix.names, shares, strict=True) if share}
-    goes_on = undisturbed and now == saved.shares and remaining == (saved.remaining if mix.remaining else None)
-    origin = saved.origin if goes_on else saved.position
-    _log(saved, now, mix.layout, restart, restarted)
+    in_force = [shares for start, shares in curriculum if start <= saved.position][-1]
+    shares = {name: share for name, share in zip(mix.names, in_force, strict=True) if share}
+    _log_changes(saved, shares, mix.layout, restart, restarted)
 
-    orders = list(job.stream.orders)
-    for number, part in enumerate(job.parts):
-        if (source := sources.get(str(part.name))) and source.seed is not None:
-            orders[number] = order_of(part.schedule, part.view.block_sizes, source.seed)
+    # If nothing has changed, the sources go on taking turns as before. Otherwise a new phase starts here.
+    same_epoch_end = not mix.remaining or remaining == saved.remaining
+    unchanged = not restarted and mix.layout == saved.layout and shares == saved.shares and same_epoch_end
+    origin = saved.origin if unchanged else saved.position
+    blend = Blend(curriculum, saved.position, list(cursors.values()), origin, layout=mix.layout)
+
     end = job.stream.end
     if remaining and end is not None:
         end = remaining.end_of_run(end // mix.length, mix.length)
-    blend = Blend(curriculum, saved.position, list(cursors.values()), origin, layout=mix.layout)
+    stream = dataclasses.replace(job.stream, orders=_orders(job, sources), end=end, blend=blend)
     retired = saved.retired + sum(saved.sources[name].cursor for name in restarted)
-    carried = SavedMixture(saved.position, origin, sources, mix.layout, retired, remaining)
-    return dataclasses.replace(job.stream, orders=orders, end=end, blend=blend), carried
+    return stream, SavedMixture(saved.position, origin, sources, mix.layout, retired, remaining)
+
+
+def _orders(job: Job, sources: Mapping[str, SavedSource]) -> list[Order]:
+    """The job's orders, except that a source that began as a single one keeps the seed that it had then."""
+    orders = list(job.stream.orders)
+    for number, part in enumerate(job.parts):
+        source = sources.get(str(part.name))
+        if source and source.seed is not None:
+            orders[number] = order_of(part.schedule, part.view.block_sizes, source.seed)
+    return orders
 
 
 def _restarted(job: Job, saved: SavedMixture, restart: Collection[str]) -> list[str]:
@@ -103,6 +113,7 @@ def _restarted(job: Job, saved: SavedMixture, restart: Collection[str]) -> list[
 
 
 def _by_weights(mix: Mix, saved: SavedMixture, restarted: Collection[str]) -> Curriculum:
+    """The curriculum of a mixture whose weights are given, or come from its sizes."""
     if not mix.rounded_sizes:
         return mix.curriculum
     if saved.shares == dict(zip(mix.names, mix.rounded_sizes, strict=True)):
@@ -121,18 +132,19 @@ def _by_weights(mix: Mix, saved: SavedMixture, restarted: Collection[str]) -> Cu
 def _by_remaining(
     mix: Mix, saved: SavedMixture, cursors: Mapping[str, int], restarted: Collection[str]
 ) -> tuple[Curriculum, EpochEnd | None]:
-    """What was settled stays so, until the sources or the layout change."""
+    """The curriculum under `weights="remaining"`, and the epoch's end at which it goes over to the sources' sizes.
+
+    The state's own end and shares stand, unless the sources or the layout have changed. The end is None in a run that
+    has been weighed by size from its beginning.
+    """
     epoch_end = saved.epoch_end
     if epoch_end and epoch_end.cursors.keys() == cursors.keys() and not restarted and mix.layout == saved.layout:
         if saved.remaining is None:
             return mix.curriculum, None
         shares = tuple(saved.sources[name].share for name in mix.names)
     else:
-        if epoch_end:
-            epoch_end = epoch_end.next_from(saved.position, saved.sizes)
-            kept = {name: cursor for name, cursor in epoch_end.cursors.items() if name not in restarted}
-            epoch_end = dataclasses.replace(epoch_end, cursors=kept)
-        epoch_end = settle(saved.position, cursors, {name: mix.views[name].records for name in cursors}, epoch_end)
+        sizes = {name: mix.views[name].records for name in cursors}
+        epoch_end = settle(saved.position, cursors, sizes, _coming_epoch_end(saved, restarted))
         left = [epoch_end.cursors[name] - cursor for name, cursor in cursors.items()]
         shares = from_sizes(left, 1) if any(left) else ()
     ((_, by_size),) = mix.curriculum
@@ -140,7 +152,16 @@ def _by_remaining(
     return [*until_then, (epoch_end.position, by_size)], epoch_end
 
 
-def _log(
+def _coming_epoch_end(saved: SavedMixture, restarted: Collection[str]) -> EpochEnd | None:
+    """Where the sources that go on would next have finished an epoch together, had nothing changed."""
+    if saved.epoch_end is None:
+        return None
+    coming = saved.epoch_end.next_from(saved.position, saved.sizes)
+    cursors = {name: cursor for name, cursor in coming.cursors.items() if name not in restarted}
+    return dataclasses.replace(coming, cursors=cursors)
+
+
+def _log_changes(
     saved: SavedMixture, shares: Mapping[str, int], layout: str, restart: Collection[str], restarted: Collection[str]
 ) -> None:
     position = f"{saved.position:,}"
@@ -150,10 +171,15 @@ def _log(
         elif name in saved.sources:
             log.warning("The source %r is as the state has it, so it goes on. It can be taken out of restart.", name)
     if shares != saved.shares:
-        log.warning("At position %s the mixture changes from %s to %s.", position, _show(saved.shares), _show(shares))
+        log.warning(
+            "At position %s the mixture changes from %s to %s.",
+            position,
+            _show_shares(saved.shares),
+            _show_shares(shares),
+        )
     if layout != saved.layout:
         log.warning("At position %s the layout changes from %r to %r.", position, saved.layout, layout)
 
 
-def _show(shares: Mapping[str, int]) -> str:
+def _show_shares(shares: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {share / sum(shares.values()):.4g}" for name, share in shares.items())

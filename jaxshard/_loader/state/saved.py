@@ -18,6 +18,7 @@ _MAX_SEED = 2**64 - 1
 
 
 def get(state: Any, key: str, kind: type, most: int = MAX_POSITION) -> Any:
+    """One value of a state, if it has the right type. A number must be from 0 to `most`."""
     value = state.get(key) if isinstance(state, Mapping) else None
     if not isinstance(value, kind) or isinstance(value, bool) or (isinstance(value, int) and value < 0):
         found = repr(value)[:80] if value is not None else "missing"
@@ -33,11 +34,13 @@ def get_seed(state: Any) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class SavedSource:
+    """What a state says of one source: how far it has got, and what decides its order."""
+
     cursor: int
     share: int
     schedule: str
     data: Mapping[str, Any]
-    seed: int | None = None  # Of one that began as a single source. The others' come from their names.
+    seed: int | None = None  # Only if it began as a single source. Other seeds come from the sources' names.
 
     @classmethod
     def read(cls, entry: Any, cursor: int, share: int, seed: int | None = None) -> "SavedSource":
@@ -57,13 +60,15 @@ class SavedSource:
         return self.data["records"] == part.view.records and self.data == part.view.state_data(bare=True)
 
     def fits(self, part: Part) -> bool:
+        """Whether `check` would pass."""
         return self.has_data_of(part) and self.schedule == repr(part.schedule)
 
     def check(self, part: Part) -> None:
+        """Refuses a part whose data or schedule differs."""
         if not self.has_data_of(part):
-            before = counts(self.data)
+            before = show_counts(self.data)
             now = "{records:,} in {blocks:,}".format_map(part.data)
-            if before == counts(part.data):
+            if before == show_counts(part.data):
                 now = "as many, but other content or another order of files"
             raise Error(
                 f"The state is from other data: {part.label} had {before}, and now has {now}. {self._remedy(part)}"
@@ -89,18 +94,20 @@ class SavedSource:
         )
 
 
-def counts(data: Mapping[str, Any]) -> str:
+def show_counts(data: Mapping[str, Any]) -> str:
     return "{records:,} records in {blocks:,} blocks".format_map(data)
 
 
 @dataclasses.dataclass(frozen=True)
 class SavedMixture:
+    """What a state says of a mixture."""
+
     position: int
     origin: int  # Where the present shares began.
     sources: Mapping[str, SavedSource]  # One that was removed stays, with no share.
     layout: str = SPREAD
     retired: int = 0  # The positions that sources had given before they were restarted.
-    remaining: EpochEnd | None = None  # As `weights="remaining"` settled it.
+    remaining: EpochEnd | None = None  # Where `weights="remaining"` has the sources finish their epochs.
 
     @classmethod
     def read(cls, state: Mapping[str, Any], position: int, version: int) -> "SavedMixture":
@@ -134,15 +141,16 @@ class SavedMixture:
             raise Error("The state is damaged: its 'remaining' does not agree with its cursors.")
 
     def _leads_to(self, epoch_end: EpochEnd) -> bool:
+        """Whether the cursors can reach those of an epoch's end just as the position reaches its position."""
         if not self.shares or not self.shares.keys() <= epoch_end.cursors.keys() <= self.sources.keys():
             return False
-        present = epoch_end.next_from(self.position, self.sizes)
-        left = [cursor - self.sources[name].cursor for name, cursor in present.cursors.items()]
-        return min(left) >= 0 and self.position + sum(left) == present.position
+        coming = epoch_end.next_from(self.position, self.sizes)
+        left = [cursor - self.sources[name].cursor for name, cursor in coming.cursors.items()]
+        return min(left) >= 0 and self.position + sum(left) == coming.position
 
     @property
     def version(self) -> int:
-        """The oldest that can hold it."""
+        """The oldest version of the state that can hold it."""
         has_seeds = any(source.seed is not None for source in self.sources.values())
         return 2 if has_seeds or self.layout != SPREAD or self.retired or self.remaining else 1
 
@@ -159,7 +167,7 @@ class SavedMixture:
 
     @property
     def shares(self) -> dict[str, int]:
-        """Those above 0."""
+        """By name, the shares that are above 0."""
         return {name: source.share for name, source in sorted(self.sources.items()) if source.share}
 
     @property
@@ -168,7 +176,10 @@ class SavedMixture:
 
     @property
     def epoch_end(self) -> EpochEnd | None:
-        """Where the sources finish an epoch together, if they do: as settled, or in a run weighed by size all along."""
+        """Where the sources finish an epoch together, or None if they do not.
+
+        They do under `weights="remaining"`, and in a run that has been weighed by size from its beginning.
+        """
         if self.remaining:
             return self.remaining
         all_sizes = self.sizes

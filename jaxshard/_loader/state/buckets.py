@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxshard._errors import Error
-from jaxshard._loader.saved import get
+from jaxshard._loader.state.saved import get
 from jaxshard._plan.bucketed import BucketedStream
 from jaxshard._plan.stream import Stream
 
@@ -18,12 +18,14 @@ VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class SavedBuckets:
+    """The section of a state that is under the key "buckets". Its fields are stored by name."""
+
     batch_size: int
     lengths: list[int]
     window: int
-    origin: int
-    steps_left: int
-    delivered: str
+    origin: int  # As in `BucketedStream`.
+    steps_left: int  # To the window's end.
+    delivered: str  # The digest.
     start: Mapping[str, Any]  # The plain state at the window's start.
 
     @classmethod
@@ -68,10 +70,12 @@ class SavedBuckets:
             )
 
     def _is_reached_by(self, stream: BucketedStream, position: int) -> bool:
+        """Whether the stream's window starts where the saved one did, and has delivered the same records by now."""
         first, _ = stream.bounds(position)
         return first == self.start["position"] and _delivered(stream, position) == self.delivered
 
     def _difference(self, stream: Stream) -> str:
+        """What has changed, for the error message."""
         if not isinstance(stream, BucketedStream):
             return "this loader has no buckets"
         for name, value in _settings(stream).items():
@@ -91,7 +95,7 @@ def _settings(stream: BucketedStream) -> dict[str, Any]:
     return {"batch_size": stream.batch_size, "lengths": list(stream.lengths), "window": stream.window}
 
 
-def facts(stream: Stream) -> dict[str, Any] | None:
+def bucket_facts(stream: Stream) -> dict[str, Any] | None:
     """What hosts must agree on."""
     if not isinstance(stream, BucketedStream):
         return None
