@@ -66,15 +66,28 @@ def as_column(name: str, values: Any) -> np.ndarray:
         return objects(values)
     if isinstance(values, Sequence) and array.dtype.kind in "SU":  # NumPy would turn the numbers among text into text.
         return objects(values)
-    if isinstance(values, Sequence) and array.dtype == np.float64 and (large := np.abs(array) >= 2**53).any():
-        exact = np.array(values, object)
-        if all(isinstance(value, int) and 0 <= value < 2**64 for value in exact.flat):
-            return exact.astype(np.uint64)
-        if (exact[large] != array[large].astype(object)).any():
-            return objects(values)
-    if is_numeric(array.dtype):
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    return objects(array.tolist() if array.dtype.kind in "OSUT" else array)
+    if not is_numeric(array.dtype):
+        return objects(array.tolist() if array.dtype.kind in "OSUT" else array)
+    exact = unrounded(values, array)
+    if exact is None:
+        return objects(values)
+    return exact if exact.dtype.isnative else exact.astype(exact.dtype.newbyteorder("="))
+
+
+def unrounded(values: Any, array: np.ndarray) -> np.ndarray | None:
+    """`array`, which NumPy made of `values`, with no integer rounded. None if no one type holds them all.
+
+    NumPy makes floats of a list that has integers on both sides of 2**63, as 64-bit hashes are, or any float.
+    """
+    if array.dtype != np.float64 or not isinstance(values, Sequence):
+        return array
+    large = np.abs(array) >= 2**53
+    if not large.any():
+        return array
+    exact = np.array(values, object)
+    if all(isinstance(value, int) and 0 <= value < 2**64 for value in exact.flat):
+        return exact.astype(np.uint64)
+    return None if (exact[large] != array[large].astype(object)).any() else array
 
 
 def form_of_column(column: np.ndarray) -> Form | None:

@@ -144,6 +144,28 @@ def test_nothing_is_retyped_silently(first, later):
         take(loader)
 
 
+@pytest.mark.parametrize("first", [[2**63 + 1, 5], [2**63 + 1, 2**63 + 1]])
+def test_lists_of_hashes_are_not_rounded(first):
+    rows = [first, [2**63 + 3, 7]]
+    (batch,) = js.Loader([{"hashes": row} for row in rows], batch_size=2)
+    assert batch["hashes"].dtype == np.uint64
+    assert batch["hashes"].tolist() == rows
+
+
+def test_hashes_in_a_struct_are_not_rounded(tmp_path):
+    hashes = [2**63 + 1, 5, 2**63 + 3, 7]
+    structs = pa.array([{"hash": value} for value in hashes], pa.struct({"hash": pa.uint64()}))
+    pq.write_table(pa.table({"meta": structs}), tmp_path / "a.parquet")
+    (batch,) = js.Loader(js.open(tmp_path), batch_size=4, nested=True)
+    assert batch["meta"]["hash"].tolist() == hashes
+
+
+@pytest.mark.parametrize("first", [[1, 2], [0.5, 1.5]])
+def test_a_list_that_no_type_holds_is_refused(first):
+    with pytest.raises(js.Error, match=r"record 1: the field 'x' has .*, whose values no one type holds"):
+        take(js.Loader([{"x": first}, {"x": [2**53 + 1, 1.0]}], batch_size=2, on_error="mask"))
+
+
 @pytest.mark.parametrize("kind", [ValueError, StopIteration, SystemExit])
 @pytest.mark.parametrize("argument", ["transforms", "batch_transforms"])
 def test_a_transforms_error_names_the_record_and_the_state_stays(tmp_path, kind, argument):

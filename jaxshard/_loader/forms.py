@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import HOST, Form, is_numeric, objects, values_of
+from jaxshard._columns import HOST, Form, is_numeric, objects, unrounded, values_of
 from jaxshard._errors import Error
 from jaxshard._transforms.padding import OnlyPadding
 from jaxshard._views.numbers import is_exact
@@ -45,7 +45,9 @@ def form_of(value: Any, declared: Form | None) -> Form | None:
         return None if array is None else dataclasses.replace(declared, shape=array.shape)
     if array is None:
         return None if value is None else HOST
-    return Form(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype, array.shape)
+    exact = unrounded(value, array)
+    dtype = array.dtype if exact is None else exact.dtype
+    return Form(dtype if dtype.isnative else dtype.newbyteorder("="), array.shape)
 
 
 def _shaped_padding(padding: OnlyPadding, form: Form) -> Any:
@@ -68,6 +70,24 @@ def conform(field: str, value: Any, form: Form) -> Any:
         return value
     if form.shape == () and kind is int and form.dtype == np.int64 and -(2**63) <= value < 2**63:
         return value
+    array = _checked_numbers(field, value, form)
+    if array.dtype == form.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        cast = (array if form.dtype.kind == "c" else array.real).astype(form.dtype)
+        # A Python float has no width of its own, as in NumPy's arithmetic.
+        weak = kind in (float, list) and array.dtype.kind == form.dtype.kind == "f"
+        same = np.isfinite(cast) == np.isfinite(array) if weak else _equal(cast, array)
+    if not same.all():
+        raise TooNarrow(
+            f"the field {field!r} has {array.dtype} values that {form.dtype}, its type in the first record, cannot "
+            "hold. Give it one type in all records, such as with float() in a transform"
+        )
+    return cast
+
+
+def _checked_numbers(field: str, value: Any, form: Form) -> np.ndarray:
+    """The value, unchanged, as an array of the form's shape. Its type may still differ."""
     remedy = f"pass ragged=[{field!r}] to keep it on the host, one object a row"
     array = _numbers(value)
     if array is None:
@@ -84,19 +104,13 @@ def conform(field: str, value: Any, form: Form) -> Any:
             f"the field {field!r} has {repr(value)[:60]}, which {form.dtype}, its type in a sample of the records, "
             f"would change. Give it one type in all records, or {remedy}"
         )
-    if array.dtype == form.dtype:
-        return array
-    with np.errstate(all="ignore"):
-        cast = (array if form.dtype.kind == "c" else array.real).astype(form.dtype)
-        # A Python float has no width of its own, as in NumPy's arithmetic.
-        weak = kind in (float, list) and array.dtype.kind == form.dtype.kind == "f"
-        same = np.isfinite(cast) == np.isfinite(array) if weak else _equal(cast, array)
-    if not same.all():
+    exact = unrounded(value, array)
+    if exact is None:
         raise TooNarrow(
-            f"the field {field!r} has {array.dtype} values that {form.dtype}, its type in the first record, cannot "
-            "hold. Give it one type in all records, such as with float() in a transform"
+            f"the field {field!r} has {repr(value)[:60]}, whose values no one type holds. "
+            f"Give them one type, or {remedy}"
         )
-    return cast
+    return exact
 
 
 def _may_hold(form: Form, kind: type) -> bool:
