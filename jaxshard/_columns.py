@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import itertools
 import math
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +12,7 @@ import numpy as np
 from jaxshard._errors import Error, unknown
 
 Columns = dict[str, np.ndarray]
-_IMMUTABLE = {bytes, str, int, float, bool, type(None)}
-_SAMPLE = 256  # The objects that `memory_of` looks at, at each depth.
-_DRAWS = (np.arange(_SAMPLE) + np.random.default_rng(0).random(_SAMPLE)) / _SAMPLE
-_DEEPEST = 32  # An object can hold itself.
+IMMUTABLE = {bytes, str, int, float, bool, type(None)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +31,9 @@ class Form:
         return self.dtype.kind == "O"
 
     def __str__(self) -> str:
-        shape = "[...]" if self.shape is None else str(list(self.shape)) if self.shape else ""
-        return f"{self.dtype}{shape}"
+        if self.shape is None:
+            return f"{self.dtype}[...]"
+        return f"{self.dtype}{list(self.shape) or ''}"
 
 
 HOST = Form(np.dtype(object))  # Of a field that stays on the host, one Python object a row.
@@ -109,7 +106,7 @@ def pick(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
     # `take` would first copy all that is not contiguous.
     if len(rows) == 1 or column.dtype.kind == "O" or not column.flags.c_contiguous:
         return column[rows]
-    # With a mode, it writes in place, and this one is the faster.
+    # In its default mode, `take` writes to a buffer first. Of the modes that do not, "wrap" is the faster.
     return column.take(rows, 0, allocate((len(rows), *column.shape[1:]), column.dtype), "wrap")
 
 
@@ -126,7 +123,7 @@ def records_of(columns: Columns, count: int) -> list[dict[str, Any]]:
 def fresh(value: Any, other: Callable[[Any], Any] = copy.deepcopy) -> Any:
     """A copy of a value's arrays, lists and dicts. `other` copies whatever else can be changed."""
     kind = type(value)
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return value
     if isinstance(value, np.ndarray | np.void):
         return value.copy()
@@ -148,12 +145,14 @@ def take(columns: Columns, rows: np.ndarray) -> Columns:
     """Copies of some rows, so that a transform that works in place cannot spoil a block for the next epoch."""
     taken = {name: pick(column, rows) for name, column in columns.items()}
     for name, column in taken.items():
-        if column.dtype.kind == "O" and not _IMMUTABLE.issuperset(map(type, values := column.tolist())):
+        values = column.tolist() if column.dtype.kind == "O" else []
+        if not IMMUTABLE.issuperset(map(type, values)):
             taken[name] = objects(map(fresh, values), len(values))
     return taken
 
 
 def _alike(columns: Sequence[np.ndarray]) -> bool:
+    """Whether these columns have one form."""
     return len({(column.dtype, column.shape[1:]) for column in columns}) == 1
 
 
@@ -173,64 +172,6 @@ def merge(pieces: Sequence[tuple[Any, Columns]], count: int) -> Columns:
         for rows, piece in pieces:
             out[name][rows] = piece[name] if alike else objects(values_of(piece[name]))
     return out
-
-
-def _own_size(value: Any) -> int:
-    return 112 + value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
-
-
-def _inside(value: Any) -> Collection[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, np.ndarray):
-        return value.ravel().tolist() if value.dtype.kind == "O" else ()
-    return value if isinstance(value, list | tuple) else ()
-
-
-def _sample(count: int) -> np.ndarray:
-    """Some of `count` places. They are random, so that no period in the data can fool it."""
-    return np.arange(count) if count <= _SAMPLE else (_DRAWS * count).astype(np.int64)
-
-
-def _references(values: list[Any]) -> np.ndarray:
-    """How many other containers hold each of these distinct objects, the list itself aside."""
-    counts = np.fromiter(map(sys.getrefcount, values), np.int64, len(values))
-    return np.maximum(counts - next(map(sys.getrefcount, [object()])), 1)
-
-
-def _size_of_objects(values: list[Any], chances: np.ndarray) -> float:
-    """The bytes of all that a sample stands for, given each object's chance to be in it. It overwrites `values`."""
-    total = 0.0
-    for _ in range(_DEEPEST):
-        # An object that is in the sample twice counts once.
-        places = {number: place for place, number in enumerate(map(id, values))}.values()
-        if len(places) < len(values):
-            chances = chances[list(places)]
-            values[:] = map(values.__getitem__, places)
-        if chances.min() < 1:  # An object that many rows share had that many chances.
-            chances = 1 - (1 - chances) ** _references(values)
-        flat = _IMMUTABLE.issuperset(map(type, values))
-        sizes = np.fromiter(map(sys.getsizeof if flat else _own_size, values), np.float64, len(values))
-        total += (sizes / chances).sum()
-        counts = [] if flat else [len(_inside(value)) for value in values]
-        if not any(counts):
-            break
-        # Go one level down, to a sample of what these objects hold.
-        picks = _sample(sum(counts))
-        chances = np.repeat(chances, counts)[picks] * len(picks) / sum(counts)
-        values[:] = objects(itertools.chain.from_iterable(map(_inside, values)), sum(counts))[picks].tolist()
-    return total
-
-
-def memory_of(columns: Columns) -> int:
-    """About how many bytes columns take. Objects are sampled, and those that are shared count once, at any depth."""
-    total = 0
-    for column in columns.values():
-        total += column.nbytes
-        if column.dtype.kind == "O" and len(column):
-            picks = _sample(len(column))
-            total += int(_size_of_objects(column[picks].tolist(), np.full(len(picks), len(picks) / len(column))))
-    return total
 
 
 def mask_name(field: str) -> str:

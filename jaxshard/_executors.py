@@ -60,8 +60,9 @@ def _work(task: _Task | bytes, numbers: Sequence[int]) -> list[Any]:
         except Error as error:
             results.append(error)
         except Exception as error:  # It may not survive pickling.
-            results.append(wrapped := Error(f"{type(error).__name__}: {error}"))
+            wrapped = Error(f"{type(error).__name__}: {error}")
             wrapped.__cause__ = error
+            results.append(wrapped)
     return results
 
 
@@ -79,9 +80,7 @@ def run(
     task: Any = _Task(function)
     most = _MOST_SUBMISSIONS
     if _is_dask(executor):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            task = executor.submit(bytes, task.pickled, pure=False)  # Unlike scattered data, it outlives a worker.
+        task = _kept_on_cluster(task, executor)
         executor = executor.get_executor(pure=False)
         most = _MOST_DASK_SUBMISSIONS
     size = math.ceil(len(numbers) / most)
@@ -90,11 +89,13 @@ def run(
     failures: dict[int, Error] = {}
     try:
         for start in range(0, len(numbers), size):
-            futures[executor.submit(_work, task, numbers[start : start + size])] = numbers[start : start + size]
+            batch = numbers[start : start + size]
+            futures[executor.submit(_work, task, batch)] = batch
         for future in concurrent.futures.as_completed(futures):
-            for number, result in zip(futures[future], _outcome(future, len(futures[future])), strict=True):
+            batch = futures[future]
+            for number, result in zip(batch, _outcome(future, len(batch)), strict=True):
                 (failures if isinstance(result, Error) else results)[number] = result
-            advance(len(futures[future]))
+            advance(len(batch))
             if len(failures) > _MOST_FAILURES:
                 break
     finally:
@@ -105,7 +106,15 @@ def run(
     return results
 
 
+def _kept_on_cluster(task: _Task, client: Any) -> Any:
+    """A Dask future of the pickled task, for all submissions to share. Unlike scattered data, it outlives a worker."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(bytes, task.pickled, pure=False)
+
+
 def _outcome(future: concurrent.futures.Future[list[Any]], count: int) -> list[Any]:
+    """What `_work` gave for `count` numbers or, if it never returned, an `Error` for each."""
     try:
         return future.result()
     except Error:  # The task cannot be pickled.
@@ -115,6 +124,7 @@ def _outcome(future: concurrent.futures.Future[list[Any]], count: int) -> list[A
 
 
 def _together(failures: dict[int, Error], total: int, describe: Callable[[int], str]) -> Error:
+    """One error that lists the failures, a line each."""
     lines = [f"{len(failures):,} of {total:,} tasks failed. What is done is kept, and a rerun does only the rest."]
     for number in sorted(failures)[:_FAILURES_SHOWN]:
         subject = describe(number)

@@ -1,4 +1,4 @@
-"""Arithmetic on arrays of integers that NumPy has no function for."""
+"""Arithmetic on integers, and arrays of them, that NumPy has no function for."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +13,8 @@ def groups(labels: np.ndarray) -> Iterator[tuple[int, Any]]:
     """
     if not len(labels):
         return
-    least, most = int(labels.min()), int(labels.max())
+    least = int(labels.min())
+    most = int(labels.max())
     if least == most:
         yield least, slice(None)
         return
@@ -37,3 +38,8 @@ def scaled(values: np.ndarray, numerator: int, denominator: int, plus: int = 0) 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The ranges [start, start + count), one after another."""
     return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+
+
+def floor_power(number: float) -> int:
+    """The largest power of two that is at most `number`, or 1."""
+    return 1 << max(int(number).bit_length() - 1, 0)

@@ -101,17 +101,19 @@ class IndexSampler:
         self._as_key = _DrawnId if job.parts[0].view.redrawn else int
         # By process: its first index, the step between its indexes, and their count. None if that need not be checked.
         self._strides: dict[int, tuple[int, int, int]] | None = None if batch_size is None else {}
+        self._planner = self._checked_planner(source, job, memory, strict=batch_size is not None or memory is not None)
 
+    def _checked_planner(self, source: Any, job: Job, memory: int | str | None, *, strict: bool) -> "_Planner":
+        """`strict` is whether the user has said how the work is shared, or how much memory there is."""
         limit = default_memory() if memory is None else _arguments.size("memory", memory)
         rows = equal_share(job.batch_size, self._host, self._hosts)
         plan = job.host_plan(job.stream, rows, limit // self._workers)
-        _check(job, plan, self._hosts, self._workers, strict=batch_size is not None or memory is not None)
+        _check(job, plan, self._hosts, self._workers, strict=strict)
         if not job.parts[0].footprint.cached:
-            self._planner = _Planner(job.stream, self._host, self._hosts)
-            return
+            return _Planner(job.stream, self._host, self._hosts)
         # Where we are not told how many workers there are, there may be one for each core.
-        worker_memory = plan.memory // cores() if batch_size is None and memory is None else plan.memory
-        self._planner = _Planner(job.stream, self._host, self._hosts, plan, cache_of(source), worker_memory)
+        worker_memory = plan.memory if strict else plan.memory // cores()
+        return _Planner(job.stream, self._host, self._hosts, plan, cache_of(source), worker_memory)
 
     def __repr__(self) -> str:
         return self._repr
@@ -123,7 +125,8 @@ class IndexSampler:
         return -(-self._steps // self._workers) * self._workers * self._batch_size
 
     def __getitem__(self, index: int) -> grain.RecordMetadata:
-        if not 0 <= (index := operator.index(index)) < len(self):
+        index = operator.index(index)
+        if not 0 <= index < len(self):
             raise OutOfRange(f"There is no position {index:,} in this sampler.")
         count, turn = divmod(index, self._hosts * self._workers)
         worker, host = divmod(turn, self._hosts)
@@ -138,7 +141,8 @@ class IndexSampler:
 
     def _check_stride(self, index: int, host: int) -> None:
         """A process that reads for one worker of our host asks for every `hosts * workers`-th index."""
-        if (strides := self._strides) is None:
+        strides = self._strides  # Another thread may set it to None.
+        if strides is None:
             return
         first, stride, count = strides.get(os.getpid(), (index, 0, 0))
         stride = math.gcd(stride, index - first)
@@ -212,6 +216,7 @@ class _Planner:
             return self._chunks[host, number][inside * self._rows + row]
 
     def _plan_chunk(self, host: int, number: int) -> list[tuple[int, int]]:
+        """The id and the epoch of each row of a host's chunk. Only for our own host are blocks held."""
         position = self._stream.after(0, number * self._chunk_steps)
         steps = min(self._chunk_steps, self._stream.steps(position) or self._chunk_steps)
         if self._plan and self._cache and host == self._host:

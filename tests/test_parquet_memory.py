@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxshard as js
-from jaxshard._columns import memory_of
 from jaxshard._formats.parquet import where
+from jaxshard._sizing import memory_of
 from jaxshard._sources.source import view_of
 from writers import WRITERS
 

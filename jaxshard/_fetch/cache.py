@@ -7,8 +7,9 @@ from typing import Any
 
 import cachetools
 
-from jaxshard._columns import Columns, memory_of
+from jaxshard._columns import Columns
 from jaxshard._fetch.view import Block
+from jaxshard._sizing import memory_of
 from jaxshard._threads import ThreadPool, result
 
 
@@ -27,7 +28,7 @@ class BlockCache:
         # No block weighs more than the limit, so the latest one is always kept.
         self._recent: cachetools.LRUCache[Block, Columns]
         self._recent = cachetools.LRUCache(recent_bytes, lambda columns: min(memory_of(columns), recent_bytes))
-        self._unplanned = 0
+        self._unplanned = 0  # The loads of blocks that no plan held.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockCache, (self._recent.maxsize, self._load)
@@ -38,6 +39,7 @@ class BlockCache:
         return self._unplanned - len(self._recent)
 
     def holds(self, block: Block) -> bool:
+        """Whether a plan holds the block, loaded or not."""
         return any(block in blocks for blocks in list(self._plans.values()))
 
     def hold(self, blocks: Collection[Block], plan: Hashable = None) -> None:
@@ -68,6 +70,7 @@ class BlockCache:
         return self._load_now(block, ours) if loading is None else result(loading)
 
     def _load_now(self, block: Block, future: Future[Columns]) -> Columns:
+        """Loads a block on this thread. Other threads that want it meanwhile wait on `future`."""
         try:
             columns = self._load(block)
         except BaseException as error:

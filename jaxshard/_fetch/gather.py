@@ -9,6 +9,7 @@ import numpy as np
 from jaxshard._columns import Columns, all_dense, allocate, merge, pick, take
 
 _WIDE_ROW = 64  # Bytes.
+_CACHE_LINE = 64  # Bytes.
 _SLAB = 1 << 20  # Bytes of wide rows that are moved at a time, through the processor's cache.
 
 
@@ -25,23 +26,24 @@ def sort_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     bits = len(ids).bit_length()
     if int(ids.max()).bit_length() + bits > 63:
         return np.sort(ids), np.argsort(ids)
-    both = np.sort(ids << bits | np.arange(len(ids)))
-    return both >> bits, both & (1 << bits) - 1
+    both = np.sort((ids << bits) | np.arange(len(ids)))
+    return both >> bits, both & ((1 << bits) - 1)
 
 
 def pick_from_one(columns: Columns, ranks: np.ndarray) -> Columns:
     """Some rows of one block, in any order."""
     out: Columns = {}
     for name, column in columns.items():
-        if column.nbytes < 64 * len(ranks) and column.ndim == 1 and all_dense([column]):
-            column.view(np.uint8)[::64].max()  # Random picks are faster from a column in the processor's cache.
+        if column.nbytes < _CACHE_LINE * len(ranks) and column.ndim == 1 and all_dense([column]):
+            # Reading a byte of each line brings the column into the processor's cache, where random picks are faster.
+            column.view(np.uint8)[::_CACHE_LINE].max()
         out |= take({name: column}, ranks)
     return out
 
 
 def gather(pieces: Sequence[Piece], count: int) -> Columns:
     """The `count` rows that the pieces fill between them."""
-    arrival = np.empty(count, np.intp)
+    arrival = np.empty(count, np.intp)  # Each row's place when the pieces are laid end to end.
     arrival[np.concatenate([piece.rows for piece in pieces])] = np.arange(count)
     scratch = allocate((count * _WIDE_ROW,), np.dtype(np.uint8))
     out: Columns = {}
@@ -51,7 +53,8 @@ def gather(pieces: Sequence[Piece], count: int) -> Columns:
             taken = [(rows, take({name: columns[name]}, ranks)) for rows, columns, ranks in pieces]
             out |= merge(taken, count)
         elif first[:1].nbytes < _WIDE_ROW:
-            out[name] = pick(_stage(pieces, name, np.ndarray(shape, first.dtype, scratch)), arrival)
+            staged = _stage(pieces, name, np.ndarray(shape, first.dtype, scratch))
+            out[name] = pick(staged, arrival)
         else:
             out[name] = _scatter(pieces, name, allocate(shape, first.dtype))
     return out

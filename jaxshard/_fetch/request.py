@@ -54,10 +54,12 @@ class Request:
         if first == last:
             return {Block(stored, first): slice(None)}
         ids, rows = sort_ids(self.ids)
+        # The blocks that may be used, and where each one's ids start among the sorted ones.
         numbers = np.arange(first, last + 1) if last - first < len(ids) else np.unique(stored.blocks_of(ids))
         cuts = np.append(np.searchsorted(ids, stored.block_starts[numbers]), len(ids))
         used = np.flatnonzero(np.diff(cuts))
-        used = used[np.argsort(np.minimum.reduceat(rows, cuts[used]))]
+        first_uses = np.minimum.reduceat(rows, cuts[used])
+        used = used[np.argsort(first_uses)]
         spans = zip(numbers[used].tolist(), cuts[used].tolist(), cuts[used + 1].tolist(), strict=True)
         return {Block(stored, number): rows[start:stop] for number, start, stop in spans}
 
@@ -66,26 +68,33 @@ class Request:
         return self.rows(cache, copy=False)
 
     def rows(self, cache: BlockCache | None, copy: bool) -> Columns:
-        """`fetch`. With `copy`, never a whole block as it was read, which a user's function could not change."""
+        """`fetch`. That may give a whole block as it was read, which may be read-only. With `copy`, it never does."""
         view = self.view
         if self._fields == ():
             return {}
         if not isinstance(view, Stored):
-            if not cache and len({need.view for need in self._needs}) < len(self._needs):
-                cache = BlockCache(_SHARED_BYTES)
-            caches = [cache] + [cache or view.side_cache] * (len(self._needs) - 1)
-            copy = copy or bool(view.decode)
-            return view.make(self.ids, [need.rows(each, copy) for need, each in zip(self._needs, caches, strict=True)])
-        if not view.cached:
-            return view.read_records(self.ids)
+            return self._made_from_needs(cache, copy)
+        return self._picked_from_blocks(view, cache, copy) if view.cached else view.read_records(self.ids)
+
+    def _made_from_needs(self, cache: BlockCache | None, copy: bool) -> Columns:
+        view = self.view
+        if not cache and len({need.view for need in self._needs}) < len(self._needs):
+            cache = BlockCache(_SHARED_BYTES)
+        copy = copy or bool(view.decode)
+        first, *others = self._needs
+        needed = [first.rows(cache, copy)]
+        needed += [need.rows(cache or view.side_cache, copy) for need in others]
+        return view.make(self.ids, needed)
+
+    def _picked_from_blocks(self, stored: Stored, cache: BlockCache | None, copy: bool) -> Columns:
         pieces = []
         for block, rows in self.rows_by_block.items():
             columns = cache.get(block) if cache else block.load()
             if self._fields:
                 columns = {field: columns[field] for field in self._fields}
-            ranks = self.ids[rows] - view.block_starts[block.number]
+            ranks = self.ids[rows] - stored.block_starts[block.number]
             if len(self.rows_by_block) == 1:
-                whole = not (cache or copy) and np.array_equal(ranks, np.arange(view.block_sizes[block.number]))
+                whole = not (cache or copy) and np.array_equal(ranks, np.arange(stored.block_sizes[block.number]))
                 return columns if whole else pick_from_one(columns, ranks)
             if cache and cache.holds(block):
                 pieces.append(Piece(rows, columns, ranks))
@@ -119,7 +128,7 @@ class Request:
 
 
 def first_rows(view: View) -> Iterator[tuple[int, dict[str, Any], Columns]]:
-    """Each one's id, its row, and the columns that the row is from. Only the first is read until more are asked for."""
+    """A view's first rows, each with its id and the columns that it is from. One is read until more are asked for."""
     for ids in (np.arange(min(view.records, 1)), np.arange(1, min(view.records, _FIRST_ROWS))):
         if len(ids):
             columns = Request(view, ids).fetch()

@@ -86,9 +86,9 @@ class View:
 
     label: str  # For `repr`.
     identity: str  # Tells the data, and neither its place nor the chosen fields.
-    bare_identity: str | None = None  # Without users' fingerprints, if it has any. Earlier states know only this.
+    bare_identity: str | None = None  # The identity less users' fingerprints, if it has any. Older states hold it.
     block_sizes: np.ndarray
-    forms: Mapping[str, Form | None]  # The fields, where they are known, each with its form, where that is.
+    forms: Mapping[str, Form | None]  # By field, None where unknown. Empty if the fields are unknown too.
     data_bytes: int | None  # Uncompressed, of all fields, if known. It decides what `shuffle=True` picks.
     record_bytes: float  # About what one record takes once it is made.
     origin = Origin()
@@ -147,7 +147,7 @@ class View:
         return home.view.locate(int(home.ids[0]))
 
     def check_fixed(self) -> None:
-        """For whatever would take one epoch's records for those of all."""
+        """Raises if each epoch has other records. Call it before anything that assumes that they stay the same."""
         if self.redrawn:
             raise Error(
                 "A weighted source has other records in each epoch, so it cannot be selected from, split, filtered, "
@@ -167,8 +167,9 @@ class View:
 
     def state_data(self, *, bare: bool = False) -> dict[str, Any]:
         """What an iterator's state knows the data by. A state with the `bare` form is accepted too."""
-        identity = digest((bare and self.bare_identity) or self.identity, self.block_sizes.astype("<i8").tobytes())
-        return {"records": self.records, "blocks": len(self.block_sizes), "digest": identity}
+        identity = self.bare_identity if bare and self.bare_identity else self.identity
+        sizes = self.block_sizes.astype("<i8").tobytes()
+        return {"records": self.records, "blocks": len(self.block_sizes), "digest": digest(identity, sizes)}
 
     @functools.cached_property
     def records(self) -> int:
@@ -183,7 +184,7 @@ class View:
 
 
 class Derived(View):
-    """A view of one source. It is that source over again, but for what a subclass changes."""
+    """A view of one source. By default it has that source's records, and a subclass changes what it needs to."""
 
     def __init__(self, source: View) -> None:
         self.source = source

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard import _arguments
-from jaxshard._columns import Columns, Form, as_column, form_of_column, memory_of, merge, objects, take
+from jaxshard._columns import Columns, Form, as_column, form_of_column, merge, objects, take
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, unknown
 from jaxshard._fetch.view import Costs
@@ -24,6 +24,7 @@ from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._indexes.task import IndexTask
 from jaxshard._integers import groups
+from jaxshard._sizing import memory_of
 from jaxshard._storage.file import File
 
 _INDEX_BUFFER = 1 << 20

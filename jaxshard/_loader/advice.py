@@ -9,8 +9,9 @@ import numpy as np
 from jaxshard._arguments import show_size
 from jaxshard._errors import advise
 from jaxshard._formats.own import Own
+from jaxshard._integers import floor_power
 from jaxshard._loader.job import Job, Part
-from jaxshard._loader.memory import HEADROOM, MOST_LANES, finer_blocks, floor_power
+from jaxshard._loader.memory import HEADROOM, MOST_LANES, finer_blocks
 from jaxshard._plan.blend import BY_SOURCE, Blend
 from jaxshard._plan.bucketed import RECORDS_PER_GROUP, BucketedStream
 from jaxshard._plan.placement import hosts_of_a_lane
@@ -62,6 +63,7 @@ def _poor_mixing(job: Job, part: Part, order: Order, memory: float, readers: int
 
 
 def _small_window(job: Job, part: Part, schedule: Block | Sliding | Buffer) -> str | None:
+    """The warning for a window that is too small to mix anything, or None."""
     if schedule.size * schedule.lanes < job.batch_size:
         return (
             f"The window of {schedule!r} is smaller than the batch of {job.batch_size:,}, so a batch holds "
@@ -76,6 +78,7 @@ def _small_window(job: Job, part: Part, schedule: Block | Sliding | Buffer) -> s
 
 
 def _remedies_for_blocks(part: Part, width: int, memory: float, readers: int) -> list[str]:
+    """Ways to draw a batch from more than `width` blocks, each as the end of a sentence."""
     sizes = part.footprint.block_bytes
     remedies = []
     if sizes.mean() > _LARGE_BLOCK:
@@ -155,6 +158,7 @@ def advise_on_buckets(job: Job, readers: int) -> None:
 
 
 def _advise_on_layout(job: Job, readers: int) -> None:
+    """Warns if a mixture would be read clearly fewer times under `layout="by_source"`."""
     if job.mix is None or job.stream.by_source or readers == 1:
         return
     orders = job.stream.orders

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxshard._arguments import show_size
 from jaxshard._errors import Error, advise
+from jaxshard._integers import floor_power
 from jaxshard._loader.job import Job, Part
 from jaxshard._plan.bucketed import BucketedStream
 from jaxshard._plan.host import HostPlan
@@ -19,38 +20,54 @@ HEADROOM = 1.5  # Read-ahead needs memory beside the open blocks.
 
 
 def check_memory(job: Job, plan: HostPlan, processes: int) -> None:
-    """`plan` has a host's rows or, with `processes`, one worker's. With 0 for that, the rows are yet unknown."""
+    """Raises unless the blocks that a plan's rows need at once fit in its memory.
+
+    The plan is that of one of a host's `processes`. That is 0 while the host's rows are unknown.
+    """
     cached = [number for number in job.drawn_parts if job.parts[number].footprint.cached]
-    allowed = f"memory allows {show_size(plan.memory)}{f' for each of {processes} processes' if processes > 1 else ''}"
+    allowed = f"memory allows {show_size(plan.memory)}"
+    if processes > 1:
+        allowed += f" for each of {processes} processes"
     for number in cached:
-        part = job.parts[number]
-        if (largest := part.footprint.block_bytes.max()) > plan.memory:
-            raise Error(
-                f"A block (a row group, in Parquet) of {part.label} takes {show_size(largest)}, but {allowed}. "
-                f"Raise memory=, choose fewer fields, or {finer_blocks(part)}. Files with smaller row groups do too."
-            )
+        _check_largest_block(job.parts[number], plan.memory, allowed)
     sizes = plan.open_bytes(cached)
     if sizes.sum() <= plan.memory:
         return
+
     greediest = job.parts[max(cached, key=lambda number: plan.open_bytes([number]).sum())]
-    whose = f"{greediest.schedule!r} keeps" if len(cached) == 1 else f"The schedules of {len(cached)} sources keep"
     rows = plan.rows if processes else np.arange(job.batch_size)
-    if fitting := _fitting(job, cached, rows, plan.memory):
-        remedy = f"pass shuffle={as_argument(fitting)}, which fits. For more lanes, {finer_blocks(greediest)}"
-    elif greediest.view.shared_blocks:
+    fitting = _schedules_that_fit(job, cached, rows, plan.memory)
+    if not fitting and greediest.view.shared_blocks:
         advise(
             f"The join in {greediest.label} needs {show_size(sizes.sum())} of blocks at once, but {allowed}, so they "
             "are read many times. Sort both sources alike, or write the join as one, with js.write(joined, folder)."
         )
         return
+    whose = f"{greediest.schedule!r} keeps" if len(cached) == 1 else f"The schedules of {len(cached)} sources keep"
+    raise Error(
+        f"{whose} {len(sizes):,} blocks open on this host, which take {show_size(sizes.sum())}, but {allowed}. "
+        f"Raise memory=, or {_remedy(job, greediest, fitting)}."
+    )
+
+
+def _check_largest_block(part: Part, memory: int, allowed: str) -> None:
+    largest = part.footprint.block_bytes.max()
+    if largest > memory:
+        raise Error(
+            f"A block (a row group, in Parquet) of {part.label} takes {show_size(largest)}, but {allowed}. "
+            f"Raise memory=, choose fewer fields, or {finer_blocks(part)}. Files with smaller row groups do too."
+        )
+
+
+def _remedy(job: Job, greediest: Part, fitting: Mapping[str | None, Schedule] | None) -> str:
+    """How to need less memory, as the end of a sentence."""
+    if fitting:
+        remedy = f"pass shuffle={as_argument(fitting)}, which fits. For more lanes, {finer_blocks(greediest)}"
     else:
         remedy = f"{finer_blocks(greediest)}: no schedule fits with these blocks"
     if isinstance(job.stream, BucketedStream):
-        remedy = f"lower Buckets(window=) from the {job.stream.window:,} records that are open together; or {remedy}"
-    raise Error(
-        f"{whose} {len(sizes):,} blocks open on this host, which take {show_size(sizes.sum())}, but {allowed}. "
-        f"Raise memory=, or {remedy}."
-    )
+        return f"lower Buckets(window=) from the {job.stream.window:,} records that are open together; or {remedy}"
+    return remedy
 
 
 def finer_blocks(part: Part) -> str:
@@ -68,20 +85,21 @@ def as_argument(schedules: Mapping[str | None, Schedule]) -> str:
     return "{" + ", ".join(f"{name!r}: {text}" for name, text in texts.items()) + "}"
 
 
-def _fitting(job: Job, cached: list[int], rows: np.ndarray, memory: int) -> dict[str | None, Schedule] | None:
-    """Halves the lanes of the source that takes most, until all fit."""
+def _schedules_that_fit(
+    job: Job, cached: list[int], rows: np.ndarray, memory: int
+) -> dict[str | None, Schedule] | None:
+    """By source, schedules that fit, or None. It halves the lanes of whichever source takes most, until all fit."""
 
     @functools.cache
     def open_bytes(number: int, lanes: int) -> int:
         part = job.parts[number]
         orders = list(job.stream.orders)
         orders[number] = order_of(Stratified(lanes), part.view.block_sizes, part.seed)
-        return int(
-            job.host_plan(dataclasses.replace(job.stream, orders=orders), rows, memory).open_bytes([number]).sum()
-        )
+        plan = job.host_plan(dataclasses.replace(job.stream, orders=orders), rows, memory)
+        return int(plan.open_bytes([number]).sum())
 
     def total() -> int:
-        return sum(map(open_bytes, lanes, lanes.values()))
+        return sum(open_bytes(number, count) for number, count in lanes.items())
 
     lanes = {number: floor_power(min(job.parts[number].footprint.block_count, MOST_LANES)) for number in cached}
     while total() * HEADROOM > memory and (reducible := [number for number in cached if lanes[number] > 1]):
@@ -91,8 +109,3 @@ def _fitting(job: Job, cached: list[int], rows: np.ndarray, memory: int) -> dict
     if max(lanes.values()) <= 2 * min(lanes.values()):  # One schedule for all is nearly as good, and shorter.
         lanes = dict.fromkeys(lanes, min(lanes.values()))
     return {part.name: Stratified(lanes[n]) if n in lanes else part.schedule for n, part in enumerate(job.parts)}
-
-
-def floor_power(number: float) -> int:
-    """The largest power of two that is at most `number`, or 1."""
-    return 1 << max(int(number).bit_length() - 1, 0)

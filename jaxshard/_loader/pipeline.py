@@ -63,6 +63,7 @@ class Pipeline:
             self._ahead.append(self._transfers.submit(self._transfer, number))
 
     def _transfer(self, number: int) -> Step:
+        """The reader's next step, on the devices. Its `number` is only for naming a record in an error."""
         step = self.reader.next()
         if self._settings.placement.on_devices:
             if self._settings.collator.nested:
@@ -95,5 +96,6 @@ class Pipeline:
             if self._transfers:
                 self._transfers.stop()
             self.reader.close()
-            shut_down(*filter(None, [self._transfers]))
+            if self._transfers:  # Only now can its thread end, since it may have been waiting for the reader.
+                shut_down(self._transfers)
         self._settings.forms = self.reader.forms

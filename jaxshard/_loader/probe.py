@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import HOST, Columns, Form, memory_of, objects, owned, take
+from jaxshard._columns import HOST, Columns, Form, objects, owned, take
 from jaxshard._errors import Error
 from jaxshard._fetch.request import first_rows
 from jaxshard._fetch.view import View
@@ -15,6 +15,7 @@ from jaxshard._loader import trees
 from jaxshard._loader.buckets import padding
 from jaxshard._loader.collate import BadRecord, Collator, Forms
 from jaxshard._loader.forms import blank, check_names, common_form, conform_column, form_of
+from jaxshard._sizing import memory_of
 from jaxshard._transforms.padding import OnlyPadding
 
 

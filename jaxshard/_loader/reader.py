@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxshard._columns import Columns, memory_of
+from jaxshard._columns import Columns
 from jaxshard._fetch.cache import BlockCache
 from jaxshard._fetch.view import Block, Location
 from jaxshard._loader.batching import Batcher, Step, failed, span
@@ -22,6 +22,7 @@ from jaxshard._loader.probe import probe
 from jaxshard._plan.chunk import Chunk
 from jaxshard._plan.residency import Residency
 from jaxshard._plan.stream import Stream
+from jaxshard._sizing import memory_of
 from jaxshard._storage.file import Meter
 from jaxshard._threads import Stopped, ThreadPool, pause, shut_down
 

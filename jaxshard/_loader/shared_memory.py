@@ -52,7 +52,8 @@ def write(descriptor: int, batch: dict[Any, np.ndarray], first_row: int, all_row
     for field, column in batch.items():
         row_bytes = column.nbytes // len(column)
         if not column.dtype.hasobject and row_bytes * all_rows >= _LEAST_BYTES:
-            sent[field] = place = InSlot(offset, (all_rows, *column.shape[1:]), column.dtype)
+            place = InSlot(offset, (all_rows, *column.shape[1:]), column.dtype)
+            sent[field] = place
             _write_all(descriptor, np.ravel(column).view(np.uint8), offset + first_row * row_bytes)
             offset = math.ceil(place.stop / mmap.PAGESIZE) * mmap.PAGESIZE
     return sent
@@ -95,7 +96,8 @@ class Slots:
         if self._free:
             weakref.finalize(data, _release, self._free, slot, _forks)
         else:
-            shared, data = data, allocate((size,), data.dtype)
+            shared = data
+            data = allocate((size,), data.dtype)
             data[:] = shared
             self._free.append(slot)
         return [data[place.offset : place.stop].view(place.dtype).reshape(place.shape) for place in places]

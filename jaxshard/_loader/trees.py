@@ -121,6 +121,7 @@ def leaves_by_path(record: Mapping[str, Any], whole: Collection[str] = ()) -> di
 
 
 def _split(tree: Tree, values: list[Any], path: str) -> Columns:
+    """A column for each leaf of `tree`, from one value a row."""
     if type(tree) is str:
         return {tree: objects(values, len(values))}
     for value in values:

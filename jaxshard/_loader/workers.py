@@ -141,6 +141,7 @@ class Workers:
             raise self._error_for_death(child) from None
 
     def _receive(self, worker: int) -> Any:
+        """A worker's next answer. It raises what that worker raised, or as soon as any worker has died."""
         child, connection = self._children[worker]
         try:
             while not connection.poll(0.05):
@@ -171,16 +172,16 @@ class Workers:
             self._name_a_slot()
 
     def _name_a_slot(self) -> None:
-        self._coming_slots.append(slot := self._slots.take())
+        """Tells all workers where to write one more step."""
+        slot = self._slots.take()
+        self._coming_slots.append(slot)
         for worker in range(len(self._children)):
             self._send(worker, b"%d" % slot)
 
     def _joined(self, batches: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
         """The workers' rows of the next step as one batch."""
         places = _columns_in_slot(batches[0])
-        assert all(_columns_in_slot(batch) == places for batch in batches), (
-            "The forms give every worker the same shapes."
-        )
+        assert all(_columns_in_slot(batch) == places for batch in batches)  # The forms give all the same shapes.
         columns = self._slots.columns(self._coming_slots.popleft(), list(places.values()))
         large = dict(zip(places, columns, strict=True))
         return {

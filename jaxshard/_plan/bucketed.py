@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jaxshard._integers import groups
+from jaxshard._integers import floor_power, groups
 from jaxshard._lru import LruCache
 from jaxshard._plan.stream import Rows, Stream
 from jaxshard.shuffle import _keyed
@@ -29,9 +29,6 @@ _HELD_WINDOWS = 3
 @dataclasses.dataclass(frozen=True)
 class BucketedRows(Rows):
     length: np.ndarray  # What the row's step is padded to.
-
-    def __getitem__(self, where: slice | np.ndarray) -> "BucketedRows":
-        return BucketedRows(*(values[where] for values in vars(self).values()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +79,7 @@ class BucketedStream(Stream):
     def groups(self) -> int:
         """How many groups a batch's rows are cut into: one for each lane, if the window has enough records for that."""
         affordable = max(self.window_steps * self.batch_size // RECORDS_PER_GROUP, _LEAST_GROUPS)
-        return min(1 << (affordable.bit_length() - 1), self.lanes, self.batch_size)
+        return min(floor_power(affordable), self.lanes, self.batch_size)
 
     def bounds(self, position: int) -> tuple[int, int]:
         """The first position, and the count of steps, of the window of the step at `position`."""
@@ -119,6 +116,7 @@ class BucketedStream(Stream):
         return self._windows.get(self.bounds(position), self._sorted)
 
     def _sorted(self, bounds: tuple[int, int]) -> Window:
+        """Plans a window as if there were no buckets, looks up its records' buckets, and moves them between steps."""
         start, steps = bounds
         past_the_end = self.end is not None and start >= self.end  # A state may come from a longer run.
         stream = dataclasses.replace(self, end=None) if past_the_end else self

@@ -5,6 +5,7 @@ A stream has one *part* for each source: one for a plain source, several for a m
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -29,8 +30,8 @@ class Rows:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, where: slice | np.ndarray) -> "Rows":
-        return Rows(*(values[where] for values in vars(self).values()))
+    def __getitem__(self, where: slice | np.ndarray) -> Self:
+        return type(self)(*(values[where] for values in vars(self).values()))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxshard import _arguments
 from jaxshard._arguments import show_size
+from jaxshard._integers import floor_power
 from jaxshard._loader.job import Job
-from jaxshard._loader.memory import HEADROOM, finer_blocks, floor_power
+from jaxshard._loader.memory import HEADROOM, finer_blocks
 from jaxshard._plan import by_source
 from jaxshard._plan.footprint import cached_bytes, union
 from jaxshard.analysis._forecast import Forecast, first_host, forecast

@@ -31,9 +31,11 @@ class BlockOrder(StripOrder):
         if self._jitter:
             keys = _keyed.hashed(_keyed.key("jitter", self.seed, epoch), lane)
             window = window - (rank < self._boundary(keys, window)) + (rank >= self._boundary(keys, window + 1))
-            start, stop = self._boundary(keys, window), self._boundary(keys, window + 1)
+            start = self._boundary(keys, window)
+            stop = self._boundary(keys, window + 1)
         else:
-            start, stop = window * self._size, (window + 1) * self._size
+            start = window * self._size
+            stop = start + self._size
         return start, np.minimum(stop, self.lane_sizes[lane])
 
     def _epoch_ids(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:

@@ -65,12 +65,14 @@ def _pick(values: np.ndarray, where: Any) -> np.ndarray:
 
 
 def _feistel(index: np.ndarray, size: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """A permutation of the square that holds range(size). An index is a row and a column, which mix in turns."""
     # Squares smaller than 4 by 4 would need many more rounds to be uniform.
     side = np.maximum(np.ceil(np.sqrt(size)), 4).astype(np.uint32)
     wide = size.max() > 2**32
     halves = np.divmod(index if wide else index.astype("u4"), side)
     left, right = (half.astype(np.uint32, copy=False) for half in halves)
-    low, high = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
+    low = keys.astype(np.uint32)
+    high = (keys >> np.uint64(32)).astype(np.uint32)
     for multiplier in _ROUND_MULTIPLIERS:
         h = left + low
         h *= multiplier
@@ -79,7 +81,7 @@ def _feistel(index: np.ndarray, size: np.ndarray, keys: np.ndarray) -> np.ndarra
         h *= 0x6B43A9B5
         if wide:
             h %= side
-        else:
+        else:  # The top 16 bits, scaled to `side`, which is faster than a remainder.
             h >>= 16
             h *= side
             h >>= 16

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxshard import _arguments
 from jaxshard._errors import Error
+from jaxshard._integers import floor_power
 from jaxshard.shuffle._block import BlockOrder
 from jaxshard.shuffle._buffer import BufferOrder
 from jaxshard.shuffle._order import MAX_BLOCK, GlobalOrder, Order, OwnOrder
@@ -265,7 +266,7 @@ def choose(shuffle: Any, stored_bytes: int | None, blocks: int) -> Schedule:
             return Global()
         # As many lanes as have an open block each in 2 GiB. These numbers shape released orders.
         fitting = min(max(2**31 * blocks // stored_bytes, 4), 1024)
-        return Stratified(1 << (fitting.bit_length() - 1))
+        return Stratified(floor_power(fitting))
     if isinstance(shuffle, type) or not isinstance(shuffle, Schedule):
         raise Error(f"shuffle must be True, False or a schedule such as js.shuffle.Stratified(64), not {shuffle!r}.")
     if " at 0x" in repr(shuffle):

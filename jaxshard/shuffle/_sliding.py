@@ -4,63 +4,89 @@ A piece's records, in a random order, get evenly spaced times over a range aroun
 The number of records before any time is then a sum of closed forms, so a stretch is found by search and sorted alone.
 """
 
+import dataclasses
+
 import numpy as np
 
 from jaxshard._integers import ranges
 from jaxshard.shuffle import _keyed
 from jaxshard.shuffle._stretches import StretchOrder
+from jaxshard.shuffle._strip import Strip
+
+_CLOSE_TIMES = 256  # The search stops here, since sorting a few more records is cheaper.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Times:
+    """The times of some consecutive pieces of a lane. Each array has one number for each piece.
+
+    The record that has turn `k` in its piece has the time `low + (k * width + phase) // count`.
+    """
+
+    count: np.ndarray
+    low: np.ndarray
+    width: np.ndarray
+    phase: np.ndarray
+
+    def of(self, piece: np.ndarray, turn: np.ndarray) -> np.ndarray:
+        return self.low[piece] + (turn * self.width[piece] + self.phase[piece]) // self.count[piece]
+
+    def before(self, time: int) -> np.ndarray:
+        """By piece, how many records have an earlier time."""
+        elapsed = np.clip(time - self.low, 0, self.width)
+        return np.maximum(-((self.phase - elapsed * self.count) // self.width), 0)
+
+    def around(self, records: int, early: int, late: int) -> tuple[int, int]:
+        """Narrows two times that have at most, and at least, so many records before them."""
+        while late - early > _CLOSE_TIMES:
+            middle = (early + late) // 2
+            if self.before(middle).sum() <= records:
+                early = middle
+            else:
+                late = middle
+        return early, late
 
 
 class SlidingOrder(StretchOrder):
     def _lane_ids(self, epoch: int, lane: int, start: int, stop: int) -> np.ndarray:
         strip = self.strip(epoch)
-        base = int(self.lane_starts[lane])
-        length = int(self.lane_sizes[lane])
-        # No time is further than half of `size` from its record's own piece, so these bracket the stretch.
-        earliest = max(start - self._size, 0)
-        latest = min(stop + self._size, length)
-        earliest = int(strip.bounds[strip.pieces(base + earliest)]) - base
-        latest = int(strip.bounds[strip.pieces(base + latest - 1) + 1]) - base
-        # The pieces that may have a record between those two times.
-        first = strip.pieces(base + max(earliest - self._size, 0))
-        last = strip.pieces(base + min(latest + self._size, length) - 1)
-        bounds = strip.bounds[first : last + 2] - base
-        first_ids = strip.first_ids[first : last + 1]
-
-        # Each piece's times lie in [low, low + width).
-        counts = np.diff(bounds)
-        spread = np.maximum(self._size - counts, 0) // 2
-        low = np.maximum(bounds[:-1] - spread, 0)
-        width = np.minimum(bounds[1:] + spread, length) - low
+        # No time is further than half of `size` from its record's own piece, so these bracket the stretch's times.
+        bounds, _ = self._pieces_near(strip, lane, start, stop)
+        earliest = int(bounds[0])
+        latest = int(bounds[-1])
+        # The pieces that may have a record between those two times. All records of earlier pieces come before.
+        bounds, first_ids = self._pieces_near(strip, lane, earliest, latest)
+        passed = int(bounds[0])
         keys = _keyed.hashed(_keyed.key("sliding", self.seed, epoch), first_ids)
-        phase = _keyed.below(keys, np.zeros_like(width), width)
-
-        def before(time: int) -> np.ndarray:
-            """By piece, how many records have an earlier time. Turn k has the time low + (k*width + phase) // count."""
-            return np.maximum(-((phase - np.clip(time - low, 0, width) * counts) // width), 0)
-
-        def narrow(rank: int) -> tuple[int, int]:
-            """Two close times with at most `rank` records before the first, and at least that many before the last."""
-            early, late = earliest, latest
-            while late - early > 256:
-                middle = (early + late) // 2
-                if bounds[0] + before(middle).sum() <= rank:
-                    early = middle
-                else:
-                    late = middle
-            return early, late
+        times = self._times(lane, bounds, keys)
 
         # Take a few more records than the stretch holds, sort them by time, and cut the stretch out.
-        done = before(narrow(start)[0])
-        taken = before(narrow(stop)[1]) - done
-        piece = np.repeat(np.arange(len(counts)), taken)
+        early, _ = times.around(start - passed, earliest, latest)
+        _, late = times.around(stop - passed, earliest, latest)
+        done = times.before(early)
+        taken = times.before(late) - done
+        piece = np.repeat(np.arange(len(taken)), taken)
         turn = ranges(done, taken)
-        times = low[piece] + (turn * width[piece] + phase[piece]) // counts[piece]
-        ids = first_ids[piece] + _keyed.permute(turn, counts[piece], keys[piece])
+        ids = first_ids[piece] + _keyed.permute(turn, times.count[piece], keys[piece])
         ties = _keyed.hashed(_keyed.key("ties", self.seed, epoch), ids) >> np.uint64(40)
-        order = np.argsort((times - earliest) << 24 | ties.view(np.int64), kind="stable")
-        skipped = int(bounds[0] + done.sum())
+        order = np.argsort((times.of(piece, turn) - earliest) << 24 | ties.view(np.int64), kind="stable")
+        skipped = passed + int(done.sum())
         return ids[order[start - skipped : stop - skipped]]
+
+    def _pieces_near(self, strip: Strip, lane: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The bounds, from the lane's start, and the first ids of its pieces within `size` of [start, stop)."""
+        base = int(self.lane_starts[lane])
+        first = strip.pieces(base + max(start - self._size, 0))
+        last = strip.pieces(base + min(stop + self._size, int(self.lane_sizes[lane])) - 1)
+        return strip.bounds[first : last + 2] - base, strip.first_ids[first : last + 1]
+
+    def _times(self, lane: int, bounds: np.ndarray, keys: np.ndarray) -> _Times:
+        """Each piece's times spread evenly to both sides of it, over about `size` in all, but not out of the lane."""
+        count = np.diff(bounds)
+        spread = np.maximum(self._size - count, 0) // 2
+        low = np.maximum(bounds[:-1] - spread, 0)
+        width = np.minimum(bounds[1:] + spread, int(self.lane_sizes[lane])) - low
+        return _Times(count, low, width, phase=_keyed.below(keys, np.zeros_like(width), width))
 
     def _open_blocks(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
         # Ranks run a little ahead of times where the lane's end squeezes the ranges.

@@ -16,6 +16,7 @@ BLOCKS_PER_LANE = 20  # With fewer, the blocks that lanes split add more than a 
 
 
 def bit_reverse(values: np.ndarray, bits: int) -> np.ndarray:
+    """Each value with its low `bits` bits in reverse order."""
     out = np.zeros_like(values)
     for bit in range(bits):
         out |= (values >> bit & 1) << (bits - 1 - bit)
@@ -23,6 +24,8 @@ def bit_reverse(values: np.ndarray, bits: int) -> np.ndarray:
 
 
 class StratifiedOrder(StripOrder):
+    """Each lane is a *stratum*, one contiguous part of the data, and gives one shuffled piece after another."""
+
     def __init__(self, block_sizes: Any, seed: int, lanes: int) -> None:
         block_sizes = _arguments.listed(block_sizes)
         records = Order(block_sizes, seed).records
@@ -147,7 +150,9 @@ class StratifiedOrder(StripOrder):
             return self.open_blocks(position, lanes)
         epoch, within = divmod(position, self.records)
         strip = self.strip(epoch)
-        start, stop = strip.bounds[:-1], strip.bounds[1:]
+        # By piece: its places, its lane, and the places where that lane began and has now reached.
+        start = strip.bounds[:-1]
+        stop = strip.bounds[1:]
         by_start = np.argsort(self.lane_starts)
         lane = by_start[np.searchsorted(self.lane_starts[by_start], start, "right") - 1]
         began = (self.lane_starts + self._offsets(epoch, strip))[lane]

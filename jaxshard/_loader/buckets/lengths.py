@@ -54,6 +54,7 @@ def _length_of(field: str, value: Any) -> int:
 
 
 def _stated_length(field: str, value: Any) -> int:
+    """The length that the field in `by=` holds."""
     value = _decoded(field, value)
     if isinstance(value, bytes) and value.strip().isdigit():  # A tar's member.
         value = int(value)
@@ -107,6 +108,7 @@ class _Measurer:
         return np.fromiter(map(len, values), np.int64, len(values)) if sound else None
 
     def _of_request(self, request: Request) -> np.ndarray:
+        """Some records' lengths, in the cheapest way that works: from the view, by columns, or one by one."""
         ids = request.ids
         at_hand = [None if self.stated else self.view.lengths(field, ids) for field in self.fields]
         if all(lengths is not None for lengths in at_hand):

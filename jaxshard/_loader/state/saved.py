@@ -80,6 +80,7 @@ class SavedSource:
             )
 
     def _remedy(self, part: Part) -> str:
+        """What to do about changed data. If it has grown, a mixture can go on with the old and the new."""
         if part.name is None:
             remedy = "Open the same files, or start a new run without the state."
         else:
@@ -131,6 +132,7 @@ class SavedMixture:
         return saved
 
     def _check(self) -> None:
+        """Refuses values that are each possible, but contradict each other."""
         if self.origin > self.position:
             raise Error("The state is damaged: its 'origin' is past its 'position'.")
         if sum(source.cursor for source in self.sources.values()) + self.retired != self.position:

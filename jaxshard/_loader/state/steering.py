@@ -27,6 +27,7 @@ def restart_names(restart: Any) -> list[str]:
 
 
 def check_restart(mix: Mix | None, restart: Collection[str]) -> None:
+    """Refuses names that are not those of a mixture's sources."""
     for name in restart:
         if mix is None:
             raise Error(
