@@ -15,11 +15,11 @@ from jaxshard._cli import images
 from jaxshard._cli.figure_file import FigureFile
 from jaxshard._codecs import extensions
 from jaxshard._codecs.opening import is_struct
+from jaxshard._columns import mask_name
 from jaxshard._errors import Error
 from jaxshard._loader import trees
 from jaxshard._loader.forms import MASK
 from jaxshard._transforms.frames import is_window
-from jaxshard._views.windows import mask_name
 from jaxshard.analysis import _keys
 
 Record = dict[str, Any]  # Flat, by path.

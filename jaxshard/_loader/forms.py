@@ -1,4 +1,4 @@
-"""Bringing values to their field's form, without changing any."""
+"""Bringing values to their field's form, which is its type and shape in a batch, without changing any value."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._columns import HOST, Form, is_numeric, objects, values_of
+from jaxshard._columns import HOST, Form, is_numeric, objects, unrounded, values_of
 from jaxshard._errors import Error
 from jaxshard._transforms.padding import OnlyPadding
 from jaxshard._views.numbers import is_exact
@@ -26,6 +26,7 @@ class TooNarrow(FormMismatch):
 
 
 def _numbers(value: Any) -> np.ndarray | None:
+    """The value as an array of numbers, or None if it is anything else."""
     if value is None or isinstance(value, _TEXT):
         return None
     try:
@@ -44,11 +45,16 @@ def form_of(value: Any, declared: Form | None) -> Form | None:
         return None if array is None else dataclasses.replace(declared, shape=array.shape)
     if array is None:
         return None if value is None else HOST
-    return Form(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype, array.shape)
+    exact = unrounded(value, array)
+    dtype = array.dtype if exact is None else exact.dtype
+    return Form(dtype if dtype.isnative else dtype.newbyteorder("="), array.shape)
 
 
-def _spread(padding: OnlyPadding, form: Form) -> Any:
-    """A padded empty list, with its field's further axes and, if the type differs, as Python's numbers."""
+def _shaped_padding(padding: OnlyPadding, form: Form) -> Any:
+    """What `Pad` made of an empty list, which has no type or further axes of its own, given its field's.
+
+    If the type differs it becomes Python's numbers, which `conform` then casts.
+    """
     array = np.asarray(padding)
     if form.shape and array.shape == form.shape[:1]:
         array = np.broadcast_to(array, form.shape[::-1]).T
@@ -56,14 +62,32 @@ def _spread(padding: OnlyPadding, form: Form) -> Any:
 
 
 def conform(field: str, value: Any, form: Form) -> Any:
-    """A value that can be assigned to a row of the field's array."""
+    """The value, ready to be assigned to a row of the field's array. Raises `FormMismatch` if that would change it."""
     if type(value) is OnlyPadding:
-        value = _spread(value, form)
+        value = _shaped_padding(value, form)
     kind = type(value)
     if kind is np.ndarray and value.dtype == form.dtype and value.shape == form.shape:
         return value
     if form.shape == () and kind is int and form.dtype == np.int64 and -(2**63) <= value < 2**63:
         return value
+    array = _checked_numbers(field, value, form)
+    if array.dtype == form.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        cast = (array if form.dtype.kind == "c" else array.real).astype(form.dtype)
+        # A Python float has no width of its own, as in NumPy's arithmetic.
+        weak = kind in (float, list) and array.dtype.kind == form.dtype.kind == "f"
+        same = np.isfinite(cast) == np.isfinite(array) if weak else _equal(cast, array)
+    if not same.all():
+        raise TooNarrow(
+            f"the field {field!r} has {array.dtype} values that {form.dtype}, its type in the first record, cannot "
+            "hold. Give it one type in all records, such as with float() in a transform"
+        )
+    return cast
+
+
+def _checked_numbers(field: str, value: Any, form: Form) -> np.ndarray:
+    """The value, unchanged, as an array of the form's shape. Its type may still differ."""
     remedy = f"pass ragged=[{field!r}] to keep it on the host, one object a row"
     array = _numbers(value)
     if array is None:
@@ -80,19 +104,13 @@ def conform(field: str, value: Any, form: Form) -> Any:
             f"the field {field!r} has {repr(value)[:60]}, which {form.dtype}, its type in a sample of the records, "
             f"would change. Give it one type in all records, or {remedy}"
         )
-    if array.dtype == form.dtype:
-        return array
-    with np.errstate(all="ignore"):
-        cast = (array if form.dtype.kind == "c" else array.real).astype(form.dtype)
-        # A Python float has no width of its own, as in NumPy's arithmetic.
-        weak = kind in (float, list) and array.dtype.kind == form.dtype.kind == "f"
-        same = np.isfinite(cast) == np.isfinite(array) if weak else _equal(cast, array)
-    if not same.all():
+    exact = unrounded(value, array)
+    if exact is None:
         raise TooNarrow(
-            f"the field {field!r} has {array.dtype} values that {form.dtype}, its type in the first record, cannot "
-            "hold. Give it one type in all records, such as with float() in a transform"
+            f"the field {field!r} has {repr(value)[:60]}, whose values no one type holds. "
+            f"Give them one type, or {remedy}"
         )
-    return cast
+    return exact
 
 
 def _may_hold(form: Form, kind: type) -> bool:
@@ -101,6 +119,7 @@ def _may_hold(form: Form, kind: type) -> bool:
 
 
 def _equal(cast: np.ndarray, array: np.ndarray) -> np.ndarray:
+    """For each number, whether the cast kept it. A NaN counts as equal to a NaN."""
     return np.asarray(((cast == array) & (cast.astype(array.dtype) == array)) | ((cast != cast) & (array != array)))
 
 
@@ -113,16 +132,14 @@ def _plain_numbers(values: list[Any], form: Form) -> list[Any] | None:
 
 
 def conform_column(field: str, column: np.ndarray, form: Form) -> np.ndarray:
+    """`conform` for all rows of a column, at once where that is possible."""
     if column.dtype == form.dtype and column.shape[1:] == form.shape:
         return column
     if form.on_host:
         return objects(values_of(column), len(column))
     out = np.empty((len(column), *(form.shape or ())), form.dtype)
-    if (
-        column.shape[1:] == form.shape
-        and column.dtype.kind == form.dtype.kind
-        and np.can_cast(column.dtype, form.dtype)
-    ):
+    only_widens = column.dtype.kind == form.dtype.kind and np.can_cast(column.dtype, form.dtype)
+    if only_widens and column.shape[1:] == form.shape:
         out[:] = column
         return out
     if column.dtype.kind == "O" and (plain := _plain_numbers(column.tolist(), form)) is not None:
@@ -149,7 +166,7 @@ def blank(value: Any) -> Any:
     return type(value)() if type(value) in (str, bytes, list, dict, int, float, bool) else None
 
 
-def shared(field: str, forms: Mapping[str | None, Form]) -> Form:
+def common_form(field: str, forms: Mapping[str | None, Form]) -> Form:
     """The one form of a field in all sources of a mixture. Scalars of one kind take the widest type."""
     distinct = set(forms.values())
     if len(distinct) > 1 and (len({form.dtype.kind for form in distinct}) > 1 or any(form.shape for form in distinct)):

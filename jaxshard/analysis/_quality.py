@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard import _arguments
+from jaxshard._integers import groups
 from jaxshard._loader.job import Job
 from jaxshard._plan.placement import check_divides
 from jaxshard._plan.stream import Rows
@@ -13,7 +14,6 @@ from jaxshard.analysis._labels import Labels, classes_of
 from jaxshard.analysis._report import Report
 from jaxshard.analysis._sampling import job_of, name_of, places_of, rows_of, sampled_steps
 from jaxshard.shuffle import Global
-from jaxshard.shuffle._order import groups
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,13 +26,16 @@ class BlockOrder(StripOrder):
         return window * self._size + np.clip(shift, -window * quarter, window * quarter)
 
     def _window(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ranks at which the window around each rank starts and stops."""
         window = rank // self._size
         if self._jitter:
             keys = _keyed.hashed(_keyed.key("jitter", self.seed, epoch), lane)
             window = window - (rank < self._boundary(keys, window)) + (rank >= self._boundary(keys, window + 1))
-            start, stop = self._boundary(keys, window), self._boundary(keys, window + 1)
+            start = self._boundary(keys, window)
+            stop = self._boundary(keys, window + 1)
         else:
-            start, stop = window * self._size, (window + 1) * self._size
+            start = window * self._size
+            stop = start + self._size
         return start, np.minimum(stop, self.lane_sizes[lane])
 
     def _epoch_ids(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:

@@ -4,39 +4,18 @@ A *rank* is a place in one lane's sequence in one epoch.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxshard import _arguments
 from jaxshard._errors import Error, OutOfRange
+from jaxshard._integers import groups
 from jaxshard.shuffle import _keyed
 
 MAX_BLOCK = 2**31  # Records in a block or a window; products of two such numbers fit in an int64.
 Dealt = tuple[np.ndarray, np.ndarray, np.ndarray]  # The epoch, lane and rank of some positions.
-
-
-def groups(labels: np.ndarray) -> Iterator[tuple[int, Any]]:
-    """Each distinct label, ascending, with an index of its places, ascending."""
-    if not len(labels):
-        return
-    least, most = int(labels.min()), int(labels.max())
-    if least == most:
-        yield least, slice(None)
-        return
-    small = (labels - least).astype(np.min_scalar_type(most - least))  # NumPy radix-sorts short integers.
-    order = np.argsort(small, kind="stable")
-    small = small[order]
-    cuts = [0, *(np.flatnonzero(small[1:] != small[:-1]) + 1).tolist()]
-    for start, stop, label in zip(cuts, [*cuts[1:], len(order)], small[cuts].tolist(), strict=True):
-        yield least + label, order[start:stop]
-
-
-def scaled(values: np.ndarray, numerator: int, denominator: int, plus: int = 0) -> np.ndarray:
-    """(values * numerator + plus) // denominator. The product may wrap round; what an estimate leaves over does not."""
-    estimate = (values * (numerator / denominator)).astype(np.int64)
-    return estimate + (values * numerator + plus - estimate * denominator) // denominator
 
 
 class Order:
@@ -51,10 +30,11 @@ class Order:
         self.records = int(self.block_sizes.sum())
         self.seed = _arguments.seed(seed)
         self.lanes = lanes
-        self.seats = np.arange(lanes, dtype=np.uint16)  # By lane.
+        self.seats = np.arange(lanes, dtype=np.uint16)  # By lane: where its rows come in a batch.
 
     @functools.cached_property
     def lane_sizes(self) -> np.ndarray:
+        """The records in each lane. Where they do not divide evenly, the first lanes have one more."""
         return (self.records - np.arange(self.lanes) + self.lanes - 1) // self.lanes
 
     def __call__(self, positions: Any) -> np.ndarray:
@@ -64,12 +44,14 @@ class Order:
         return self.ids(*self.deal(positions.ravel())).reshape(positions.shape)
 
     def deal(self, positions: np.ndarray) -> Dealt:
+        """Each position's epoch, lane and rank. Within an epoch, the lanes take turns."""
         epoch = positions // self.records
         within = positions - epoch * self.records
         rank = within // self.lanes
         return epoch, within - rank * self.lanes, rank
 
     def ids(self, epoch: np.ndarray, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        """The ids of the records at the epochs, lanes and ranks that `deal` gave."""
         out = np.empty(len(rank), np.int64)
         for number, where in groups(epoch):
             out[where] = self._epoch_ids(number, lane[where], rank[where])
@@ -87,6 +69,7 @@ class Order:
         return self._open_blocks(epoch, lanes, np.minimum(within // self.lanes, self.lane_sizes[lanes] - 1))
 
     def _open_blocks(self, epoch: int, lane: np.ndarray, rank: np.ndarray) -> np.ndarray | None:
+        """`open_blocks` for lanes that are not empty, given the rank that each has reached."""
         return None
 
     def kept_blocks(self, position: int, lanes: np.ndarray) -> np.ndarray | None:
@@ -99,6 +82,8 @@ class Order:
 
 
 class GlobalOrder(Order):
+    """The order of `Global`: each epoch is one permutation of all the records."""
+
     def ids(self, epoch: np.ndarray, lane: np.ndarray, rank: np.ndarray) -> np.ndarray:
         return _keyed.permute(rank, self.records, _keyed.hashed(_keyed.key("global", self.seed), epoch))
 

@@ -11,13 +11,14 @@ from typing import Any
 from jaxshard._errors import Error
 from jaxshard._loader.job import MAX_POSITION, Part
 from jaxshard._plan.blend import LAYOUTS, SPREAD
-from jaxshard._plan.remaining import RunOut
+from jaxshard._plan.epoch_end import EpochEnd
 from jaxshard._plan.shares import from_sizes
 
 _MAX_SEED = 2**64 - 1
 
 
 def get(state: Any, key: str, kind: type, most: int = MAX_POSITION) -> Any:
+    """One value of a state, if it has the right type. A number must be from 0 to `most`."""
     value = state.get(key) if isinstance(state, Mapping) else None
     if not isinstance(value, kind) or isinstance(value, bool) or (isinstance(value, int) and value < 0):
         found = repr(value)[:80] if value is not None else "missing"
@@ -33,11 +34,13 @@ def get_seed(state: Any) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class SavedSource:
+    """What a state says of one source: how far it has got, and what decides its order."""
+
     cursor: int
     share: int
     schedule: str
     data: Mapping[str, Any]
-    seed: int | None = None  # Of one that began as a single source. The others' come from their names.
+    seed: int | None = None  # Only if it began as a single source. Other seeds come from the sources' names.
 
     @classmethod
     def read(cls, entry: Any, cursor: int, share: int, seed: int | None = None) -> "SavedSource":
@@ -57,13 +60,15 @@ class SavedSource:
         return self.data["records"] == part.view.records and self.data == part.view.state_data(bare=True)
 
     def fits(self, part: Part) -> bool:
+        """Whether `check` would pass."""
         return self.has_data_of(part) and self.schedule == repr(part.schedule)
 
     def check(self, part: Part) -> None:
+        """Refuses a part whose data or schedule differs."""
         if not self.has_data_of(part):
-            before = counts(self.data)
+            before = show_counts(self.data)
             now = "{records:,} in {blocks:,}".format_map(part.data)
-            if before == counts(part.data):
+            if before == show_counts(part.data):
                 now = "as many, but other content or another order of files"
             raise Error(
                 f"The state is from other data: {part.label} had {before}, and now has {now}. {self._remedy(part)}"
@@ -75,6 +80,7 @@ class SavedSource:
             )
 
     def _remedy(self, part: Part) -> str:
+        """What to do about changed data. If it has grown, a mixture can go on with the old and the new."""
         if part.name is None:
             remedy = "Open the same files, or start a new run without the state."
         else:
@@ -89,18 +95,20 @@ class SavedSource:
         )
 
 
-def counts(data: Mapping[str, Any]) -> str:
+def show_counts(data: Mapping[str, Any]) -> str:
     return "{records:,} records in {blocks:,} blocks".format_map(data)
 
 
 @dataclasses.dataclass(frozen=True)
 class SavedMixture:
+    """What a state says of a mixture."""
+
     position: int
     origin: int  # Where the present shares began.
     sources: Mapping[str, SavedSource]  # One that was removed stays, with no share.
     layout: str = SPREAD
     retired: int = 0  # The positions that sources had given before they were restarted.
-    remaining: RunOut | None = None  # As `weights="remaining"` settled it.
+    remaining: EpochEnd | None = None  # Where `weights="remaining"` has the sources finish their epochs.
 
     @classmethod
     def read(cls, state: Mapping[str, Any], position: int, version: int) -> "SavedMixture":
@@ -118,12 +126,13 @@ class SavedMixture:
             sources,
             layout=get(state, "layout", str) if has(state, "layout") else SPREAD,
             retired=get(state, "retired", int) if has(state, "retired") else 0,
-            remaining=_read_run_out(state["remaining"]) if has(state, "remaining") else None,
+            remaining=_read_epoch_end(state["remaining"]) if has(state, "remaining") else None,
         )
         saved._check()
         return saved
 
     def _check(self) -> None:
+        """Refuses values that are each possible, but contradict each other."""
         if self.origin > self.position:
             raise Error("The state is damaged: its 'origin' is past its 'position'.")
         if sum(source.cursor for source in self.sources.values()) + self.retired != self.position:
@@ -133,16 +142,17 @@ class SavedMixture:
         if self.remaining and not self._leads_to(self.remaining):
             raise Error("The state is damaged: its 'remaining' does not agree with its cursors.")
 
-    def _leads_to(self, run_out: RunOut) -> bool:
-        if not self.shares or not self.shares.keys() <= run_out.cursors.keys() <= self.sources.keys():
+    def _leads_to(self, epoch_end: EpochEnd) -> bool:
+        """Whether the cursors can reach those of an epoch's end just as the position reaches its position."""
+        if not self.shares or not self.shares.keys() <= epoch_end.cursors.keys() <= self.sources.keys():
             return False
-        present = run_out.present(self.position, self.sizes)
-        left = [cursor - self.sources[name].cursor for name, cursor in present.cursors.items()]
-        return min(left) >= 0 and self.position + sum(left) == present.position
+        coming = epoch_end.next_from(self.position, self.sizes)
+        left = [cursor - self.sources[name].cursor for name, cursor in coming.cursors.items()]
+        return min(left) >= 0 and self.position + sum(left) == coming.position
 
     @property
     def version(self) -> int:
-        """The oldest that can hold it."""
+        """The oldest version of the state that can hold it."""
         has_seeds = any(source.seed is not None for source in self.sources.values())
         return 2 if has_seeds or self.layout != SPREAD or self.retired or self.remaining else 1
 
@@ -159,7 +169,7 @@ class SavedMixture:
 
     @property
     def shares(self) -> dict[str, int]:
-        """Those above 0."""
+        """By name, the shares that are above 0."""
         return {name: source.share for name, source in sorted(self.sources.items()) if source.share}
 
     @property
@@ -167,18 +177,21 @@ class SavedMixture:
         return {name: source.data["records"] for name, source in self.sources.items()}
 
     @property
-    def run_out(self) -> RunOut | None:
-        """Where the sources finish an epoch together, if they do: as settled, or in a run weighed by size all along."""
+    def epoch_end(self) -> EpochEnd | None:
+        """Where the sources finish an epoch together, or None if they do not.
+
+        They do under `weights="remaining"`, and in a run that has been weighed by size from its beginning.
+        """
         if self.remaining:
             return self.remaining
         all_sizes = self.sizes
         sizes = {name: all_sizes[name] for name in self.shares}
-        first = RunOut(sum(sizes.values()), 1, sizes)
+        first = EpochEnd(sum(sizes.values()), 1, sizes)
         by_size = self.origin == 0 and tuple(self.shares.values()) == from_sizes(list(sizes.values()), 1)
         return first if by_size and self._leads_to(first) else None
 
 
-def _read_run_out(state: Any) -> RunOut:
+def _read_epoch_end(state: Any) -> EpochEnd:
     cursors = get(state, "cursors", Mapping)
     cursors = {name: get(cursors, name, int) for name in cursors}
-    return RunOut(get(state, "position", int), get(state, "epochs", int), cursors)
+    return EpochEnd(get(state, "position", int), get(state, "epochs", int), cursors)
