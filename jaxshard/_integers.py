@@ -26,6 +26,14 @@ def groups(labels: np.ndarray) -> Iterator[tuple[int, Any]]:
         yield least + label, order[start:stop]
 
 
+def distinct(values: np.ndarray) -> np.ndarray:
+    """`np.unique`, which since NumPy 2.3 hashes, and takes a second for each million different values."""
+    ordered = np.sort(values, axis=None)
+    is_new = np.ones(len(ordered), bool)
+    is_new[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_new]
+
+
 def scaled(values: np.ndarray, numerator: int, denominator: int, plus: int = 0) -> np.ndarray:
     """`(values * numerator + plus) // denominator`, exact even where the product overflows 64 bits.
 

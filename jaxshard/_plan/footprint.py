@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import Stored, View
+from jaxshard._integers import distinct
 
 BlockSet = dict[Stored, np.ndarray]  # Distinct block numbers, ascending.
 
@@ -15,7 +16,7 @@ def union(sets: Iterable[BlockSet]) -> BlockSet:
     out: BlockSet = {}
     for blocks in sets:
         for stored, numbers in blocks.items():
-            out[stored] = np.union1d(out[stored], numbers) if stored in out else numbers
+            out[stored] = distinct(np.append(out[stored], numbers)) if stored in out else numbers
     return out
 
 
@@ -33,7 +34,7 @@ class Footprint:
 
     def under(self, blocks: np.ndarray) -> BlockSet:
         """The stored blocks that some of the view's own need."""
-        blocks = np.unique(blocks)
+        blocks = distinct(blocks)
         if isinstance(self.view, Stored):
             return {self.view: blocks}
         return union(Footprint(view).under(numbers) for view, numbers in self.view.blocks_under(blocks))

@@ -17,7 +17,7 @@ from jaxshard._columns import Columns, all_dense, allocate, merge, pick, take
 from jaxshard._fetch.cache import BlockCache
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import Block, Costs, Stored
-from jaxshard._integers import groups
+from jaxshard._integers import distinct, groups
 from jaxshard._plan.chunk import Chunk
 from jaxshard._plan.footprint import BlockSet, Footprint
 from jaxshard._plan.stream import Stream
@@ -54,7 +54,7 @@ def chunk_maker(stream: Stream, footprints: Sequence[Footprint]) -> Callable[...
 def _can_stand_in(footprint: Footprint, stored: Stored, homes: np.ndarray) -> bool:
     """Whether holding the view's blocks takes about the reads and the memory of holding the stored ones."""
     view = footprint.view
-    if len(np.unique(homes)) < len(homes):
+    if len(distinct(homes)) < len(homes):
         return False
     if view.redrawn:  # Its blocks hold repeats, which the stored ones do not.
         few_repeats = view.block_sizes.max() <= _MOST_GROWTH * stored.block_sizes.max()
@@ -142,7 +142,7 @@ class PermutedChunk(Chunk):
         return [(0, slice(None), self._slices)]
 
     def blocks_under(self, part: int, blocks: np.ndarray) -> BlockSet:
-        return {self.permuted(self.end // self.order.records): np.unique(blocks)}
+        return {self.permuted(self.end // self.order.records): distinct(blocks)}
 
     def _spans(self, epoch: int, lanes: np.ndarray, ranks: np.ndarray, counts: np.ndarray) -> list[Span]:
         stored = self.permuted(epoch)

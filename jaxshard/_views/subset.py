@@ -9,6 +9,7 @@ import numpy as np
 from jaxshard._columns import Form
 from jaxshard._digest import digest
 from jaxshard._fetch.view import Derived, Need, View
+from jaxshard._integers import distinct
 from jaxshard._views import split as splitting
 
 Pick = Callable[[np.ndarray], np.ndarray]  # From a subset's ids to its source's.
@@ -24,7 +25,7 @@ class Subset(Derived):
         self.block_sizes = block_sizes
         self.pick = pick
         self.homes = homes
-        used = np.unique(homes)
+        used = distinct(homes)
         if source.data_bytes:
             self.data_bytes = source.data_bytes * int(source.block_sizes[used].sum()) // source.records
 

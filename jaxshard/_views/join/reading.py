@@ -5,6 +5,7 @@ import numpy as np
 from jaxshard._arguments import show_size
 from jaxshard._errors import advise
 from jaxshard._fetch.view import View
+from jaxshard._integers import distinct
 from jaxshard._plan.footprint import BlockSet, Footprint
 from jaxshard._threads import default_memory
 
@@ -37,12 +38,12 @@ class Reading:
         self._blocks, self._uses = uses(spans)
         stored, homes = Footprint(other).homes(self._blocks)
         self._cached = stored.cached and bool(len(homes))
-        self._memory = int(stored.costs.memory_bytes[np.unique(homes)].sum())
+        self._memory = int(stored.costs.memory_bytes[distinct(homes)].sum())
         self._largest = int(stored.costs.memory_bytes[homes].max(initial=0))
 
         # The bytes to read: of the source, and of the other if it keeps all of its blocks or none.
         ours = sum(int(each.costs.read_bytes[used].sum()) for each, used in Footprint(source).used.items())
-        once = int(stored.costs.read_bytes[np.unique(homes)].sum())
+        once = int(stored.costs.read_bytes[distinct(homes)].sum())
         at_every_use = float(stored.costs.read_bytes[homes].astype(float) @ self._uses)
         self._times_read = (ours + at_every_use) / max(ours + once, 1)  # If no block of the other is kept.
 

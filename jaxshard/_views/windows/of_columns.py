@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxshard._columns import Columns, mask_name, objects, take
 from jaxshard._fetch.view import Need, View
+from jaxshard._integers import distinct
 from jaxshard._plan.footprint import Footprint
 from jaxshard._views.numbers import stacked
 from jaxshard._views.windows.view import ID_BYTES, Offsets, Windows
@@ -52,7 +53,7 @@ class OfColumns(Windows):
         needs = [Need(self._own.view, ids, epochs, self._own.fields)]
         for group in self._groups:
             wanted = self.neighbours(ids, group.offsets)[0].ravel()
-            needs.append(group.view.need_of(np.unique(wanted) if self._distinct else wanted, group.fields))
+            needs.append(group.view.need_of(distinct(wanted) if self._distinct else wanted, group.fields))
         return needs
 
     def make(self, ids: np.ndarray, needed: list[Columns]) -> Columns:

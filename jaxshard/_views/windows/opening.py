@@ -11,6 +11,7 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error, unknown
 from jaxshard._fetch.request import Request
 from jaxshard._fetch.view import View
+from jaxshard._integers import distinct
 from jaxshard._views.windows.episodes import episode_bounds
 from jaxshard._views.windows.of_columns import OfColumns
 from jaxshard._views.windows.of_records import OfRecords
@@ -43,7 +44,7 @@ def _block_sizes(source: View, offsets: Offsets, episodes: np.ndarray) -> np.nda
             cuts.append(edge if edge == start else min(edge + back, stop))
             last_edge = edge
             blocks = 0
-    return np.diff(np.unique(cuts))
+    return np.diff(distinct(cuts))
 
 
 def _checked(offsets: Any) -> Offsets:
