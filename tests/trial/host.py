@@ -1,0 +1,97 @@
+"""One host of a training job. It resumes from the last whole checkpoint, and reports every row that it gets."""
+
+import dataclasses
+import hashlib
+import random
+
+import grain
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import psutil
+
+import jaxshard as js
+from trial import job
+from trial.rounds import BATCH_SIZE
+
+SAVE_EVERY = 3
+_STEPS_BETWEEN_WORKER_KILLS = 6  # On average, in the whole job.
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    number: int
+    hosts: int
+    processes: int
+    threads: int
+    checkpoints: str
+    coordinator: str  # For `jax.distributed`.
+    barrier: object  # Without it, this stands in for the collectives that keep hosts in step.
+
+
+def describe(batch, rows):
+    """By row of the global batch and by field: the type, the shape and a digest of the bytes."""
+    described = {}
+    for name, column in batch.items():
+        pieces = [(rows, column)]
+        if isinstance(column, jax.Array):
+            pieces = [(range(BATCH_SIZE)[shard.index[0]], np.asarray(shard.data)) for shard in column.addressable_shards]
+        for ours, values in pieces:
+            assert not values.dtype.hasobject, name
+            for row, value in zip(ours, values, strict=True):
+                digest = hashlib.blake2b(value.tobytes(), digest_size=16).hexdigest()
+                described.setdefault(str(row), {})[name] = f"{values.dtype} {value.shape} {digest}"
+    return described
+
+
+def _join_job(attempt, index):
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_enable_x64", True)  # Global arrays then have the types of NumPy's batches.
+    address = attempt.coordinator
+    jax.distributed.initialize(
+        address, attempt.hosts, index, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    return jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.sharding.PartitionSpec("data"))
+
+
+def _despite_killed_workers(batches, report, rng, chance):
+    """The batches. A worker's kill counts once the loader has missed it, which shows that it had work left."""
+    victim = None
+    while True:
+        try:
+            yield next(batches)
+        except StopIteration:
+            return
+        except js.Error as error:
+            if not victim or "A worker process was killed by signal 9" not in str(error):
+                raise
+            report(worker_killed=victim.pid)
+            victim = None
+            continue
+        if not victim and rng.random() < chance and (workers := psutil.Process().children()):
+            victim = rng.choice(workers)
+            victim.kill()
+
+
+def train(report, round, site, attempt, index):
+    sharding = _join_job(attempt, index) if round.distributed else grain.sharding.ShardOptions(index, attempt.hosts)
+    loader = job.loader(round, site, sharding=sharding, threads=attempt.threads, processes=attempt.processes)
+    share = BATCH_SIZE // attempt.hosts
+    rows = range(index * share, (index + 1) * share)
+    rng = random.Random(f"{round.seed} {attempt.number} {index}")
+    chance = 1 / (_STEPS_BETWEEN_WORKER_KILLS * attempt.hosts)
+
+    with iter(loader) as batches, ocp.CheckpointManager(attempt.checkpoints) as manager:
+        if done := manager.latest_step() or 0:
+            manager.restore(done, args=ocp.args.Composite(data=js.checkpoint.Restore(batches)))
+            batches.skip(1 if round.wrong_resume else 0)
+        report(resumed_at=done)
+        for step, batch in enumerate(_despite_killed_workers(batches, report, rng, chance), done):
+            report(step=step, rows=describe(batch, rows), state=batches.get_state())
+            if (step + 1) % SAVE_EVERY == 0:
+                if not round.distributed:
+                    attempt.barrier.wait()
+                if round.distributed or index == 0:
+                    manager.save(step + 1, args=ocp.args.Composite(data=js.checkpoint.Save(batches)))
+    if round.distributed:
+        jax.distributed.shutdown()

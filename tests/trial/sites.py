@@ -1,0 +1,91 @@
+"""Where a run finds its files and keeps what it makes: on disk, in MinIO, or behind a server that fails."""
+
+import contextlib
+import dataclasses
+import random
+
+import servers
+from support import spans
+from trial.formats import FORMATS, write_scores
+
+_PROTOCOLS = {"faulty HTTP": "http", "faulty S3": "s3", "faulty GCS": "gs"}
+_FAULTS = {500: 10, 503: 10, 429: 5, "reset": 10, "cut": 15, "less": 5, "stall": 1, None: 944}  # In 1,000 requests.
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    paths: list  # For each source, what `js.open` is given.
+    scores: str
+    outputs: str
+    network: dict
+
+
+def write_data(round, folder):
+    for source, name in enumerate(round.formats):
+        (folder / f"source-{source}").mkdir(parents=True)
+        for file, (start, stop) in enumerate(spans(round.files)):
+            FORMATS[name].write(folder / f"source-{source}/{file:03d}", round.ids(source)[start:stop])
+    ids = [number for source in range(len(round.formats)) for number in round.ids(source)]
+    write_scores(folder / "scores.parquet", ids)
+
+
+def site(round, root, outputs, network):
+    paths = [f"{root}/source-{source}" for source in range(len(round.formats))]
+    return Site(paths, f"{root}/scores.parquet", str(outputs), network)
+
+
+@contextlib.contextmanager
+def troubled(round, data, folder, minio, counts):
+    """The site that the round has drawn, with a copy of `data` or a server in front of it."""
+    network = {}
+    if round.cache_bytes:
+        network |= {"cache_dir": folder / "disk-cache", "cache_bytes": round.cache_bytes}
+    if "MinIO" in (round.place, round.outputs):
+        network["storage_options"] = minio
+    bucket = f"s3://bucket/{round.seed}"
+    outputs = f"{bucket}/outputs" if round.outputs == "MinIO" else folder / "outputs"
+    if round.place == "local":
+        yield site(round, data, outputs, network)
+    elif round.place == "MinIO":
+        files = [path for path in data.rglob("*") if path.is_file()]
+        s3_client(minio).pipe({f"{bucket}/data/{path.relative_to(data)}": path.read_bytes() for path in files})
+        yield site(round, f"{bucket}/data", outputs, network)
+    else:
+        with servers.Faulty(data.parent) as server:
+            _make_faulty(server, round.seed, counts)
+            url, options = server.place(_PROTOCOLS[round.place])
+            remote = site(round, url, outputs, network | {"storage_options": options, "timeout": 1})
+            yield _by_name(remote, data) if round.place == "faulty HTTP" else remote
+
+
+def s3_client(minio):
+    import s3fs
+
+    return s3fs.S3FileSystem(**minio, skip_instance_cache=True, use_listings_cache=False)
+
+
+def _by_name(remote, data):
+    """HTTP cannot list."""
+    names = [sorted(path.name for path in (data / url.rpartition("/")[2]).iterdir()) for url in remote.paths]
+    paths = [[f"{url}/{name}" for name in ours] for url, ours in zip(remote.paths, names, strict=True)]
+    return dataclasses.replace(remote, paths=paths)
+
+
+def _make_faulty(server, seed, counts):
+    rng = random.Random(seed)
+
+    def fault(_):
+        (drawn,) = rng.choices(list(_FAULTS), _FAULTS.values())
+        if drawn:
+            names = {"cut": "cut bodies", "less": "short bodies", "reset": "resets", "stall": "stalls"}
+            counts["remote faults"][names.get(drawn, "error statuses")] += 1
+        return drawn
+
+    def intercept(request):
+        if ("list-type" in request.path or request.path.startswith("/storage/")) and rng.random() < 0.03:
+            counts["remote faults"]["failed listings"] += 1
+            return rng.choice(["reset", (503,)])
+        return None
+
+    server.fault = fault
+    server.intercept = intercept
