@@ -13,14 +13,14 @@ from pathlib import Path
 import conftest  # noqa: F401  It keeps the cloud clients off the network, so it comes first.
 import servers
 from jaxshard._errors import Advice
-from trial import rounds, sites
+from trial import processes, rounds, sites
 from trial.play import play
 
 
 def report(counts):
-    places = counts.pop("places", ())
-    print(f"\n{counts['kills'].total()} kills, at {len(places)} different lines. Nothing differed or was left running.")
-    for heading in dict.fromkeys(["kills", "remote faults", "compared", *counts]):
+    lines = counts.pop("lines", ())
+    print(f"\n{counts['kills'].total()} kills, at {len(lines)} different lines. Nothing differed or was left running.")
+    for heading in dict.fromkeys(["kills", "killed in", "remote faults", "compared", *counts]):
         print(f"{heading:>14}: " + ", ".join(f"{count:,} {name}" for name, count in counts[heading].most_common()))
 
 
@@ -42,6 +42,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the round to start at")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", Advice)
+    processes.PRELOADED += ["distributed", "s3fs", "gcsfs"]
     counts = collections.defaultdict(collections.Counter)
     began = time.monotonic()
     with minio_if_installed() as minio:

@@ -84,7 +84,6 @@ def train(report, round, site, attempt, index):
     with iter(loader) as batches, ocp.CheckpointManager(attempt.checkpoints) as manager:
         if done := manager.latest_step() or 0:
             manager.restore(done, args=ocp.args.Composite(data=js.checkpoint.Restore(batches)))
-            batches.skip(1 if round.wrong_resume else 0)
         report(resumed_at=done)
         for step, batch in enumerate(_despite_killed_workers(batches, report, rng, chance), done):
             report(step=step, rows=describe(batch, rows), state=batches.get_state())

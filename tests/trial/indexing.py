@@ -1,65 +1,83 @@
 """The first half of a round: preparing the data, while indexers and Dask's workers are killed."""
 
-import contextlib
+import asyncio
 import itertools
+import logging
 
-import dask
-import distributed
-
-from trial import indexer, processes
+from trial import job, processes
 from trial.moments import Moment
 from trial.processes import Process
 
 _DASK_WORKERS = 2
+# Every address is given, since Dask would otherwise look for its own by pointing a socket outside.
+_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
-def prepare(round, site, folder, count_kill):
+def prepare(round, site, folder, counts):
     rng = round.rng("indexing")
     most_calls = 2 + len(round.views) + 4 * bool(round.written)
-    works = ["building", "publishing"]
-    moments = [Moment.draw(rng, rng.choice(works), most_calls) for _ in range(round.indexer_kills)]
+    moments = [Moment.draw(rng, rng.choice(["building", "publishing"]), most_calls) for _ in range(round.kills)]
     if round.dask:
-        _on_dask(round, site, folder, moments, count_kill)
+        _on_dask(round, site, folder, moments, counts)
         return
     if round.written or rng.random() < 0.5:  # Otherwise the hosts race to build what is left.
         moments.append(None)
     for number, moment in enumerate(moments):
         with processes.group() as group:
-            group.append(Process(folder, f"indexer-{number}", moment, indexer.index, round, site, None))
-            process = processes.first_to_end(group)
-        if not process.killed_at():
-            process.check_success()
+            group.append(indexer := Process(folder, f"indexer-{number}", moment, _index, round, site))
+            processes.first_to_end(group)
+        if not indexer.count_kill("indexers", counts):
             return
-        count_kill("indexers", process.killed_at())
 
 
-@contextlib.contextmanager
-def _scheduler(folder):
-    """Every address is given, since Dask would otherwise look for its own by pointing a socket outside."""
-    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+def _index(report, round, site, executor=None):
+    """Making the loader builds all its indexes, counts its tokens, and writes what is to be written."""
+    len(job.loader(round, site, executor))
+
+
+def _on_dask(round, site, folder, moments, counts):
+    """One client must get through, while each worker that is killed is replaced."""
+    import dask
+    import distributed
+
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    lives = enumerate(itertools.chain(moments, itertools.repeat(None)))
     with (
         # By default, Dask blames a task that three workers have died on.
         dask.config.set({"distributed.scheduler.allowed-failures": 100, "temporary-directory": str(folder)}),
-        distributed.LocalCluster(**addresses, n_workers=0, silence_logs=50) as cluster,
+        distributed.LocalCluster(**_LOOPBACK, n_workers=0) as cluster,
+        processes.group() as group,
     ):
-        yield cluster.scheduler_address
 
-
-def _on_dask(round, site, folder, moments, count_kill):
-    """One client must get through, while each worker that is killed is replaced."""
-    lives = enumerate(itertools.chain(moments, itertools.repeat(None)))
-    with _scheduler(folder) as address, processes.group() as group:
-
-        def add_worker():
-            number, moment = next(lives)
-            group.append(Process(folder, f"dask-{number}", moment, indexer.work_for_dask, address, folder))
+        def start(name, moment, function, *arguments):
+            group.append(Process(folder, name, moment, function, cluster.scheduler_address, *arguments))
             return group[-1]
 
-        group.append(client := Process(folder, "client", None, indexer.index, round, site, address))
-        running = {client, *(add_worker() for _ in range(_DASK_WORKERS))}
+        def start_worker():
+            number, moment = next(lives)
+            return start(f"dask-{number}", moment, _work_for_dask, folder)
+
+        client = start("client", None, _index_on_dask, round, site)
+        running = {client, *(start_worker() for _ in range(_DASK_WORKERS))}
         while (ended := processes.first_to_end(running)) is not client:
-            if not ended.killed_at():
-                ended.check_success()
-            count_kill("Dask workers", ended.killed_at())
-            running = running - {ended} | {add_worker()}
+            assert ended.count_kill("Dask workers", counts), "A Dask worker has left."
+            running = running - {ended} | {start_worker()}
         client.check_success()
+
+
+def _index_on_dask(report, scheduler, round, site):
+    import distributed
+
+    with distributed.Client(scheduler, set_as_default=False) as client:
+        _index(report, round, site, client)
+
+
+def _work_for_dask(report, scheduler, folder):
+    import distributed
+
+    async def work():
+        options = {"nthreads": 1, "memory_limit": 0, "local_directory": str(folder), "dashboard": False}
+        async with distributed.Worker(scheduler, **_LOOPBACK, **options) as worker:
+            await worker.finished()
+
+    asyncio.run(work())

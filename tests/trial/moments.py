@@ -39,7 +39,7 @@ class Moment:
         return cls(work, rng.randint(1, most_calls), int(WORK[work][1] * rng.random() ** 2))
 
     def arm(self, note):
-        """Watches this thread and all later ones. `note` is called with the place of death, just before it."""
+        """Watches this thread and all later ones. `note` is called with the module and line, just before death."""
         calls = itertools.count(1)
         lines = itertools.count()
         doomed = []  # The thread that has made the call.
@@ -55,7 +55,7 @@ class Moment:
 
         def on_line(frame, event, _):
             if event == "line" and next(lines) == self.lines:
-                note(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+                note(f"{frame.f_globals['__name__']}:{frame.f_lineno}")
                 os.kill(os.getpid(), signal.SIGKILL)
             return on_line
 

@@ -30,18 +30,12 @@ def uninterrupted(round, folder, counts):
 
 def play(round, folder, minio, counts):
     """Raises AssertionError at the first thing that is wrong. `counts` has a `Counter` for each line of the report."""
-
-    def count_kill(victims, place):
-        counts["kills"][victims] += 1
-        if place:
-            counts["places"][place] += 1
-
     expected = uninterrupted(round, folder, counts)
     with sites.troubled(round, folder / "data/bucket", folder, minio, counts) as site:
-        indexing.prepare(round, site, folder, count_kill)
+        indexing.prepare(round, site, folder, counts)
         if round.written:
             _compare_written(round, folder / "uninterrupted", site.outputs, minio, counts)
-        training.train(round, site, folder, expected, count_kill, counts)
+        training.train(round, site, folder, expected, counts)
     counts["compared"]["global batches"] += len(expected)
     for heading, names in round.choices().items():
         counts[heading].update(names)

@@ -1,6 +1,7 @@
 """Real processes, forked from one that has imported the large libraries; what they report; and what they leave."""
 
 import contextlib
+import gc
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -11,14 +12,13 @@ import warnings
 
 import psutil
 
-import warm
-
 CONTEXT = multiprocessing.get_context("forkserver")
-_PRELOADED = [*warm.LIBRARIES, "distributed", "s3fs", "gcsfs", "PIL.Image", "trial.host", "trial.indexer"]
+PRELOADED = ["trial.host"]
 _LONGEST_SECONDS = 300  # Past this, a process counts as hung.
 
 
 def _live(stem, cache, moment, function, arguments):
+    gc.freeze()  # Collections then pass over the libraries' objects.
     os.setsid()  # Whatever it starts can then be found.
     os.environ["JAXSHARD_CACHE"] = cache
     with open(f"{stem}.log", "w") as log:
@@ -41,17 +41,12 @@ class Process:
 
     def __init__(self, folder, name, moment, function, *arguments):
         self._stem = folder / name
-        self.moment = moment
         self._stem.with_suffix(".jsonl").touch()
-        CONTEXT.set_forkserver_preload(_PRELOADED)
+        CONTEXT.set_forkserver_preload(PRELOADED)
         self._process = CONTEXT.Process(
             target=_live, args=(self._stem, str(folder / "user-cache"), moment, function, arguments)
         )
         self._process.start()
-
-    @property
-    def status(self):
-        return self._process.exitcode
 
     def reports(self):
         *whole, _ = self._stem.with_suffix(".jsonl").read_bytes().split(b"\n")
@@ -59,16 +54,26 @@ class Process:
 
     def killed_at(self):
         """The line at which it was killed, or None if it was not."""
-        places = [facts["killed_at"] for facts in self.reports() if "killed_at" in facts]
-        return places[0] if places and self.status == -signal.SIGKILL else None
+        return next((facts["killed_at"] for facts in self.reports() if "killed_at" in facts), None)
 
     def check_success(self):
-        log = self._stem.with_suffix(".log")
-        assert self.status == 0, f"{self._stem.name} ended with {self.status}:\n{log.read_text()[-6000:]}"
+        status = self._process.exitcode
+        log = self._stem.with_suffix(".log").read_text()
+        assert status == 0, f"{self._stem.name} ended with {status}:\n{log[-6000:]}"
+
+    def count_kill(self, kind, counts):
+        """Tells whether it has died at its moment. If not, it must have succeeded."""
+        place = self.killed_at()
+        if not place or self._process.exitcode != -signal.SIGKILL:
+            self.check_success()
+            return False
+        counts["kills"][kind] += 1
+        counts["lines"][place] += 1
+        counts["killed in"][".".join(place.partition(":")[0].split(".")[:2])] += 1
+        return True
 
     def end(self):
-        """Stops it, if need be, and then its children must go by themselves."""
-        self._process.kill()
+        """Once it has been stopped, its children must go by themselves."""
         self._process.join()
         deadline = time.monotonic() + 60
         while (orphans := _session(self._process.pid)) and time.monotonic() < deadline:

@@ -29,10 +29,8 @@ class Round:
     cache_bytes: str | None = None
     dask: bool = False
     distributed: bool = False  # With `jax.distributed` and global arrays, or else with `ShardOptions`.
-    indexer_kills: int = 4  # At most so many.
-    host_kills: int = 4
+    kills: int = 4  # At most so many of indexers, and as many of hosts.
     processes: list[int] = dataclasses.field(default_factory=lambda: [0, 0, 1, 2])  # Each attempt draws one.
-    wrong_resume: bool = False  # A fault on purpose, to show that the trial can fail.
 
     @property
     def packed(self):

@@ -3,13 +3,16 @@
 import contextlib
 import dataclasses
 import random
+import threading
 
 import servers
 from support import spans
 from trial.formats import FORMATS, write_scores
 
 _PROTOCOLS = {"faulty HTTP": "http", "faulty S3": "s3", "faulty GCS": "gs"}
-_FAULTS = {500: 10, 503: 10, 429: 5, "reset": 10, "cut": 15, "less": 5, "stall": 1, None: 944}  # In 1,000 requests.
+_FAULTY_SHARE = 0.05  # Of all requests.
+_FAULTS = {429: "HTTP 429", 500: "HTTP 500", 503: "HTTP 503", "reset": "resets"}
+_DOWNLOAD_FAULTS = {"cut": "cut bodies", "less": "short bodies", "stall": "stalls"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +57,7 @@ def troubled(round, data, folder, minio, counts):
         with servers.Faulty(data.parent) as server:
             _make_faulty(server, round.seed, counts)
             url, options = server.place(_PROTOCOLS[round.place])
-            remote = site(round, url, outputs, network | {"storage_options": options, "timeout": 1})
+            remote = site(round, url, outputs, network | {"storage_options": options, "timeout": 0.5})
             yield _by_name(remote, data) if round.place == "faulty HTTP" else remote
 
 
@@ -72,20 +75,20 @@ def _by_name(remote, data):
 
 
 def _make_faulty(server, seed, counts):
+    """Any request may be refused or reset. Only a download has a body to spoil."""
     rng = random.Random(seed)
-
-    def fault(_):
-        (drawn,) = rng.choices(list(_FAULTS), _FAULTS.values())
-        if drawn:
-            names = {"cut": "cut bodies", "less": "short bodies", "reset": "resets", "stall": "stalls"}
-            counts["remote faults"][names.get(drawn, "error statuses")] += 1
-        return drawn
+    request_in_hand = threading.local()
 
     def intercept(request):
-        if ("list-type" in request.path or request.path.startswith("/storage/")) and rng.random() < 0.03:
-            counts["remote faults"]["failed listings"] += 1
-            return rng.choice(["reset", (503,)])
+        is_download = request.command == "GET" and "Range" in request.headers
+        faults = _FAULTS | _DOWNLOAD_FAULTS if is_download else _FAULTS
+        fault = rng.choice(list(faults)) if rng.random() < _FAULTY_SHARE else None
+        if fault:
+            counts["remote faults"][faults[fault]] += 1
+        request_in_hand.fault = fault
+        if fault in _FAULTS:
+            return fault if fault == "reset" else (fault,)
         return None
 
-    server.fault = fault
     server.intercept = intercept
+    server.fault = lambda _: request_in_hand.fault
