@@ -35,7 +35,9 @@ def describe(batch, rows):
     for name, column in batch.items():
         pieces = [(rows, column)]
         if isinstance(column, jax.Array):
-            pieces = [(range(BATCH_SIZE)[shard.index[0]], np.asarray(shard.data)) for shard in column.addressable_shards]
+            pieces = [
+                (range(BATCH_SIZE)[shard.index[0]], np.asarray(shard.data)) for shard in column.addressable_shards
+            ]
         for ours, values in pieces:
             assert not values.dtype.hasobject, name
             for row, value in zip(ours, values, strict=True):

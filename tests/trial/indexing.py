@@ -20,7 +20,7 @@ def prepare(round, site, folder, counts):
     if round.dask:
         _on_dask(round, site, folder, moments, counts)
         return
-    if round.written or rng.random() < 0.5:  # Otherwise the hosts race to build what is left.
+    if round.written or round.manifest or rng.random() < 0.5:  # Otherwise the hosts race to build what is left.
         moments.append(None)
     for number, moment in enumerate(moments):
         with processes.group() as group:
@@ -32,6 +32,8 @@ def prepare(round, site, folder, counts):
 
 def _index(report, round, site, executor=None):
     """Making the loader builds all its indexes, counts its tokens, and writes what is to be written."""
+    if round.manifest:
+        job.prepare_manifests(round, site, executor)
     len(job.loader(round, site, executor))
 
 

@@ -20,15 +20,25 @@ def weight(number):
     return number % 3
 
 
-def _open(round, site, number, executor):
-    name = round.formats[number]
-    format = FORMATS[name]
-    options = format.options | site.network | {"executor": executor}
-    if name != "ArrayRecord":  # It needs no index.
-        options["index_dir"] = f"{site.outputs}/indexes"
+def _options(round, site, number):
+    format = FORMATS[round.formats[number]]
+    options = format.options | site.network | {"index_dir": f"{site.outputs}/indexes"}
     if format.columns and round.batches != "images":
         options["fields"] = ["id", "episode", "x"] + ["tokens"] * (round.batches != "columns")
-    return js.open(site.paths[number], **options)
+    return options
+
+
+def prepare_manifests(round, site, executor):
+    for number, paths in enumerate(site.paths):
+        js.prepare(paths, f"{site.outputs}/{number}.manifest", executor=executor, **_options(round, site, number))
+
+
+def _open(round, site, number, executor):
+    options = _options(round, site, number)
+    if not round.manifest:
+        return js.open(site.paths[number], executor=executor, **options)
+    unpinned = {name: value for name, value in options.items() if name in ("format", *site.network)}
+    return js.open(f"{site.outputs}/{number}.manifest", executor=executor, **unpinned)
 
 
 def _view(name, source, site):

@@ -1,5 +1,6 @@
 """One round: write the data, load it undisturbed, and then prepare and load it again through faults and kills."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -11,7 +12,8 @@ from trial.rounds import BATCH_SIZE
 
 
 def uninterrupted(round, folder, counts):
-    """Writes the data, and loads it on one host, with indexes of its own. Gives each step's rows and state."""
+    """Writes the data, and loads it on one host, with no manifest. Gives each step's rows and state."""
+    round = dataclasses.replace(round, manifest=False)
     sites.write_data(round, folder / "data/bucket")
     site = sites.site(round, folder / "data/bucket", folder / "uninterrupted", {})
     batches = []

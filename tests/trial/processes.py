@@ -13,7 +13,7 @@ import warnings
 import psutil
 
 CONTEXT = multiprocessing.get_context("forkserver")
-PRELOADED = ["trial.host"]
+PRELOADED = ["trial.host", "jaxshard._loader.loader", "jaxshard._sources.opening"]
 _LONGEST_SECONDS = 300  # Past this, a process counts as hung.
 
 

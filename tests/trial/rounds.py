@@ -27,6 +27,7 @@ class Round:
     place: str = "local"
     outputs: str = "local"  # Where indexes and written sources go.
     cache_bytes: str | None = None
+    manifest: bool = False  # Whether hosts open what `js.prepare` has left, or else the files.
     dask: bool = False
     distributed: bool = False  # With `jax.distributed` and global arrays, or else with `ShardOptions`.
     kills: int = 4  # At most so many of indexers, and as many of hosts.
@@ -53,6 +54,7 @@ class Round:
         machinery = {
             "disk cache": self.cache_bytes,
             "indexes in MinIO": self.outputs == "MinIO",
+            "manifest": self.manifest,
             "Dask": self.dask,
             "jax.distributed": self.distributed,
         }
@@ -113,6 +115,7 @@ def draw(seed, number, *, minio):
         # One source has one set of storage options, so its files and its indexes are on one server or on disk.
         outputs="MinIO" if minio and place in ("local", "MinIO") and rng.random() < 0.5 else "local",
         cache_bytes=None if place == "local" else rng.choice([None, "128KiB", "1GiB"]),
+        manifest=deal("manifest", [False, True]),
         dask=deal("dask", [False, False, True]),
         distributed=deal("distributed", [False, False, False, True]),
     )
