@@ -1,6 +1,7 @@
 """Real processes, forked from one that has imported the large libraries; what they report; and what they leave."""
 
 import contextlib
+import faulthandler
 import gc
 import json
 import multiprocessing
@@ -24,6 +25,7 @@ def _live(stem, cache, moment, function, arguments):
     with open(f"{stem}.log", "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    faulthandler.dump_traceback_later(_LONGEST_SECONDS - 10)  # The log then shows where it hangs.
     warnings.filterwarnings("ignore", module="jaxshard|trial")  # Advice on such tiny data.
 
     with open(f"{stem}.jsonl", "ab", buffering=0) as reports:
@@ -95,7 +97,7 @@ def _session(leader):
 def first_to_end(processes):
     by_sentinel = {process._process.sentinel: process for process in processes}
     ended = multiprocessing.connection.wait(by_sentinel, _LONGEST_SECONDS)
-    assert ended, f"{[process._stem.name for process in processes]} hang."
+    assert ended, f"{[process._stem.name for process in processes]} hang. Their logs show where."
     by_sentinel[ended[0]]._process.join()
     return by_sentinel[ended[0]]
 
