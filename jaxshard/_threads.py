@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from jaxshard import _cgroups
@@ -54,10 +54,16 @@ def pause(seconds: float = 0) -> None:
 
 
 def result(future: Future[T]) -> T:
-    """Waits for a future, but not past the stopping of the calling thread's pool."""
-    while not future.done():
-        pause()
-        wait([future], 0.05)
+    """Waits for a future, but not past the stopping of the calling thread's pool.
+
+    It must not poll. Hundreds of threads wait on an object store, and would take the GIL from the one that serves them.
+    """
+    wakeups = getattr(_current, "wakeups", None)
+    if wakeups is not None and not future.done():
+        future.add_done_callback(lambda _: wakeups.put(None))
+        while not future.done():
+            pause()
+            wakeups.get()
     return future.result()
 
 
@@ -73,6 +79,7 @@ class ThreadPool:
         self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
         self._tasks = queue.SimpleQueue()
         self.threads: list[threading.Thread] = []
+        self._wakeups: list[queue.SimpleQueue[None]] = []  # One for each thread.
         self._lock = threading.RLock()  # The garbage collector can call `stop` from inside `submit`.
         self.stopped = threading.Event()
 
@@ -90,6 +97,8 @@ class ThreadPool:
 
     def _work(self) -> None:
         _current.stopped = self.stopped
+        _current.wakeups = queue.SimpleQueue()
+        self._wakeups.append(_current.wakeups)
         while task := self._tasks.get():
             self._run(*task)
             del task  # Or an idle thread would keep its last result alive.
@@ -108,6 +117,8 @@ class ThreadPool:
         with self._lock:
             self.stopped.set()
             self._tasks.put(None)
+            for wakeups in self._wakeups:
+                wakeups.put(None)
 
 
 def shut_down(*pools: ThreadPool) -> None:

@@ -7,6 +7,7 @@ lock only saves work: it may bind one node (Lustre's localflock, NFS's nolock, m
 import contextlib
 import fcntl
 import functools
+import itertools
 import os
 import re
 import secrets
@@ -91,7 +92,7 @@ def draft(target: Path, *, wait: bool = True) -> Iterator[Draft]:
 @contextlib.contextmanager
 def _lock(path: Path, wait: bool) -> Iterator[None]:
     """Holds a lock file, as far as the file system has locks. One that a killed writer left is taken over."""
-    while True:
+    for tries in itertools.count():
         with open(path, "ab") as stream:  # NFS locks only what is open for writing.
             try:
                 fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -102,7 +103,7 @@ def _lock(path: Path, wait: bool) -> Iterator[None]:
             except BlockingIOError:
                 if not wait:
                     raise Busy from None
-                pause(0.02)
+                pause(min(0.02 + 0.002 * tries, 1))  # Ever more seldom, since many threads may wait for one.
                 continue
             except OSError:  # There are no locks here, so writers may repeat each other's work.
                 pass
