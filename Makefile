@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 pytest = PATH="$$PATH:$(abspath $(S3))/bin" $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-.PHONY: bench demo docs test test-lowest check kernel s3-server
+.PHONY: bench demo docs test test-lowest trial check kernel s3-server
 
 demo: $(DEMO)/installed kernel
 	$(DEMO)/bin/python examples/digits.py
@@ -22,6 +22,10 @@ test: $(TEST)/installed kernel s3-server
 
 test-lowest: $(LOWEST)/installed kernel s3-server
 	$(call pytest,$(LOWEST))
+
+# Seeded rounds of faults and kills. ARGS='--seed 1 --kills 50' plays others, and fewer than 300.
+trial: $(TEST)/installed kernel s3-server
+	cd tests && PATH="$$PATH:$(abspath $(S3))/bin" $(abspath $(TEST))/bin/python -m trial $(ARGS)
 
 # It installs the peers and makes the data under DATA, which takes about 30 GiB.
 bench: $(TEST)/installed kernel

@@ -46,7 +46,7 @@ def write_parquet(stem, ids):
 
 
 def write_one_row_group(stem, ids):
-    tiny_pages = {"data_page_size": 64, "write_batch_size": 4, "use_dictionary": False}
+    tiny_pages = {"data_page_size": 64, "write_batch_size": 8, "use_dictionary": False}
     pq.write_table(_table(ids), stem.with_suffix(".parquet"), **tiny_pages)
 
 
@@ -112,7 +112,7 @@ FORMATS = {
     "tar": Format(write_tar, pictures=True),
     "compressed tar": Format(write_compressed_tar, pictures=True),
     "Parquet": Format(write_parquet, pictures=True, columns=True),
-    "sliced Parquet": Format(write_one_row_group, {"block_bytes": 600}, pictures=True, columns=True),
+    "sliced Parquet": Format(write_one_row_group, {"block_bytes": 4000}, pictures=True, columns=True),
     "Parquet with where": Format(
         write_parquet,
         {"where": pc.bit_wise_and(pc.field("id"), 7) != 3},

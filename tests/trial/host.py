@@ -15,7 +15,7 @@ from trial import job
 from trial.rounds import BATCH_SIZE
 
 SAVE_EVERY = 3
-_STEPS_BETWEEN_WORKER_KILLS = 6  # On average, in the whole job.
+_STEPS_BETWEEN_WORKER_KILLS = 4  # On average, in the whole job.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -110,7 +110,7 @@ def draw(seed, number, *, minio):
         weights=rng.choice([None, [rng.randint(1, 4) for _ in formats]]) if formats[1:] else None,
         layout=rng.choice(["spread", "by_source"]),
         epochs=rng.randint(2, 3),
-        files=[rng.randint(2, 70) for _ in range(rng.randint(6, 8) - len(formats))] + [40],
+        files=[rng.randint(2, 50) for _ in range(6 - len(formats))] + [40],
         place=place,
         # One source has one set of storage options, so its files and its indexes are on one server or on disk.
         outputs="MinIO" if minio and place in ("local", "MinIO") and rng.random() < 0.5 else "local",
