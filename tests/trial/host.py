@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import random
 
 import grain
@@ -15,7 +16,6 @@ from trial import job
 from trial.rounds import BATCH_SIZE
 
 SAVE_EVERY = 3
-_STEPS_BETWEEN_WORKER_KILLS = 4  # On average, in the whole job.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +56,11 @@ def _join_job(attempt, index):
     return jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.sharding.PartitionSpec("data"))
 
 
-def _despite_killed_workers(batches, report, rng, chance):
-    """The batches. A worker's kill counts once the loader has missed it, which shows that it had work left."""
+def _despite_a_killed_worker(batches, report, rng):
+    """The batches, while one worker is killed. That counts once the loader has missed it, so it had work left."""
+    fatal_step = rng.randrange(SAVE_EVERY)
     victim = None
-    while True:
+    for step in itertools.count():
         try:
             yield next(batches)
         except StopIteration:
@@ -69,8 +70,7 @@ def _despite_killed_workers(batches, report, rng, chance):
                 raise
             report(worker_killed=victim.pid)
             victim = None
-            continue
-        if not victim and rng.random() < chance and (workers := psutil.Process().children()):
+        if step == fatal_step and (workers := psutil.Process().children()):
             victim = rng.choice(workers)
             victim.kill()
 
@@ -81,13 +81,12 @@ def train(report, round, site, attempt, index):
     share = BATCH_SIZE // attempt.hosts
     rows = range(index * share, (index + 1) * share)
     rng = random.Random(f"{round.seed} {attempt.number} {index}")
-    chance = 1 / (_STEPS_BETWEEN_WORKER_KILLS * attempt.hosts)
 
     with iter(loader) as batches, ocp.CheckpointManager(attempt.checkpoints) as manager:
         if done := manager.latest_step() or 0:
             manager.restore(done, args=ocp.args.Composite(data=js.checkpoint.Restore(batches)))
         report(resumed_at=done)
-        for step, batch in enumerate(_despite_killed_workers(batches, report, rng, chance), done):
+        for step, batch in enumerate(_despite_a_killed_worker(batches, report, rng), done):
             report(step=step, rows=describe(batch, rows), state=batches.get_state())
             if (step + 1) % SAVE_EVERY == 0:
                 if not round.distributed:

@@ -16,15 +16,16 @@ _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 def prepare(round, site, folder, counts):
     rng = round.rng("indexing")
     most_calls = 2 + len(round.views) + 4 * bool(round.written)
-    moments = [Moment.draw(rng, rng.choice(["building", "publishing"]), most_calls) for _ in range(round.kills)]
+    works = rng.choices(["building", "publishing"], k=round.kills)
+    lives = [[Moment.draw(rng, work, most_calls)] for work in works]  # For each process, its moments.
     if round.dask:
-        _on_dask(round, site, folder, moments, counts)
+        _on_dask(round, site, folder, lives, counts)
         return
     if round.written or round.manifest or rng.random() < 0.5:  # Otherwise the hosts race to build what is left.
-        moments.append(None)
-    for number, moment in enumerate(moments):
+        lives.append([])
+    for number, moments in enumerate(lives):
         with processes.group() as group:
-            group.append(indexer := Process(folder, f"indexer-{number}", moment, _index, round, site))
+            group.append(indexer := Process(folder, f"indexer-{number}", moments, _index, round, site))
             processes.first_to_end(group)
         if not indexer.count_kill("indexers", counts):
             return
@@ -37,13 +38,13 @@ def _index(report, round, site, executor=None):
     len(job.loader(round, site, executor))
 
 
-def _on_dask(round, site, folder, moments, counts):
+def _on_dask(round, site, folder, lives, counts):
     """One client must get through, while each worker that is killed is replaced."""
     import dask
     import distributed
 
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
-    lives = enumerate(itertools.chain(moments, itertools.repeat(None)))
+    lives = enumerate(itertools.chain(lives, itertools.repeat([])))
     with (
         # By default, Dask blames a task that three workers have died on.
         dask.config.set({"distributed.scheduler.allowed-failures": 100, "temporary-directory": str(folder)}),
@@ -51,15 +52,15 @@ def _on_dask(round, site, folder, moments, counts):
         processes.group() as group,
     ):
 
-        def start(name, moment, function, *arguments):
-            group.append(Process(folder, name, moment, function, cluster.scheduler_address, *arguments))
+        def start(name, moments, function, *arguments):
+            group.append(Process(folder, name, moments, function, cluster.scheduler_address, *arguments))
             return group[-1]
 
         def start_worker():
-            number, moment = next(lives)
-            return start(f"dask-{number}", moment, _work_for_dask, folder)
+            number, moments = next(lives)
+            return start(f"dask-{number}", moments, _work_for_dask, folder)
 
-        client = start("client", None, _index_on_dask, round, site)
+        client = start("client", [], _index_on_dask, round, site)
         running = {client, *(start_worker() for _ in range(_DASK_WORKERS))}
         while (ended := processes.first_to_end(running)) is not client:
             assert ended.count_kill("Dask workers", counts), "A Dask worker has left."

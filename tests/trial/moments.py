@@ -38,26 +38,35 @@ class Moment:
     def draw(cls, rng, work, most_calls):
         return cls(work, rng.randint(1, most_calls), int(WORK[work][1] * rng.random() ** 2))
 
-    def arm(self, note):
-        """Watches this thread and all later ones. `note` is called with the module and line, just before death."""
-        calls = itertools.count(1)
-        lines = itertools.count()
-        doomed = []  # The thread that has made the call.
 
-        def on_call(frame, *_):
-            if not frame.f_code.co_filename.startswith(_TRACED):
-                return None
-            if frame.f_code.co_qualname in WORK[self.work][0] and next(calls) == self.call:
-                doomed.append(threading.current_thread())
-                while frame := frame.f_back:
-                    frame.f_trace = on_line if frame.f_code.co_filename.startswith(_TRACED) else None
-            return on_line if threading.current_thread() in doomed else None
+def arm(moments, note):
+    """Kills this process at the first of the moments. `note` is called with the module and line, just before that."""
+    calls = {moment: itertools.count(1) for moment in moments}
+    lines = {}  # For each thread that has made a moment's call, a countdown.
 
-        def on_line(frame, event, _):
-            if event == "line" and next(lines) == self.lines:
-                note(f"{frame.f_globals['__name__']}:{frame.f_lineno}")
-                os.kill(os.getpid(), signal.SIGKILL)
-            return on_line
+    def on_call(frame, *_):
+        if not frame.f_code.co_filename.startswith(_TRACED):
+            return None
+        thread = threading.current_thread()
+        for moment in moments:
+            # Later calls count too, since a thread may end before its countdown does.
+            if frame.f_code.co_qualname in WORK[moment.work][0] and next(calls[moment]) >= moment.call:
+                lines.setdefault(thread, itertools.count(moment.lines, -1))
+                _trace_callers(frame, on_line)
+        return on_line if thread in lines else None
 
-        threading.settrace(on_call)
-        sys.settrace(on_call)
+    def on_line(frame, event, _):
+        countdown = lines.get(threading.current_thread())  # A generator may have moved to another thread.
+        if event == "line" and countdown and next(countdown) == 0:
+            note(f"{frame.f_globals['__name__']}:{frame.f_lineno}")
+            os.kill(os.getpid(), signal.SIGKILL)
+        return on_line
+
+    threading.settrace(on_call)
+    sys.settrace(on_call)
+
+
+def _trace_callers(frame, on_line):
+    while frame := frame.f_back:
+        if frame.f_code.co_filename.startswith(_TRACED):
+            frame.f_trace = on_line

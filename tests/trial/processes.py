@@ -13,12 +13,14 @@ import warnings
 
 import psutil
 
+from trial.moments import arm
+
 CONTEXT = multiprocessing.get_context("forkserver")
 PRELOADED = ["trial.host", "jaxshard._loader.loader", "jaxshard._sources.opening"]
 _LONGEST_SECONDS = 300  # Past this, a process counts as hung.
 
 
-def _live(stem, cache, moment, function, arguments):
+def _live(stem, cache, moments, function, arguments):
     gc.freeze()  # Collections then pass over the libraries' objects.
     os.setsid()  # Whatever it starts can then be found.
     os.environ["JAXSHARD_CACHE"] = cache
@@ -33,20 +35,20 @@ def _live(stem, cache, moment, function, arguments):
         def report(**facts):
             reports.write(json.dumps(facts).encode() + b"\n")
 
-        if moment:
-            moment.arm(lambda place: report(killed_at=place))
+        if moments:
+            arm(moments, lambda place: report(killed_at=place))
         function(report, *arguments)
 
 
 class Process:
-    """Runs `function(report, *arguments)`, and dies at `moment` if it gets that far."""
+    """Runs `function(report, *arguments)`, and dies at the first of `moments`, if it gets that far."""
 
-    def __init__(self, folder, name, moment, function, *arguments):
+    def __init__(self, folder, name, moments, function, *arguments):
         self._stem = folder / name
         self._stem.with_suffix(".jsonl").touch()
         CONTEXT.set_forkserver_preload(PRELOADED)
         self._process = CONTEXT.Process(
-            target=_live, args=(self._stem, str(folder / "user-cache"), moment, function, arguments)
+            target=_live, args=(self._stem, str(folder / "user-cache"), moments, function, arguments)
         )
         self._process.start()
 

@@ -30,7 +30,7 @@ class Round:
     manifest: bool = False  # Whether hosts open what `js.prepare` has left, or else the files.
     dask: bool = False
     distributed: bool = False  # With `jax.distributed` and global arrays, or else with `ShardOptions`.
-    kills: int = 4  # At most so many of indexers, and as many of hosts.
+    kills: int = 5  # At most so many of indexers, and as many of hosts.
     processes: list[int] = dataclasses.field(default_factory=lambda: [0, 0, 1, 2])  # Each attempt draws one.
 
     @property

@@ -38,11 +38,12 @@ def train(round, site, folder, expected, counts):
 
 def _moments(round, rng, hosts, steps):
     """The host that is to die, and when."""
-    stretch = max(steps // round.kills, host.SAVE_EVERY)
+    stretch = steps // (round.kills + 1) + host.SAVE_EVERY
+    at_the_latest = Moment("loading", stretch + 1, 0)  # The other work may be left to workers, or not be needed.
     work = rng.choice(["loading", "loading", "saving", *["caching"] * bool(round.cache_bytes)])
     if work == "saving":
-        return {0: Moment.draw(rng, work, stretch // host.SAVE_EVERY)}
-    return {rng.randrange(hosts): Moment.draw(rng, work, stretch)}
+        return {0: [at_the_latest, Moment.draw(rng, work, 2 * stretch // host.SAVE_EVERY)]}
+    return {rng.randrange(hosts): [at_the_latest, Moment.draw(rng, work, stretch)]}
 
 
 def _run(round, site, folder, attempt, moments, counts):
@@ -50,7 +51,7 @@ def _run(round, site, folder, attempt, moments, counts):
     with processes.group() as group:
         for index in range(attempt.hosts):
             name = f"attempt-{attempt.number}-host-{index}"
-            group.append(Process(folder, name, moments.get(index), host.train, round, site, attempt, index))
+            group.append(Process(folder, name, moments.get(index, []), host.train, round, site, attempt, index))
         running = set(group)
         while running:
             running.remove(ended := processes.first_to_end(running))
