@@ -146,6 +146,19 @@ def test_a_listing_that_fails_is_tried_again_or_raises(server, waits, protocol, 
     assert not faults
 
 
+@pytest.mark.parametrize("pattern", ["d/*/*.tar", "d"])
+@pytest.mark.parametrize("protocol", ["s3", "gs"])
+def test_each_page_of_a_listing_has_its_own_retries(server, waits, protocol, pattern):
+    root, options = place(server, protocol)
+    expected = found(root, pattern, options)
+    pages = [path for path in server.log if re.search("continuation-token|pageToken", path)]
+    faults = {path: [(503,)] * 5 for path in pages}  # In all, more than one request may have.
+    assert len(faults) > 1
+    server.intercept = lambda request: faults[request.path].pop() if faults.get(request.path) else None
+    assert found(root, pattern, options) == expected
+    assert not any(faults.values())
+
+
 @pytest.mark.parametrize("pattern", ["d/*/*.tar", "d/**/*.tar", "d"])
 def test_a_listing_that_fails_in_any_other_file_system(server, pattern):
     root, options = place(server, "flaky")

@@ -1,7 +1,7 @@
 """Google Cloud Storage.
 
-gcsfs signs in, lists and writes. Reads are our own requests on its session, since its reads hide the response's
-headers and, before 2026.7, drop the generation.
+gcsfs signs in, writes, and asks for the pages of a listing. Reads are our own requests on its session, since its reads
+hide the response's headers and, before 2026.7, drop the generation.
 """
 
 import re
@@ -12,7 +12,7 @@ from typing import Any
 from jaxshard._storage import ranges
 from jaxshard._storage.failures import Status, status_of
 from jaxshard._storage.file import File, Unreadable
-from jaxshard._storage.remote import Remote
+from jaxshard._storage.paged import Page, Paged
 
 _UNPACKED_BY_US = re.compile(r"\.(tar|tgz|gz|jsonl?|jsonlines|ndjson)$", re.IGNORECASE)
 
@@ -35,7 +35,7 @@ async def _leave_retries_to_us(request: Any, send: Any) -> Any:
     return response
 
 
-class Gcs(Remote):
+class Gcs(Paged):
     """Each read names the generation that it expects."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -66,6 +66,13 @@ class Gcs(Remote):
             return getattr(fs, method)(path, **options)
 
         return self._retried(path, ask)
+
+    def _page(self, bucket: str, prefix: str, delimiter: str, token: str | None) -> Page:
+        fs = self.fs
+        fs.credentials.maybe_refresh()
+        query = {"prefix": prefix or None, "delimiter": delimiter or None, "pageToken": token}
+        page = fs.call("GET", "b/{}/o", bucket, json_out=True, **query)
+        return Page(page.get("prefixes", []), page.get("items", []), page.get("nextPageToken"))
 
     def _file(self, info: Mapping[str, Any]) -> File:
         file = super()._file(info)

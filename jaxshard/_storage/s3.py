@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from jaxshard._storage import wildcards
-from jaxshard._storage.file import Children, File
-from jaxshard._storage.remote import Remote
+from jaxshard._storage.file import File
+from jaxshard._storage.paged import Page, Paged
 
 
-class S3(Remote):
+class S3(Paged):
     """Each read names the ETag that it expects."""
 
     def _settings(self) -> dict[str, Any]:
@@ -19,27 +18,17 @@ class S3(Remote):
         }
         return {**self._options, "config_kwargs": config | self._options.get("config_kwargs", {})}
 
-    def glob(self, folder: str, pattern: str) -> Children:
-        return wildcards.glob(folder, pattern, self._list_folder, self.walk)
+    def _page(self, bucket: str, prefix: str, delimiter: str, token: str | None) -> Page:
+        options = {name: value for name, value in [("Delimiter", delimiter), ("ContinuationToken", token)] if value}
 
-    def _list_folder(self, folder: str, prefix: str) -> Children:
-        bucket, key, _ = self.fs.split_path(folder)
-        start = f"{key.rstrip('/')}/{prefix}" if key else prefix
-
-        async def ask() -> Children:
+        async def ask() -> Any:
             client = await self._client_for(bucket)
-            pages = client.get_paginator("list_objects_v2")
-            children = Children([], [])
-            async for page in pages.paginate(Bucket=bucket, Prefix=start, Delimiter="/", **self.fs.req_kw):
-                for entry in page.get("CommonPrefixes", []):
-                    children.folders.append(f"{self._protocol}://{bucket}/{entry['Prefix']}")
-                for entry in page.get("Contents", []):
-                    if not entry["Key"].endswith("/"):  # Consoles mark a folder with an object of its name.
-                        info = {**entry, "name": f"{bucket}/{entry['Key']}", "size": entry["Size"]}
-                        children.files.append(self._file(info))
-            return children
+            return await client.list_objects_v2(Bucket=bucket, Prefix=prefix, **options, **self.fs.req_kw)
 
-        return self._retried(folder, lambda: self._await(ask()))
+        page = self._await(ask())
+        folders = [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+        objects = [{**entry, "name": entry["Key"], "size": entry["Size"]} for entry in page.get("Contents", [])]
+        return Page(folders, objects, page.get("NextContinuationToken"))
 
     async def _client_for(self, bucket: str) -> Any:
         fs = self.fs

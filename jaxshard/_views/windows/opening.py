@@ -44,7 +44,7 @@ def _block_sizes(source: View, offsets: Offsets, episodes: np.ndarray) -> np.nda
             cuts.append(edge if edge == start else min(edge + back, stop))
             last_edge = edge
             blocks = 0
-    return np.diff(distinct(cuts))
+    return np.diff(distinct(np.array(cuts)))
 
 
 def _checked(offsets: Any) -> Offsets:
