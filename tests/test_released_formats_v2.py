@@ -36,6 +36,7 @@ def tokenize(text):
 # bytecode, which differs between releases of Python; an itemgetter has none.
 IN_CODE = {
     "filter": lambda rows, root: rows.filter(operator.itemgetter("keep"), version=1, fields=["keep"]),
+    "filter-pages": lambda rows, root: rows.filter(operator.itemgetter("keep"), version=1, fields=["keep"]),
     "map": lambda rows, root: rows.map(lambda record: {"twice": 2 * record["id"]}, version="a"),
     "own-format": lambda rows, root: js.open(root / "data/lines", format=Lines(7), index_dir=root / "indexes"),
     "packed-fields": lambda rows, root: js.Packed(rows, "text", length=24, mode="best_fit", tokenize=tokenize),
