@@ -151,10 +151,15 @@ def test_every_stored_index_belongs_to_a_run():
     assert {re.split("-[0-9a-f]{32}", name)[0] for name in stored} == set(kinds.split())
 
 
-@pytest.mark.parametrize("without", [["join-*"], ["join-*", "pairs-*"]])
-def test_a_join_that_was_stopped_goes_on_from_its_stored_passes(v2, without):
-    before = stored_indexes(v2, without)
-    assert_goes_on(v2, "join")
+@pytest.mark.parametrize("stopped_after", ["pairs", "keys", "one side's keys"])
+@pytest.mark.parametrize("name", ["join", "join-integers"])
+def test_a_join_that_was_stopped_goes_on_from_its_stored_passes(v2, name, stopped_after):
+    """With one side's keys, stored hashes must match new ones."""
+    keys = next(index for index in pinned(name)["indexes"] if index.startswith("keys-"))
+    one_side = f"{keys.rpartition('-')[0]}-*"
+    missing = {"pairs": [], "keys": ["pairs-*"], "one side's keys": ["pairs-*", one_side]}[stopped_after]
+    before = stored_indexes(v2, without=["join-*", *missing])
+    assert_goes_on(v2, name)
     assert index_files(v2).items() > before.items()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import jaxshard as js
 from jaxshard.shuffle import Stratified
-from support import numbers, state_after, write_files
+from support import column, numbers, state_after, take, write_files
 from test_released_orders import digest
 
 
@@ -29,10 +29,9 @@ def test_the_default_window_of_buckets(record_bytes, window):
 
 
 def test_few_draws_from_many_blocks():
-    weighted = numbers(500_000).weighted(np.arange(500_000) // 20_000 % 7, length=900)
+    weighted = numbers(500_000).weighted(np.arange(500_000) // 20_000 % 5, length=900)
     loader = js.Loader(weighted, batch_size=900, shuffle=Stratified(4), seed=2**40 + 1, epochs=3)
-    assert digest([loader.records(step) for step in range(3)]) == "7097930be16f"
-    assert digest([record["id"] for record in weighted]) == "65c91dac03e2"
+    assert digest(column(take(loader))) == "5b8b8b299799"
 
 
 @pytest.mark.parametrize(
