@@ -12,13 +12,17 @@ unexport PYTHONDONTWRITEBYTECODE
 
 pytest = PATH="$$PATH:$(abspath $(S3))/bin" $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-.PHONY: bench demo docs test test-lowest check kernel s3-server
+.PHONY: bench demo docs quick test test-lowest check kernel s3-server
 
 demo: $(DEMO)/installed kernel
 	$(DEMO)/bin/python examples/digits.py
 
 test: $(TEST)/installed kernel s3-server
 	$(call pytest,$(TEST))
+
+# The tests that are not marked slow. They reach every module. It lists any that have grown slow, to be marked.
+quick: $(TEST)/installed kernel
+	$(call pytest,$(TEST)) -m 'not slow' --hypothesis-profile quick --durations 5 --durations-min 2
 
 test-lowest: $(LOWEST)/installed kernel s3-server
 	$(call pytest,$(LOWEST))

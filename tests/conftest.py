@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 import shutil
@@ -21,8 +22,20 @@ os.environ.update(
 for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):  # Each overrides NO_GCE_CHECK.
     os.environ.pop(name, None)
 
-hypothesis.settings.register_profile("quick", max_examples=80, deadline=None, derandomize=True, database=None)
-hypothesis.settings.load_profile("quick")
+hypothesis.settings.register_profile("full", max_examples=80, deadline=None, derandomize=True, database=None)
+hypothesis.settings.register_profile("quick", hypothesis.settings.get_profile("full"), max_examples=10)
+hypothesis.settings.load_profile("full")
+
+SLOW_FIXTURES = {"s3", "warm_python"}  # Each takes seconds to start.
+
+
+def pytest_itemcollected(item):
+    if SLOW_FIXTURES.intersection(item.fixturenames):
+        item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections then pass over the objects of all the libraries that the tests import.
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -42,6 +42,7 @@ def huge_groups(tmp_path_factory):
     return linked(path, 30)
 
 
+@pytest.mark.slow
 def test_huge_row_groups_name_block_bytes(huge_groups):
     options = {"batch_size": 1024, "shuffle": True, "memory": "4GB", "sharding": host(0, 2)}
     assert 'open the files with block_bytes="4MiB"' in told(js.open(huge_groups), **options)
@@ -50,6 +51,7 @@ def test_huge_row_groups_name_block_bytes(huge_groups):
     assert told(js.open(huge_groups), **options | {"shuffle": Sequential(2)}) is None
 
 
+@pytest.mark.slow
 def test_local_tars_name_a_true_shuffle(tmp_path):
     source = js.open(linked(write_tars(tmp_path, [600], payload=100_000) / "000.tar", 20))
     assert isinstance(js.Loader(source, batch_size=1, shuffle=True).schedule, Stratified)

@@ -68,6 +68,7 @@ def real_run(source, schedule, **options):
     return runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [*SCHEDULES, Stratified(2), Stratified(64)], ids=repr)
 def test_the_forecast_is_within_a_tenth_of_a_real_run(parquet, schedule):
     options = {"batch_size": 64, "threads": 2, "memory": "1GB"}
@@ -83,6 +84,7 @@ def tar(tmp_path_factory):
     return js.open(write_tars(tmp_path_factory.mktemp("tar"), [20_000]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [Sequential(), Global(), Stratified(4)], ids=repr)
 def test_the_forecast_for_records_that_are_read_singly(tar, schedule):
     options = {"batch_size": 64, "threads": 2}
@@ -91,6 +93,7 @@ def test_the_forecast_for_records_that_are_read_singly(tar, schedule):
         assert getattr(forecast, name) == pytest.approx(sum(getattr(run, name) for run in runs), rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "schedule", [Sequential(4), Stratified(16), Stratified(2), Block(2000, 4), Sliding(2000)], ids=repr
 )
@@ -108,6 +111,7 @@ def test_sampling_agrees_with_the_whole_epoch(monkeypatch, schedule):
     assert sampled[1] == pytest.approx(whole[1], rel=0.12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other_block", "memory"),
     [(50, "1GB"), (500, "1GB"), (65, "500kB")],
@@ -131,12 +135,14 @@ def test_the_forecast_of_a_join_counts_both_sides(tmp_path, monkeypatch, other_b
         assert forecast.peak_cache_bytes == pytest.approx(max(run.peak_cache_bytes for run in runs), rel=2 * error)
 
 
+@pytest.mark.slow
 def test_a_billion_records():
     ((mixing, costs),) = analysis.compare([10_000] * 100_000, [Stratified(256)], batch_size=4096, hosts=64).rows
     assert mixing.batch_distance < mixing.true_shuffle.batch_distance
     assert costs.read_amplification == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.slow
 def test_sliding_needs_one_window_and_block_two():
     options = {"batch_size": 1024, "read_ahead": 2}
     assert analysis.forecast([250] * 1024, Sliding(16_000), **options).peak_blocks <= 90
@@ -147,6 +153,7 @@ def test_sliding_needs_one_window_and_block_two():
     assert jittered < even
 
 
+@pytest.mark.slow
 def test_recommend():
     assert analysis.recommend(numbers(100), batch_size=8).schedule == Global()
     common = {"batch_size": 256, "hosts": 4, "record_bytes": 100_000}
@@ -191,6 +198,7 @@ def test_no_two_bands_have_one_colour_and_the_key_names_them(classes, first_name
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_the_plot_of_an_empty_cache_says_why(tar):
     assert "read singly" in analysis.plot_cache(tar, batch_size=64).texts[0].get_text()
     plt.close("all")

@@ -70,6 +70,7 @@ def test_tfds_gives_what_its_own_reader_gives(prepared, split):
     assert "tensorflow" not in sys.modules
 
 
+@pytest.mark.slow
 def test_tfds_in_a_loader(prepared):
     from PIL import Image
 

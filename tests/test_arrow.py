@@ -106,6 +106,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_values_are_as_from_parquet(tmp_path, as_parquet, layout, monkeypatch):
     monkeypatch.setattr("jaxshard._formats.arrow.catalog.BLOCK_BYTES", 4000)
@@ -298,6 +299,7 @@ def test_damage_names_its_file_and_row(tmp_path):
             js.ArrowSource(tmp_path).__getitems__(range(1, 400, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["file", "zstd stream"])
 def test_a_wrong_byte_anywhere_gives_values_or_an_error_that_names_the_file(tmp_path, layout):
     table = all_types().select(["bool", "view", "words", "category", "vector"]).slice(8, 8)

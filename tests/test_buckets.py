@@ -51,6 +51,7 @@ def assert_padded(batches, lengths=LENGTHS, value=0):
         assert batch["x_mask"].tolist() == [[place < len(row) for place in range(length)] for row in rows]
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.data())
 def test_the_laws(source, data):
@@ -134,6 +135,7 @@ def test_without_a_shuffle_like_records_stay_in_storage_order():
     assert order(js.Loader(source, batch_size=2, buckets=js.Buckets("x", LENGTHS))) == [[0, 3], [1, 2], [5, 6], [4, 7]]
 
 
+@pytest.mark.slow
 def test_workers_devices_read_and_batch_transforms(source):
     def every_other(rows):
         return {"id": rows["id"], "half": {"x": rows["x"][:, ::2], "mask": rows["x_mask"][:, ::2]}}
@@ -161,6 +163,7 @@ def log_normal(tmp_path_factory):
     return js.open(path)
 
 
+@pytest.mark.slow
 def test_eight_hosts_pad_little_and_read_no_more_than_without_buckets(log_normal):
     def run(**options):
         blocks, masks = 0, []
@@ -176,6 +179,7 @@ def test_eight_hosts_pad_little_and_read_no_more_than_without_buckets(log_normal
     assert blocks <= run(ragged=["x"])[0] < 1.3 * 160
 
 
+@pytest.mark.slow
 def test_a_window_holds_its_blocks_and_no_more(log_normal):
     options = {"batch_size": 64, "shuffle": Block(500, 2), "threads": 1}
     buckets = js.Buckets("x", [12, 23, 40, 128], window=4000)
@@ -208,6 +212,7 @@ def test_more_or_fewer_epochs_go_on_from_any_state(source):
     assert state_after(loader(1), 0, far) == far
 
 
+@pytest.mark.slow
 def test_a_state_is_refused_where_records_would_be_lost(source):
     def loader(batch_size=8, lengths=LENGTHS, window=80, data=source):
         buckets = lengths and js.Buckets("x", lengths, window=window)
@@ -294,6 +299,7 @@ def test_a_map_may_follow_the_weights(source):
     assert_same(take(js.Loader(source.weighted(weights, length=120).map(halved).map(dict), **options)), expected)
 
 
+@pytest.mark.slow
 def test_lengths_are_read_once_and_damage_is_repaired(tmp_path, cache):
     class Counted:
         fingerprint = "a"

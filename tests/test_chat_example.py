@@ -12,6 +12,7 @@ from support import ROOT
 LENGTH = 48
 
 
+@pytest.mark.slow
 def test_the_held_out_perplexity_is_exact_for_each_source(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
     import jax

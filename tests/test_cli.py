@@ -75,6 +75,7 @@ def test_verify_lists_the_bad_records_as_plain_text(run, tmp_path):
     assert all(words in text for words in ("[red]", "2 records lack a field", "Skipped 1 hidden files"))
 
 
+@pytest.mark.slow
 def test_plan(run, tmp_path):
     write_parquet(tmp_path / "data", [8000], 10, width=100)
     options = "plan", "data", "--hosts", 4, "--batch-size", 64, "--memory", "200kB", "--fields", "x"

@@ -74,6 +74,7 @@ def test_shuffles_by_name(load, typed, schedule):
     assert load(f"source: rows\nbatch_size: 4\nshuffle: {typed}").schedule == schedule
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -166,6 +167,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("configs/*")} - {"text-mixture-s3"}))
 def test_the_recipes(recipes, name):
     schedule, field, shape, steps = RECIPES[name]

@@ -50,6 +50,7 @@ def test_a_credential_process_that_fails_once(tmp_path, server, monkeypatch):
     assert len(open_without_keys(server)) == 3
 
 
+@pytest.mark.slow
 def test_credentials_that_come_late(tmp_path, server, monkeypatch):
     during_retry(monkeypatch, 2, lambda: issue(tmp_path, "key"))
     assert len(open_without_keys(server)) == 3
@@ -61,6 +62,7 @@ def test_no_credentials_at_all_are_soon_an_error(server, waits):
     assert len(waits) == 2
 
 
+@pytest.mark.slow
 def test_a_token_that_expires_during_a_run_and_is_replaced(tmp_path, server, monkeypatch):
     issue(tmp_path, "old")
     source = open_without_keys(server)

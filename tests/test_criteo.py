@@ -19,6 +19,7 @@ ROWS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nulls", [True, False], ids=["null categories", "empty categories"])
 @pytest.mark.parametrize(("recipe", "days"), [("criteo", 23), ("criteo-validation", 1)])
 def test_hex_categories(tmp_path, recipe, days, nulls):

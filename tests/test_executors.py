@@ -90,6 +90,7 @@ def test_a_write_on_a_cluster_that_loses_a_worker_is_a_local_runs(tmp_path, s3, 
     assert (tmp_path / "log.killed").exists()
 
 
+@pytest.mark.slow
 def test_failures_come_together_and_a_rerun_does_only_the_rest(tmp_path, dask):
     folder = write_tars(tmp_path / "tars", [3] * 5)
     whole = {name: (folder / name).read_bytes() for name in ("001.tar", "003.tar")}
@@ -108,6 +109,7 @@ def test_failures_come_together_and_a_rerun_does_only_the_rest(tmp_path, dask):
     assert done == {path: path.stat().st_mtime_ns for path in done}
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_scheduler(tmp_path, dask):
     folder = write_tars(tmp_path / "tars", [3, 4])
     before = dask.cluster.scheduler.n_tasks
@@ -117,6 +119,7 @@ def test_the_command_takes_a_scheduler(tmp_path, dask):
     assert dask.cluster.scheduler.n_tasks > before
 
 
+@pytest.mark.slow
 def test_a_pool_whose_worker_dies_loses_only_the_work_in_hand(tmp_path):
     folder = write_parquet(tmp_path / "rows", [100])
 

@@ -43,6 +43,7 @@ def epoch(source, **options):
         return batches.stats()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True, Stratified(4)], ids=repr)
 def test_a_mixture_of_selections_reads_and_holds_the_file_once(tmp_path, shuffle):
     table = pa.table({"id": np.arange(4000), "x": [np.random.default_rng(n).bytes(200) for n in range(4000)]})

@@ -87,7 +87,7 @@ def test_every_format_and_a_config_take_a_split(tmp_path):
         assert len(js.Loader.from_config(tmp_path / "run.yaml")) == 2
 
 
-@pytest.mark.parametrize("remote", [False, True], ids=["local", "s3"])
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["local", "s3"])
 def test_what_may_be_data_is_counted_and_can_be_read(tmp_path, request, remote):
     root = write(tmp_path / "hive", "day=1/000000_0", "day=1/000001_0", "day=2/part-0.parquet").parent
     write(root / "hidden", "a.parquet", "_b.parquet", ".c.parquet", "_old/d.parquet")

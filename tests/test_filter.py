@@ -206,6 +206,7 @@ def test_a_damaged_page_is_made_again(folder, cache):
     assert ids(js.open(folder).filter(is_wanted, version=1)) == WANTED
 
 
+@pytest.mark.slow
 def test_remote_tars_are_filtered_for_worker_processes(tmp_path, cache):
     write_tars(tmp_path, [20, 20])
     with Faulty(tmp_path) as server:

@@ -170,6 +170,7 @@ def test_bad_arguments(tmp_path, options, words):
         js.Packed(parquet(tmp_path / "a.parquet", m=chats(9)), "m", length=8, **{"tokenize": chat} | options)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     lengths=st.lists(st.integers(0, 12), min_size=1, max_size=20),
@@ -229,6 +230,7 @@ def test_a_mask_that_is_never_set_warns():
     assert not advice_of([*source, {"messages": chats(1)[0]}], "messages", length=99, tokenize=chat)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["concat", "best_fit"])
 def test_the_warning_gives_the_argument_that_packs_a_sparse_split(tmp_path, mode):
     lengths = np.random.default_rng(0).geometric(1 / 9, 100_000)
@@ -263,6 +265,7 @@ def test_documents_give_their_files_and_read_each_block_once(tmp_path, reads):
         packed.documents(-1)
 
 
+@pytest.mark.slow
 def test_kept_tokens_are_made_once_in_all_and_change_nothing(tmp_path, cache, reads):
     source = parquet(tmp_path / "a.parquet", 10, messages=chats(1300))
     options = {"length": 48, "mode": "best_fit", "overflow": "drop"}

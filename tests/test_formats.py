@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import json
 import pickle
+import runpy
 import shutil
 import struct
 import sys
@@ -16,7 +17,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxshard as js
-from jaxshard import _cli
 from jaxshard.shuffle import Block, Buffer, Global, Sequential, Sliding, Stratified
 from support import assert_same, column, job, state_after, take, tar_bytes, write_array_records, write_files, write_tar
 from tfrecords import write_tfrecord
@@ -178,7 +178,7 @@ def data(request, everything):
     return everything[request.param]
 
 
-@pytest.fixture(params=["here", "on S3", "from a manifest"])
+@pytest.fixture(params=["here", pytest.param("on S3", marks=pytest.mark.slow), "from a manifest"])
 def source(request, data, tmp_path):
     if request.param == "here":
         return data.open()
@@ -199,8 +199,11 @@ def test_records_are_in_storage_order_and_can_be_traced(data, source):
     assert place.index == (26 if data.case.write is class_folders else 2)
 
 
-def test_every_schedule_gives_every_record_once_on_any_hosts_and_after_a_move(data, source):
-    for seed, schedule in enumerate(SCHEDULES):
+@pytest.mark.slow
+def test_every_schedule_gives_every_record_once_on_any_hosts_and_after_a_move(request, data, source):
+    """A store or a manifest cannot tell schedules apart, beyond scattered reads and reads of whole blocks."""
+    schedules = SCHEDULES if request.node.callspec.params["source"] == "here" else [Global(), Stratified(2)]
+    for seed, schedule in enumerate(schedules):
         options = data.options(shuffle=schedule, seed=seed, epochs=2)
         expected = take(js.Loader(data.open(), **options))
         ids = column(expected)
@@ -210,6 +213,7 @@ def test_every_schedule_gives_every_record_once_on_any_hosts_and_after_a_move(da
         assert_same(job(source, 2 + seed % 2, state=state, **options), expected[5:])
 
 
+@pytest.mark.slow
 def test_every_view(data, source):
     field = data.case.field
     with_id = data.with_id
@@ -231,6 +235,7 @@ def test_every_view(data, source):
     assert list(map(tokens_of, window[field])) == data.documents[22:25]
 
 
+@pytest.mark.slow
 def test_packing(data, source):
     tokenize = None if data.case.field == "tokens" else json.loads
     packed = js.Packed(source, data.case.field, length=16, mode="best_fit", tokenize=tokenize)
@@ -239,6 +244,7 @@ def test_packing(data, source):
     assert sorted(tokens) == sorted(token for each in data.documents for token in each)
 
 
+@pytest.mark.slow
 def test_worker_processes_read_a_mixture_of_them_all(everything):
     mixture = js.Mixture(
         {name: data.open().map(data.with_id) for name, data in everything.items()}, dict.fromkeys(CASES, 1)
@@ -282,7 +288,7 @@ def test_configs_and_commands(data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["jaxshard", "inspect", str(data.folder), "--json", *settings])
     monkeypatch.setattr("warnings.showwarning", None)  # The command sets it.
     with pytest.raises(SystemExit) as status:
-        _cli.main()
+        runpy.run_module("jaxshard", run_name="__main__")
     assert not status.value.code
     assert json.loads(capsys.readouterr().out)["sources"][0]["records"] == RECORDS
 

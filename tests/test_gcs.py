@@ -26,6 +26,7 @@ def downloads(server):
     return [path for path in server.log if path.startswith("/download/")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [write_tars, write_parquet, write_array_records])
 def test_a_run_saved_on_local_files_resumes_on_gcs(tmp_path, server, write):
     local = js.open(write(tmp_path / "bucket/a b#1%", [9, 0, 9, 9, 9]))
@@ -35,6 +36,7 @@ def test_a_run_saved_on_local_files_resumes_on_gcs(tmp_path, server, write):
     assert_same(take(js.Loader(remote, **run), state=state), take(js.Loader(local, **run))[2:])
 
 
+@pytest.mark.slow
 def test_worker_processes(tmp_path, server):
     expected = take(js.Loader(js.open(tmp_path / "bucket"), batch_size=10))
     assert_same(take(js.Loader(gcs(server), batch_size=10, processes=1)), expected)

@@ -81,6 +81,7 @@ def test_a_header_does_not_follow_a_redirect_to_another_server(tmp_path, server)
     assert (ours, theirs) == ({"Bearer token"}, {None})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http", "s3"])
 @pytest.mark.parametrize(
     ("headers", "seconds"),

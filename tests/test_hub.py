@@ -55,6 +55,7 @@ def hub(tmp_path, cache):
         yield StandIn(hub, cdn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", ["many/{000..019}.tar", "many/0{00..19}*", "many/*.tar", "many", "*/*.tar"])
 def test_api_calls_do_not_grow_with_the_files(tmp_path, hub, names):
     write_tars(tmp_path / "bucket/many", [1] * 20)
@@ -69,6 +70,7 @@ def test_each_opening_lists_afresh(tmp_path, hub):
     assert len(hub.open("data/{000..002}.parquet")) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", ["", "data/", "data/*", "data/{000,001}.parquet"])
 @pytest.mark.parametrize("repository", ["a/b", "a/b@refs/convert/parquet"])
 def test_ways_to_name_the_files(hub, repository, names):

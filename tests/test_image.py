@@ -61,6 +61,7 @@ def test_exif_orientation_is_not_applied():
     assert js.Decode()({"jpg": encoded(photo(20, 40), "JPEG", exif=exif)})["jpg"].shape == (20, 40, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("antialias", [False, True])
 @pytest.mark.parametrize("shape", [(100, 150), (403, 301), (1501, 2003)])
 def test_resizing_and_cropping(shape, antialias):
@@ -79,6 +80,7 @@ def test_resizing_and_cropping(shape, antialias):
         assert_close(crop.random_map({"x": data}, np.random.default_rng(seed))["x"], expected, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "options", "stops_early"),
     [
@@ -143,6 +145,7 @@ def test_a_huge_image_is_refused_before_it_is_decoded():
             image.Resize("x", 8).map({"x": bytes(data)})
 
 
+@pytest.mark.slow
 def test_images_in_a_loader(tmp_path):
     files = [encoded(photo(40 + n, 90 - n), "JPEG") for n in range(12)]
     files[3], files[8] = files[3][:-60], b"<html>"

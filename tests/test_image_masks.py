@@ -125,6 +125,7 @@ def test_bad_names_of_masks():
         image.Resize("x", 8, masks=True)
 
 
+@pytest.mark.slow
 def test_masks_in_a_loader(tmp_path):
     members = []
     for n in range(12):

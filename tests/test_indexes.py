@@ -57,6 +57,7 @@ def test_a_copy_that_differs_where_no_sample_looks_is_caught_when_it_is_read(tmp
     assert labels(js.open(tmp_path / "new", index_dir=tmp_path / "index")) == list(range(500))
 
 
+@pytest.mark.slow
 def test_a_damaged_index_is_rebuilt(tmp_path, cache):
     folder = write_tars(tmp_path / "data", [9])
     js.open(folder)
@@ -97,6 +98,7 @@ def python(script, *arguments, **options):
     return subprocess.Popen(command, text=True, stdout=subprocess.PIPE, **options)
 
 
+@pytest.mark.slow
 def test_a_full_disk(tmp_path, cache):
     script = """
 import resource
@@ -126,6 +128,7 @@ assert len(js.TarSource(sys.argv[1], index_dir=sys.argv[2])) == 80
 """
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_share_the_work(tmp_path):
     folder = write_tars(tmp_path / "data", [2] * 40)
     children = [python(SLOW, folder, tmp_path / "index", "999", stdin=subprocess.PIPE) for _ in range(3)]
@@ -152,6 +155,7 @@ def test_indexing_resumes_after_a_kill(tmp_path, built):
     assert len(os.listdir(tmp_path / "index")) == 40
 
 
+@pytest.mark.slow
 def test_many_shards_need_few_descriptors(tmp_path):
     script = """
 import resource

@@ -39,6 +39,7 @@ def open_downloads(folder, **options):
     return images, js.ParquetSource(f"{folder}/{{00000..00002}}.parquet", **options)
 
 
+@pytest.mark.slow
 def test_tars_get_their_tables_fields(downloads):
     images, table = open_downloads(downloads)
     joined = images.join(table, on="__key__", other_on="key")
@@ -71,6 +72,7 @@ def test_matches_are_kept_and_serve_any_choice_of_fields(downloads):
 KINDS = {"int": lambda n: n - 50, "huge": lambda n: 2**63 + n, "str": "é{}".format, "bytes": lambda n: bytes(n)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("ours", "theirs"), [(False, False), (True, False), (False, True), (True, True)])
 def test_any_order_gives_what_a_dict_does(kind, ours, theirs, monkeypatch):
@@ -185,6 +187,7 @@ def stats(source, **options):
         return batches.stats()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:With Stratified")
 def test_in_the_same_order_each_block_is_read_once_and_few_are_held(wide):
     joined = js.open(wide / "source.parquet").join(js.open(wide / "same.parquet"), on="id")
@@ -197,6 +200,7 @@ def test_in_the_same_order_each_block_is_read_once_and_few_are_held(wide):
         stats(joined, shuffle=True, memory=800_000)
 
 
+@pytest.mark.slow
 def test_a_pass_over_a_join_reads_a_large_block_once(wide, cache):
     with Faulty(wide) as server:
         joined = js.open(f"{server.url}/source.parquet").join(js.open(f"{server.url}/same.parquet"), on="id")

@@ -171,6 +171,7 @@ def test_keys_that_some_lines_lack_are_none(opened):
     assert take(js.Loader(source, batch_size=3, ragged=["n"]))[0]["n"].tolist() == [None, 2, None]
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.sampled_from([0, -(2**63), 2**63, 0.5, math.nan, True, None, "a", [1], [0.5], {}]), min_size=1, max_size=4

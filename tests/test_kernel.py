@@ -82,6 +82,7 @@ def assert_as_in_python(loader):
     return batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_window_has_the_pixels_of_a_whole_decoding(kind):
     mode, options = KINDS[kind]
@@ -120,6 +121,7 @@ def test_a_window_outside_the_picture_is_not_taken():
     assert library.crop(rows) == [False] * len(edges)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("antialias", [False, True])
 @pytest.mark.parametrize(
     "crop",
@@ -222,6 +224,7 @@ def test_sources_of_ones_own_mixtures_and_ragged_fields(tmp_path, made):
     assert [record["jpg"] for record in own] == files
 
 
+@pytest.mark.slow
 def test_a_rows_pixels_depend_on_no_neighbour_thread_or_host(tmp_path, made):
     files = photos(24)
     files[2] = noise(0, 50, 60, format="PNG")

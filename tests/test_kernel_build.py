@@ -49,6 +49,7 @@ def libraries(wheel):
         return [name for name in archive.namelist() if name.endswith(".so")]
 
 
+@pytest.mark.slow
 @needs_kernel
 def test_a_wheel_from_the_sdist_has_the_kernel(sdist, tmp_path):
     assert not list(sdist.rglob("*.so"))
@@ -59,6 +60,7 @@ def test_a_wheel_from_the_sdist_has_the_kernel(sdist, tmp_path):
         assert {f"{KERNEL}/{path.name}" for path in build.FOLDER.glob("*.[ch]")} < set(archive.namelist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lack", [{"CC": "/absent/cc"}, {"CPPFLAGS": "-nostdinc"}], ids=["compiler", "headers"])
 def test_without_the_means_a_wheel_is_pure(sdist, tmp_path, lack):
     wheel, said = package(sdist, "build_wheel", tmp_path, **lack)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxshard as js
@@ -109,7 +109,6 @@ def draw_source(draw, formats):
     return source
 
 
-@settings(max_examples=80)
 @given(st.data())
 def test_the_laws(formats, data):
     draw = data.draw

@@ -53,6 +53,7 @@ def test_a_huge_range_is_refused_before_it_takes_memory(names):
     assert peak_bytes_of_refusing(f"x-{names}.tar", "more than 2,000,000 files") < 1 << 20
 
 
+@pytest.mark.slow
 def test_a_long_range_of_absent_urls_stops_at_the_first(tmp_path):
     with Faulty(tmp_path) as server:
         with pytest.raises(js.Error):
@@ -105,6 +106,7 @@ def found(root, pattern, options, **network):
     return [file.name.removeprefix(f"{root}/") for file, _ in files]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["file", "s3", "gs", "hf", "flaky"])
 def test_wildcards_find_what_pythons_glob_finds(server, protocol):
     root, options = place(server, protocol)
@@ -126,6 +128,7 @@ def test_wildcards_on_a_real_s3_server(server, s3):
         assert found(url, pattern, options) == found(server.root / "bucket", pattern, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["d/*/*.tar", "d/**/*.tar", "d"])
 @pytest.mark.parametrize("protocol", ["s3", "gs"])
 def test_a_listing_that_fails_is_tried_again_or_raises(server, waits, protocol, pattern):

@@ -25,6 +25,7 @@ def tars(tmp_path_factory):
     return js.open(write_tars(tmp_path_factory.mktemp("tars"), [70, 3, 128]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=repr)
 @pytest.mark.parametrize("kind", ["parquet", "tars"])
 def test_global_batches_are_the_same_for_any_hosts_and_threads(request, kind, schedule):
@@ -43,12 +44,14 @@ def test_global_batches_are_the_same_for_any_hosts_and_threads(request, kind, sc
         assert loader.records(step).tolist() == np.where(batch["__mask__"], batch[field], -1).tolist()
 
 
+@pytest.mark.slow
 def test_unshuffled_records_come_in_storage_order(tmp_path):
     for source in js.open(write_parquet(tmp_path / "p", [4096], 100)), js.open(write_tars(tmp_path / "t", [1024] * 4)):
         batches = take(js.Loader(source, batch_size=512, threads=4, transforms=[js.Decode()]))
         assert column(batches, "id" if "id" in batches[0] else "cls") == list(range(4096))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True, Stratified(64)])
 @pytest.mark.parametrize(("records", "hosts"), [(100, 16), (3, 8)])
 def test_one_row_group_feeds_any_number_of_hosts(tmp_path, records, hosts, shuffle):
@@ -69,6 +72,7 @@ def test_the_remainder():
     assert take(js.Loader(numbers(3), batch_size=4, remainder="drop")) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=repr)
 def test_resume_from_every_step(parquet, schedule):
     options = {"batch_size": 67, "shuffle": schedule, "epochs": 3, "transforms": [Noise()]}
@@ -83,6 +87,7 @@ def test_resume_from_every_step(parquet, schedule):
         assert_same(take(js.Loader(parquet, **options), state=json.loads(json.dumps(state))), expected[step:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [write_parquet, write_tars])
 def test_resume_with_other_hosts_batch_size_epochs_fields_and_place(tmp_path, write):
     old = js.open(write(tmp_path / "old", [90, 110]))
@@ -183,6 +188,7 @@ def test_shuffle_true_counts_every_field_uncompressed(tmp_path):
         assert js.Loader(source, batch_size=8, shuffle=True).schedule == expected
 
 
+@pytest.mark.slow
 def test_all_hosts_together_read_each_row_group_about_once(tmp_path):
     source, read = js.open(write_parquet(tmp_path, [2048 * 16], 16), fields=["id"]), 0
     for index in range(8):

@@ -194,6 +194,7 @@ def test_mistakes(tmp_path):
         js.open(manifest, fields=["cls"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http", "s3", "gs", "hf"])
 def test_opening_asks_for_nothing_but_the_manifest(tmp_path, protocol, cache):
     write_parquet(tmp_path / "bucket", [5] * 12)
@@ -263,6 +264,7 @@ def test_a_format_of_your_own_is_given_again(tmp_path):
         js.open(tmp_path / "m", format=type("Ivecs", (ivecs,), {"version": "other"})())
 
 
+@pytest.mark.slow
 def test_a_slice_of_a_tfds_split(tmp_path):
     options = {"split": "train[15:50]", "skip_decoding": ["image"]}
     folder = write_tfds(tmp_path / "tfds")
@@ -319,6 +321,7 @@ def test_a_config_is_pinned_with_its_views_and_its_tokenizer(tmp_path, forbid_wo
     assert_same(take(js.Loader.from_config(config), state=state), expected[2:])
 
 
+@pytest.mark.slow
 def test_worker_processes_read_it(tmp_path):
     source = js.prepare(write_tars(tmp_path / "tars", [9, 11]), tmp_path / "m")
     options = {"batch_size": 4, "shuffle": True}

@@ -157,6 +157,7 @@ def public_objects():
     return list(found.values()), list(dict.fromkeys(ours))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # The examples leave files and figures open, for brevity.
 def test_the_docstrings_give_arguments_and_examples_that_run(samples, tmp_path, monkeypatch):
     names, methods = public_objects()
@@ -172,6 +173,7 @@ def test_the_docstrings_give_arguments_and_examples_that_run(samples, tmp_path, 
         assert not doctest.DocTestRunner().run(example).failed, each
 
 
+@pytest.mark.slow
 def test_the_site_builds_and_its_reference_has_every_public_name(tmp_path):
     build = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
     done = subprocess.run(build, cwd=ROOT, capture_output=True, text=True)

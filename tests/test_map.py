@@ -88,6 +88,7 @@ def test_a_file_that_a_map_cannot_open_is_never_masked(tmp_path):
         take(js.Loader(mapped, batch_size=4, on_error="mask", max_masked=1))
 
 
+@pytest.mark.slow
 def test_chats_and_text_are_mapped_packed_and_mixed_in_worker_processes(tmp_path, cache):
     chats = [[{"role": "user", "content": f"q{n}"}, {"role": "bot", "content": "a" * n}] for n in range(12)]
     pq.write_table(pa.table({"messages": chats}), tmp_path / "chat.parquet", row_group_size=12)

@@ -30,6 +30,7 @@ def assert_whole_epochs(ids):
         assert np.ptp(np.bincount(ours, minlength=len(source))) <= 1
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.integers(0, 30) | st.floats(0.01, 9), min_size=1, max_size=6).filter(any))
 def test_every_source_stays_within_a_record_of_its_share(weights):
@@ -40,6 +41,7 @@ def test_every_source_stays_within_a_record_of_its_share(weights):
     assert np.abs(drawn.cumsum(0) - ideal).max() < 1.04  # A weight is rounded to one in 100,000.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True, Stratified(2)])
 def test_the_laws_hold_for_sources_of_different_formats(tmp_path, shuffle):
     def alike(record):
@@ -70,6 +72,7 @@ def test_no_row_is_tied_to_one_source(shuffle):
     assert shares.max() < 0.8
 
 
+@pytest.mark.slow
 def test_hosts_read_mostly_their_own_lanes(tmp_path):
     sources = {name: js.open(write_parquet(tmp_path / name, [size], 40)) for name, size in [("a", 28000), ("b", 12000)]}
     read = 0
@@ -149,6 +152,7 @@ def test_bad_weights(weights, words):
         js.Mixture({"web": numbers(5), "code": numbers(5)}, weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"transforms": [Noise()]}, {"batch_transforms": [dict]}, {"processes": 1}, {"on_error": "mask"}]
 )
@@ -191,6 +195,7 @@ def test_fields_that_differ_between_sources():
             take(js.Loader(js.Mixture({"a": numbers(5), "b": js.ArraySource(columns)}), batch_size=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [[700_001, 200_003, 50_021], [1_000_000, 3], [300_001, 1, 100_000, 12]])
 def test_without_weights_an_epoch_holds_every_record_once(sizes):
     mixed = js.Mixture({f"s{n}": numbers(size) for n, size in enumerate(sizes)})
@@ -199,6 +204,7 @@ def test_without_weights_an_epoch_holds_every_record_once(sizes):
         assert (np.bincount(loader.records(epoch)) == 1).all()
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(st.integers(1, 2**46) | st.integers(1, 10**6), min_size=2, max_size=12), st.integers(0, 2**48))
 def test_exact_shares_of_any_size_stay_within_two_records_and_resume(sizes, position):

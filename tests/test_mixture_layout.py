@@ -61,6 +61,7 @@ def test_the_laws_hold(shuffle):
         assert_same(job(mixture, 3, None, state, **options), batches[step:])
 
 
+@pytest.mark.slow
 def test_packed_sources_on_hosts_and_workers_that_get_none_of_one(tmp_path):
     pq.write_table(pa.table({"t": [[n] * 3 for n in range(1, 201)]}), tmp_path / "t.parquet", row_group_size=20)
     rows = js.Packed(js.open(tmp_path / "t.parquet"), "t", length=6)
@@ -92,6 +93,7 @@ def planned(mixture, lanes, batch_size, steps):
     return plan.ids(plan.stream.rows(0, steps, np.arange(batch_size))).reshape(steps, -1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [np.ones(30), np.random.default_rng(0).permutation(1 / np.arange(1, 31))])
 def test_a_block_of_30_sources_goes_to_about_one_of_32_hosts(weights):
     class Blocks(list):

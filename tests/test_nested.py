@@ -53,6 +53,7 @@ def test_each_leaf_is_stacked_to_the_last_padded_batch(by_columns):
         assert_same_tree(loader.read(step), expected)
 
 
+@pytest.mark.slow
 def test_hosts_and_workers_give_the_same_trees():
     made = collections.namedtuple("Made", ["noise", "pair"])  # Workers cannot import it.
     transforms = [Noise(), lambda r: {"image": r["image"], "made": made(r["noise"], r["pair"])}]

@@ -37,6 +37,7 @@ def expected(tmp_path):
     return take(js.Loader(js.open(write_parquet(tmp_path / "bucket", [300, 300])), **RUN))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_one_request_in_six_fails(server, expected, protocol):
     faults = [503, "cut", 429, "reset", 500, "less", "stall"]
@@ -45,6 +46,7 @@ def test_one_request_in_six_fails(server, expected, protocol):
     assert server.requests > 66
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("write", "suffix"), [(write_tars, "tar"), (write_array_records, "array_record")])
 def test_the_other_formats_through_faults(tmp_path, server, write, suffix):
     local = js.open(write(tmp_path / "bucket", [30] * 8))
@@ -53,6 +55,7 @@ def test_the_other_formats_through_faults(tmp_path, server, write, suffix):
     assert_same(take(js.Loader(source, **RUN)), take(js.Loader(local, **RUN)))
 
 
+@pytest.mark.slow
 def test_the_same_iterator_carries_on_after_an_outage(server, expected):
     with iter(js.Loader(remote(server, retries=1), memory="20kB", **RUN)) as batches:
         seen = [next(batches)]
@@ -64,6 +67,7 @@ def test_the_same_iterator_carries_on_after_an_outage(server, expected):
         assert_same([*seen, *batches], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize("status", [403, 404])
 def test_refusals_are_not_retried(server, expected, protocol, status):
@@ -75,6 +79,7 @@ def test_refusals_are_not_retried(server, expected, protocol, status):
     assert server.requests == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_server_that_ignores_range_never_yields_wrong_bytes(server, expected, protocol):
     source = remote(server, protocol, retries=0)
@@ -86,6 +91,7 @@ def test_a_server_that_ignores_range_never_yields_wrong_bytes(server, expected, 
             source[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http", "s3", "gs"])  # The hub is read at a commit, which cannot change.
 def test_an_object_replaced_by_one_of_the_same_size(tmp_path, server, expected, protocol):
     source = remote(server, protocol)
@@ -143,6 +149,7 @@ def entries(folder):
     return [path.stat().st_size for path in folder.rglob("*.entry*")]
 
 
+@pytest.mark.slow
 def test_the_second_epoch_comes_from_the_disk_cache(tmp_path, server, expected):
     source = remote(server, cache_dir=tmp_path / "disk")
     loader = js.Loader(source, epochs=2, sharding=host(0, 2), **RUN)
@@ -168,6 +175,7 @@ for _ in range(int(sys.argv[3])):
 """
 
 
+@pytest.mark.slow
 def test_processes_share_the_cache_within_its_limit_and_survive_kills(tmp_path, server):
     write_parquet(tmp_path / "bucket", [1000])  # Each of 100 row groups takes 4 KiB of the cache, so they do not fit.
     disk = tmp_path / "disk"

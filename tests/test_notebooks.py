@@ -48,6 +48,7 @@ def cells_with(path, parameters):
     return [first, nbformat.v4.new_code_cell(settings), *rest]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # Jupyter's client leaves sockets to the garbage collector.
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_on_sample_data_and_on_the_readers_files(path, tmp_path, monkeypatch):

@@ -39,6 +39,7 @@ def released_digest(*parts):
     return hashlib.blake2b(data, digest_size=16).hexdigest()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fingerprint", [None, "monday"])
 @pytest.mark.parametrize("schedule", [js.shuffle.Global(), Stratified(4)], ids=repr)
 @pytest.mark.parametrize("records", [3000, 200_000_001])
@@ -61,6 +62,7 @@ def test_counts_are_kept_only_under_a_fingerprint(cache):
     assert [calls(each) for each in (None, None, "monday", "monday", "tuesday")] == [300, 300, 300, 0, 300]
 
 
+@pytest.mark.slow
 def test_a_trillion_records_take_no_memory():
     js.Loader(Counting(1), batch_size=1)
     tracemalloc.start()
@@ -93,6 +95,7 @@ class Doubled(js.ParquetSource):
         return {"id": 2 * record["id"], "x": record["x"]}
 
 
+@pytest.mark.slow
 def test_a_subclass_is_honoured_everywhere_and_its_reads_are_planned(tmp_path):
     source = Doubled(write_parquet(tmp_path, [200]))
     assert [record["id"] for record in source] == list(range(0, 400, 2))

@@ -59,6 +59,7 @@ def test_both_modes_match_a_model(tmp_path_factory, lengths, length, group):
     assert sorted(segments(js.Packed(source, "tokens", length=length, mode="best_fit"))) == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["concat", "best_fit"])
 def test_padding_and_the_laws(tmp_path, mode):
     lengths = np.random.default_rng(0).geometric(1 / 90, 4000)

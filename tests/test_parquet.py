@@ -34,6 +34,7 @@ def write(path, group=2, **columns):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:no explicit representation of timezones")
 @pytest.mark.parametrize("path", PUBLIC or [None], ids=lambda path: path and path.name)
 def test_the_parquet_projects_files(path):
@@ -226,6 +227,7 @@ def test_where_is_resolved_once(tmp_path, cache, monkeypatch):
     assert [record["text"] for record in js.open(folder, where=test)] == expected
 
 
+@pytest.mark.slow
 def test_threads_can_share_a_pickled_source(tmp_path):
     path = write(tmp_path / "a.parquet", 20, **{f"c{n}": np.arange(2000) + n for n in range(32)})
     source = pickle.loads(pickle.dumps(js.open(path)))
@@ -256,7 +258,7 @@ def test_a_where_index_never_serves_a_copy_that_was_rewritten(tmp_path, opened_b
     assert ids("b") == np.flatnonzero(labels == 3).tolist() != ids("a")
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_footers_that_are_not_held_are_parsed_only_in_part(tmp_path, monkeypatch, request, remote):
     folder = write_parquet(tmp_path / "data", [1500, 1501, 3], group=3)
     size = pq.read_metadata(folder / "001.parquet").serialized_size

@@ -83,6 +83,7 @@ def every_type(rows=ROWS):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -111,6 +112,7 @@ def test_every_type_codec_and_page_version(tmp_path, every_page, options):
     assert view_of(source).forms == view_of(whole).forms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", ["datasets", "duckdb", "polars"])
 def test_the_writers_with_small_pages(tmp_path, every_page, writer):
     path = tmp_path / "a.parquet"
@@ -127,6 +129,7 @@ def test_the_writers_with_small_pages(tmp_path, every_page, writer):
     same(source, pq.read_table(path).to_pylist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", WRITERS)
 def test_the_writers_defaults(tmp_path, writer):
     rng = np.random.default_rng(0)
@@ -145,6 +148,7 @@ def starts_inside_rows(source):
     return view_of(source).contents.indexes[0].blocks.runs["starts_inside_row"].sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 def test_pages_that_start_inside_a_row(every_page, version):
     """pyarrow 10 ended pages anywhere, in both versions, and wrote no offset index."""
@@ -166,6 +170,7 @@ def test_duckdbs_long_lists(tmp_path, every_page):
     assert len(source) == 3000
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:no explicit representation of timezones")
 @pytest.mark.parametrize("path", PUBLIC or [None], ids=lambda path: path and path.name)
 def test_the_parquet_projects_files(every_page, path):
@@ -192,6 +197,7 @@ def documents(folder, page_index=False):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page_index", [False, True])
 def test_a_slice_fetches_only_its_pages_and_is_found_once(tmp_path, cache, monkeypatch, page_index):
     folder = documents(tmp_path / "bucket", page_index)
@@ -224,6 +230,7 @@ def test_slices_depend_on_the_file_and_block_bytes_alone(tmp_path, s3):
         js.open(folder, block_bytes=0)
 
 
+@pytest.mark.slow
 def test_where_views_hosts_and_states(tmp_path, monkeypatch):
     monkeypatch.setattr(footers, "HELD_BYTES", 0)
     monkeypatch.setattr(footers, "PART_BYTES", 1)
@@ -252,6 +259,7 @@ def test_where_views_hosts_and_states(tmp_path, monkeypatch):
         take(js.Loader(whole, **run), state=state)
 
 
+@pytest.mark.slow
 def test_a_row_group_beyond_the_limits_is_read_in_slices(tmp_path, monkeypatch):
     folder = documents(tmp_path / "data")
     monkeypatch.setattr(blocks, "MAX_COLUMN", 100_000)
@@ -306,6 +314,7 @@ def structure(data):
     return page_headers, [range(start, start + size) for start, size in places if start]
 
 
+@pytest.mark.slow
 def test_any_changed_byte_of_an_offset_index_is_refused_or_harmless(tmp_path, every_page):
     data = SAMPLES[2]
     good = fuzz_parquet.check(data, tmp_path)

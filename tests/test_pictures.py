@@ -53,6 +53,7 @@ def write_config(folder, **keys):
     return folder / "c.yaml"
 
 
+@pytest.mark.slow
 def test_plan_has_panels_for_the_cache_only_where_blocks_are_held(run, tmp_path, figures):
     write_tars(tmp_path / "tars", [30] * 4)
     write_parquet(tmp_path / "table", [120], width=100)

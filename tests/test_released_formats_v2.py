@@ -135,6 +135,7 @@ def test_a_stored_run_continues_on_its_stored_indexes_and_builds_none(v2, name):
     assert index_files(v2) == before
 
 
+@pytest.mark.slow
 @runs
 def test_a_stored_run_continues_on_new_indexes_and_writes_the_same_state(v2, name):
     assert state_after(assert_goes_on(v2, name), 3) == pinned(name)["state"]

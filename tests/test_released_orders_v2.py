@@ -14,6 +14,7 @@ def with_lengths(count):
     return js.ArraySource({"x": np.zeros((count, 1), np.uint8), "length": np.arange(count) * 7919 % 100})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "expected"), [(None, "f63b894c21a0"), (5000, "ba4af8648228")])
 def test_buckets_in_many_groups(window, expected):
     buckets = js.Buckets("x", [10, 40, 100], by="length", window=window)

@@ -35,6 +35,7 @@ def test_shards_take_the_schedules_positions_in_turn(tmp_path, schedule):
         assert [record["id"] for record in data_loader(source, sampler, (index, 3))] == expected[index::3].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # Grain's workers leave pipes and shared memory to the garbage collector.
 def test_workers_and_grains_checkpoints(tmp_path):
     source = js.open(write_parquet(tmp_path, [60]), fields=["id"])
@@ -84,6 +85,7 @@ def table(tmp_path_factory):
     return js.open(write_parquet(tmp_path_factory.mktemp("table"), [70, 33], group=7), fields=["id"])
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(schedules, st.sampled_from([1, 2, 3, 6]), st.integers(1, 5), st.integers(1, 3), st.booleans())
 def test_each_host_gets_the_loaders_rows(table, schedule, hosts, rows, epochs, split):
@@ -93,6 +95,7 @@ def test_each_host_gets_the_loaders_rows(table, schedule, hosts, rows, epochs, s
         assert ids(batched(source, (index, hosts), **options)) == loaders_ids(source, (index, hosts), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # Grain's workers leave pipes and shared memory to the garbage collector.
 def test_workers_give_the_loaders_rows_and_resume_even_in_an_incomplete_turn(table):
     options = {"batch_size": 14, "shuffle": Stratified(4), "num_epochs": 1}
@@ -120,6 +123,7 @@ def small_cache(monkeypatch):
     monkeypatch.setattr(source_module, "_RECENT_BYTES", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "schedule"),
     [("tar", Stratified(4)), *(("parquet", s) for s in [Stratified(4), Sliding(100, 2), Buffer(50, 2), Global()])],
@@ -148,6 +152,7 @@ def test_an_epoch_reads_about_what_the_loader_reads(tmp_path, small_cache, forma
         assert 0 < bytes_read(plain) <= 1.3 * whole
 
 
+@pytest.mark.slow
 def test_only_the_open_blocks_are_held_and_only_while_the_sampler_lives(tmp_path, small_cache):
     source = js.open(write_parquet(tmp_path, [4000], group=50))
     source, sampler = pickle.loads(pickle.dumps((source, js.IndexSampler(source, shuffle=Stratified(4), num_epochs=1))))
@@ -171,6 +176,7 @@ def test_open_blocks_that_cannot_fit_are_named_up_front(tmp_path, monkeypatch):
         assert len(js.IndexSampler(source, shuffle=Global(), num_epochs=1)) == 4000
 
 
+@pytest.mark.slow
 def test_random_access_that_thrashes_warns_once_and_reading_in_order_does_not(tmp_path, small_cache):
     write_parquet(tmp_path, [2000], group=50)
     for order, count in [(range(2000), 0), (np.random.default_rng(0).permutation(2000)[:400], 1)]:

@@ -87,6 +87,7 @@ def test_the_disk_cache_evicts(tmp_path, locks):
     assert 0 < used(tmp_path / "disk") <= limit
 
 
+@pytest.mark.slow
 def test_the_limit_holds_when_additions_to_the_counter_are_lost(tmp_path, locks):
     disk = DiskCache(tmp_path, 1_000_000)
     for number in range(200):

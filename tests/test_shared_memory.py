@@ -48,6 +48,7 @@ def slots_open():
     return sum("jaxshard-batch" in link for link in links)
 
 
+@pytest.mark.slow
 def test_batches_that_are_kept_stay_whole():
     batches = take(loader(processes=3))
     assert_same(batches, take(loader()))
@@ -56,6 +57,7 @@ def test_batches_that_are_kept_stay_whole():
     assert all(batch["image"].flags.writeable for batch in batches)
 
 
+@pytest.mark.slow
 def test_slots_are_used_again_but_not_under_a_view_or_a_device_array():
     expected = take(loader())
     kept = {}
@@ -71,12 +73,14 @@ def test_slots_are_used_again_but_not_under_a_view_or_a_device_array():
     np.testing.assert_array_equal(kept[2], expected[2]["image"])
 
 
+@pytest.mark.slow
 def test_sharded_batches_that_are_kept_stay_whole():
     sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
     batches = [batch["image"] for batch in loader(processes=2, sharding=sharding)]
     np.testing.assert_array_equal(np.stack(batches), np.stack([batch["image"] for batch in take(loader())]))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_childs_batch_stays_whole():
     go, told = os.pipe()
@@ -105,6 +109,7 @@ def test_a_slot_grows_and_takes_any_numbers():
     slots.close()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
 def test_a_kill_leaves_nothing_behind():
     gc.collect()

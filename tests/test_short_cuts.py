@@ -37,6 +37,7 @@ def is_permuted(loader):
     return bool(calls)
 
 
+@pytest.mark.slow
 @settings(max_examples=35)
 @given(st.data())
 def test_permuted_blocks_give_the_rows_that_the_schedule_names(sources, data):
@@ -65,6 +66,7 @@ def test_permuted_blocks_give_the_rows_that_the_schedule_names(sources, data):
     assert column(short_cut) == [record["id"] for record in source.__getitems__(records[records >= 0])]
 
 
+@pytest.mark.slow
 def test_permuted_blocks_of_past_epochs_are_dropped(tmp_path):
     pq.write_table(pa.table({"id": np.arange(8192)}), tmp_path / "a.parquet")
     loader = js.Loader(js.open(tmp_path), batch_size=1024, shuffle=Stratified(2), epochs=100, threads=1)

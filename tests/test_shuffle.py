@@ -35,6 +35,7 @@ def test_an_epoch_holds_each_record_once_and_seeking_changes_nothing(schedule, b
         assert (order(epoch * total + picks) == ids[picks]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "schedule",
     [Global(), Stratified(64), Block(5000, 3, True), Sliding(5000, 3), Sliding(7), Buffer(5000, 3), Buffer(3)],
@@ -145,6 +146,7 @@ def test_windowed_schedules_match_their_models(schedule, block_sizes, seed, epoc
     check_against_model(schedule, block_sizes, seed, epoch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [Sliding(3000, 2), Sliding(40, 2), Buffer(3000, 2), Buffer(40, 2)], ids=repr)
 def test_models_hold_across_stretches(schedule):
     check_against_model(schedule, [5, 700, 90, 9_000, 1] * 4, 3, 1)
@@ -189,6 +191,7 @@ def test_small_permutations_are_uniform(size):
     assert chi_square < cells + 5 * (2 * cells) ** 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1000, 65_537, 10**6, 2**32, 10**10])
 def test_global_has_the_statistics_of_a_true_shuffle(size):
     count = min(size, 200_000)

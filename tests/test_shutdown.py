@@ -25,6 +25,7 @@ def workers(parent=None):
     return [child for child in psutil.Process(parent).children() if "jaxshard._loader" in " ".join(child.cmdline())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [0, 2])
 def test_breaking_out_of_a_loop_leaves_nothing(tmp_path, processes):
     gc.collect()
@@ -72,6 +73,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "ending"), [(0, "exit"), (0, "ctrl-c"), (2, "exit"), (2, "ctrl-c"), (2, "kill")])
 def test_a_program_ends_quietly_while_transforms_are_stuck(processes, ending):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -91,6 +93,7 @@ def test_a_program_ends_quietly_while_transforms_are_stuck(processes, ending):
     eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in left))
 
 
+@pytest.mark.slow
 def test_processes_give_the_same_batches_and_states_with_no_extra_reads(tmp_path):
     source = js.open(write_parquet(tmp_path, [2000]))
     options = {"batch_size": 48, "shuffle": Stratified(4), "transforms": [Noise(), lambda r: r | {"pid": 0}]}
@@ -126,6 +129,7 @@ def misbehaving(how):
     return transform
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "words"),
     [

@@ -56,6 +56,7 @@ def weighted(source, records):
     return source.weighted(counts, length=sum(counts)), expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["parquet", "jsonl"])
 def test_every_pair_of_views(tmp_path, cache, kind):
     if kind == "parquet":

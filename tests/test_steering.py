@@ -30,6 +30,7 @@ def remaining(sources, **options):
     return js.Loader(js.Mixture(sources, "remaining"), **{"batch_size": 10, "shuffle": True} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remainder", ["pad", "drop"])
 @pytest.mark.parametrize("kind", ["single", "curriculum", "by_source", "restored"])
 def test_skipping_equals_calling_next(kind, remainder):
@@ -80,6 +81,7 @@ def test_a_single_source_carries_on_in_its_own_order_inside_a_mixture(shuffle):
     assert [n for n in ids if n < 1000] == column(take(alone, 37 + 30 + 40 + 20))
 
 
+@pytest.mark.slow
 def test_workers_carry_on_in_that_order_too_and_skip():
     state = state_after(js.Loader(OLD, batch_size=10, shuffle=True), 6)
     sources = {"old": OLD, "new": NEW}
@@ -130,6 +132,7 @@ def test_where_a_run_with_remaining_weights_ends(given, epochs, old_times, new_t
     assert len(loader) == len(take(loader)) == -(-153 * epochs // 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["spread", "by_source"])
 def test_remaining_weights_survive_a_restore_at_every_step(layout, caplog):
     start = state_after(js.Loader(OLD, batch_size=10, shuffle=Stratified(4), epochs=2), 13)
@@ -243,6 +246,7 @@ class Model:
         return {n: self.sources[n].given + left + later * len(self.sources[n].source) for n, left in self.owed.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(14))
 def test_any_sequence_of_changes_follows_a_naive_model(seed):
     generator = random.Random(seed)

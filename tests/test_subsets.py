@@ -68,6 +68,7 @@ def test_a_split_is_by_record_and_depends_on_its_seed_alone(tmp_path):
         source.split({"train": 0.8, "valid": 0.1})
 
 
+@pytest.mark.slow
 def test_subsets_keep_block_locality(tmp_path):
     source = js.open(write_parquet(tmp_path, [4000], 20))
     for subset, blocks in [(source.split({"a": 0.5, "b": 0.5})["a"], 200), (source.select(range(0, 2000, 3)), 100)]:

@@ -145,6 +145,7 @@ def arrow(codec):
     return lambda data: pa.compress(data, codec, asbytes=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, arrow("zstd"), arrow("lz4")])
 def test_compressed_tars_are_unpacked_once(tmp_path, cache, compress):
     plain = write_tar(tmp_path / "plain.tar", [(f"{n}.bin", os.urandom(3000)) for n in range(100)])

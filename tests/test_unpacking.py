@@ -100,6 +100,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("when", ["before indexing", "before opening", "during a run"])
 def test_a_damaged_copy_is_made_again(plain, packed, cache, caplog, damage, when):

@@ -67,6 +67,7 @@ def test_a_transform_that_works_in_place_leaves_an_own_source_alone(wrap):
     assert (column(batches), array.any()) == ([[1, 1]] * 12, False)
 
 
+@pytest.mark.slow
 def test_workers_have_the_parents_jax_config_and_ignore_its_socket_timeout():
     def compute(record):
         bits = jax.random.bits(jax.random.key(1), (), "uint32")

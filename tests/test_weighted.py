@@ -36,6 +36,7 @@ def counts(drawn, records):
     return np.stack([np.bincount(epoch, minlength=records) for epoch in drawn])
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.data())
 def test_each_record_comes_the_floor_or_the_ceiling_of_its_share(data):
@@ -54,6 +55,7 @@ def test_each_record_comes_the_floor_or_the_ceiling_of_its_share(data):
         assert math.floor(share) <= found[:, record].min() <= found[:, record].max() <= math.ceil(share)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [7, 300])
 def test_the_draw_is_unbiased_even_in_blocks_whose_share_is_below_one_record(tmp_path, length):
     weights = np.random.default_rng(0).random(200) * np.repeat([1, 0.01, 0.003, 2, 0.01], 40)
@@ -101,6 +103,7 @@ def weighted(source):
     return source.weighted(np.random.default_rng(1).random(90) ** 3, length=30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixed", [False, True])
 def test_ids_name_the_record_that_was_drawn(source, weighted, mixed):
     data = js.Mixture({"b": source.select(range(5)), "w": weighted, "a": source.select([8])}) if mixed else weighted

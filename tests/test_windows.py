@@ -89,6 +89,7 @@ def sources(folder):
     return {"parquet": js.open(folder / "parquet"), "arrays": arrays, "own": js.open(ROWS)}
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.data())
 def test_windows_hold_the_neighbours_in_the_episode(sources, data):
@@ -166,6 +167,7 @@ def test_the_episodes_are_found_from_one_field_and_kept(folder, cache, monkeypat
     assert len(fields) == len(source.block_sizes)
 
 
+@pytest.mark.slow
 def test_many_blocks_to_a_task_and_a_rewritten_file(tmp_path):
     for lengths in ([70, 1, 129, 100], [3, 200, 97]):
         episodes = np.repeat(np.arange(len(lengths)), lengths)
@@ -176,6 +178,7 @@ def test_many_blocks_to_a_task_and_a_rewritten_file(tmp_path):
         ]
 
 
+@pytest.mark.slow
 def test_blocks_are_read_about_once_and_shared(tmp_path):
     ids = np.arange(24_000)
     table = pa.table({"id": ids, "episode": ids // 173, "other": ids})
@@ -196,6 +199,7 @@ def test_blocks_are_read_about_once_and_shared(tmp_path):
         assert batches.stats().blocks_read == 480
 
 
+@pytest.mark.slow
 def test_workers_mixtures_and_resuming(sources):
     offsets = {"action": [0, 1, 2], "image": [-1, 0]}
     parts = {name: sources[name].windows(offsets, within="episode") for name in ("parquet", "own")}

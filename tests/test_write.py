@@ -82,6 +82,7 @@ COLUMNS = [
 ]
 
 
+@pytest.mark.slow
 @both_orders
 def test_parquet_keeps_its_types_and_nulls(tmp_path, shuffle):
     columns = {str(kind): pa.array([*values, None] * 4, kind) for kind, values in COLUMNS}
@@ -114,6 +115,7 @@ def test_dictionaries_that_outgrow_their_indices(tmp_path, monkeypatch):
     assert table.schema.types == [pa.dictionary(pa.int32(), pa.string())]
 
 
+@pytest.mark.slow
 @both_orders
 def test_parquet_is_written_as_it_is_read(tmp_path, shuffle):
     """With partitions, types that drift, columns that a file lacks, types=, fill_null= and where=."""
@@ -146,6 +148,7 @@ def test_sparks_times_are_kept_or_refused(tmp_path):
     assert pq.read_table(tmp_path / "out") == table
 
 
+@pytest.mark.slow
 @both_orders
 def test_tars_are_bytes(tmp_path, shuffle):
     write_tars(tmp_path / "in", [30, 41])
@@ -227,6 +230,7 @@ def test_array_records(tmp_path):
     check(js.open(write_array_records(tmp_path / "in", [70, 9])), tmp_path, True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_tfds_is_written_decoded(tmp_path):
     source = js.TfdsSource(write_tfds(tmp_path / "in"), split="train")

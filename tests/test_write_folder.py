@@ -91,6 +91,7 @@ def assert_does_not_open(folder):
         polars.read_parquet(f"{folder}/*.parquet")
 
 
+@pytest.mark.slow
 @both_orders
 def test_the_files_are_the_same_whatever_the_parallelism(source, tmp_path, shuffle):
     js.write(source, tmp_path / "default", shuffle=shuffle)
@@ -103,6 +104,7 @@ def test_the_files_are_the_same_whatever_the_parallelism(source, tmp_path, shuff
             assert contents(tmp_path / name) == expected, name
 
 
+@pytest.mark.slow
 def test_worker_processes_write_the_same_files(source, tmp_path):
     with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
         js.write(source, tmp_path / "processes", shuffle=True, executor=processes)
@@ -116,6 +118,7 @@ def test_a_finished_folder_opens_anywhere(source, tmp_path):
     assert len(polars.read_parquet(out)) == len(duckdb.read_parquet(f"{out}/*.parquet").fetchall()) == 200
 
 
+@pytest.mark.slow
 def test_a_shuffle_takes_two_passes_in_bounded_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxshard._write.plan.LEAST_TASK_BYTES", 1 << 20)
     monkeypatch.setattr("jaxshard._write.plan.GROUP_BYTES", 1 << 18)
@@ -170,6 +173,7 @@ js.write(js.open("in"), "out", shuffle=True, executor=concurrent.futures.ThreadP
 """
 
 
+@pytest.mark.slow
 def test_it_carries_on_after_kills(source, tmp_path):
     out = tmp_path / "out"
     for last_file in ("4.spill", "part-00005.parquet"):
@@ -188,6 +192,7 @@ def test_it_carries_on_after_kills(source, tmp_path):
     assert count_tasks(source, out, shuffle=True) == 0
 
 
+@pytest.mark.slow
 @both_orders
 def test_a_rerun_does_only_what_is_missing(source, tmp_path, shuffle):
     total = count_tasks(source, tmp_path / "whole", shuffle=shuffle)
