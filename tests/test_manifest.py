@@ -281,7 +281,7 @@ def test_passes_over_it_are_found_in_one_index(tmp_path, forbid_work):
     rows = list(expected)
     packed(js.open(tmp_path / "job/m"))
     moved = (tmp_path / "job").rename(tmp_path / "moved")
-    for path in moved.glob(".jaxshard-indexes/packed-*"):
+    for path in moved.glob(".jaxshard-indexes/*/packed-*"):
         path.unlink()
     forbid_work()
     source = packed(js.open(moved / "m"))
@@ -311,7 +311,7 @@ def test_a_config_is_pinned_with_its_views_and_its_tokenizer(tmp_path, forbid_wo
 
     assert isinstance(js.prepare(config, tmp_path / "mix.manifest"), js.Mixture)
     (tmp_path / "tokenizer.json").unlink()
-    for path in tmp_path.glob(".jaxshard-indexes/*"):
+    for path in tmp_path.glob(".jaxshard-indexes/*/*"):
         if path.name.startswith(("bundle", "packed")):
             path.unlink()
     forbid_work()

@@ -1,9 +1,12 @@
 """`js.prepare`."""
 
+import functools
+import json
 import os
 from pathlib import Path
 from typing import Any
 
+from jaxshard import _arguments
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError
 from jaxshard._formats.files import Files
@@ -30,7 +33,7 @@ def prepare(config_or_paths: Paths, manifest: PathLike, *, executor: Any = None,
       manifest: The path or URL to write. An existing file is never replaced.
       executor: A `concurrent.futures.Executor` or a Dask client, to do the indexing and counting.
       **options: With paths, those of `js.open`. The manifest fixes those that choose or shape records, and holds no
-        credentials. `index_dir` is by default the folder `.jaxshard-indexes` beside it.
+        credentials. `index_dir` is by default in the folder `.jaxshard-indexes` beside it.
 
     Returns:
       The source, opened from the manifest.
@@ -42,19 +45,21 @@ def prepare(config_or_paths: Paths, manifest: PathLike, *, executor: Any = None,
     """
     path = absolute(manifest)
     recognising.check_manifest_name(path)
-    index_dir = f"{places.folder_of(path)}/{places.INDEX_FOLDER}"
+    default_index_dir = functools.partial(places.default_index_dir, path)
     if opening.is_own_source(config_or_paths):
         raise Error("js.prepare takes paths or a config, not a source. Apply views to the source that it returns.")
     if not is_config(config_or_paths):
-        options = options | {"index_dir": options.get("index_dir") or index_dir, "executor": executor}
+        paths = _arguments.listed(config_or_paths)
+        index_dir = options.get("index_dir") or default_index_dir(paths, options.get("data_dir"))
+        options = options | {"index_dir": index_dir, "executor": executor}
         job = _Job(path, options)
-        return job.run([opening.open(config_or_paths, **options)], {"files": 0}, "")
+        return job.run([opening.open(paths, **options)], {"files": 0}, "")
     if options:
         raise Error(f"A config stands alone: put {', '.join(options)} in the file.")
 
     from jaxshard._config.sources import ConfigSources  # Only a config needs pydantic and a YAML parser.
 
-    config = ConfigSources(os.fspath(config_or_paths), executor, index_dir)  # type: ignore[arg-type]
+    config = ConfigSources(os.fspath(config_or_paths), executor, default_index_dir)  # type: ignore[arg-type]
     steps = config.recipe()
     job = _Job(path, config.storage_of_all())
     return job.run(config.open_files(), steps, config.name)
@@ -105,7 +110,7 @@ class _Job:
         content["identity"] = identity_of(source)
         marks = [[view.origin.settings, *view.field_settings()] for view in views]
         versions = [pin["versions"] for pin in content["pins"]]
-        content["digest"] = digest(content["identity"], marks, versions, manifest_file.encode(steps))
+        content["digest"] = digest(content["identity"], marks, versions, json.dumps(steps, default=digest))
         return content
 
     def _pinned(self, content: dict[str, Any], bundles: dict[str, Index]) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,14 @@ def _plain(section: schema.Section, *without: str) -> dict[str, Any]:
 
 
 class ConfigSources:
-    """`index_dir` is for the sources that the config gives none."""
+    """`default_index_dir` gives one, from its paths and its `data_dir`, to a source that has none."""
 
-    def __init__(self, path: str, executor: Any, index_dir: str | None = None) -> None:
+    def __init__(self, path: str, executor: Any, default_index_dir: Callable[..., str] | None = None) -> None:
         self.name = path
         self.config = schema.validated(path, reading.read(path))
         self._folder = os.path.dirname(os.path.abspath(os.path.expanduser(path)))
-        self._defaults = {"executor": executor} | ({"index_dir": index_dir} if index_dir else {})
+        self._executor = executor
+        self._default_index_dir = default_index_dir
         self._files: list[tuple[str, schema.Source]] = []  # Each with its place in the config.
 
     def _path(self, path: str) -> str:
@@ -71,9 +73,11 @@ class ConfigSources:
     def _options(self, entry: schema.Source) -> dict[str, Any]:
         """For `js.open`."""
         shared = {name: value for name, value in self.config.given().items() if name in schema.Storage.model_fields}
-        options = self._defaults | shared | entry.given("path", "format", *VIEWS)
+        options = {"executor": self._executor} | shared | entry.given("path", "format", *VIEWS)
         for name in options.keys() & {"index_dir", "cache_dir", "data_dir"}:
             options[name] = self._path(options[name])
+        if self._default_index_dir and "index_dir" not in options:
+            options["index_dir"] = self._default_index_dir(map(self._path, entry.path), options.get("data_dir"))
         if entry.where is not None:
             try:
                 options["where"] = pq.filters_to_expression(entry.where)

@@ -175,7 +175,8 @@ class Tfds(FullFormat):
     @classmethod
     def from_pin(cls, pin: Pin, stores: Stores) -> Self:
         shards = ArrayRecord.from_pin(pin["array_record"], stores) if pin["array_record"] else Shards()
-        return cls("the data set in the manifest", pin["description"], pin["skip_decoding"], shards)
+        description = {os.path.basename(name): content for name, content in pin["description"].items()}
+        return cls("the data set in the manifest", description, pin["skip_decoding"], shards)
 
     def for_file(self, details: Any) -> FullFormat:
         """Only the bytes come from it. They are decoded by this format."""

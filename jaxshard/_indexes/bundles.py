@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from jaxshard._digest import digest
-from jaxshard._indexes.file import Body, Index
+from jaxshard._indexes.file import VERSION, Body, Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._indexes.task import IndexTask
 
@@ -67,7 +67,8 @@ def _unbundled(bundle: Index, tasks: Sequence[IndexTask], store: IndexStore) -> 
 def open_or_run(tasks: Sequence[IndexTask], store: IndexStore, run: Callable[[], list[KeptIndex]]) -> list[KeptIndex]:
     """The tasks' indexes, from their bundle. If there is none that serves, `run` gives them, and they are bundled."""
     assert store.bundles is not None
-    name = f"bundle-{digest(*(task.name for task in tasks))}"
+    # A manifest holds bundles by name, outside any index file, so the name must tell the version.
+    name = f"bundle-{digest(VERSION, *(task.name for task in tasks))}"
     bundle = store.bundles.get(name) or store.load(_task(name, []))
     indexes = _unbundled(bundle, tasks, store) if bundle else []
     if not bundle or not all(task.fits(index) for task, index in zip(tasks, indexes, strict=True)):

@@ -30,7 +30,9 @@ def encode(content: dict[str, Any]) -> bytes:
         if isinstance(value, np.ndarray):
             dtype = "<f8" if value.dtype.kind == "f" else "<i8"
             value = value.astype(dtype).tobytes()
-        sections.append(bytes(value))
+        if not isinstance(value, bytes):
+            raise Error(f"A manifest cannot store the option {value!r}. Give it as a plain number, text or list.")
+        sections.append(value)
         return {_SECTION: len(sections), "dtype": dtype}
 
     text = json.dumps(content, default=set_aside, separators=(",", ":")).encode()

@@ -1,20 +1,24 @@
 """Where a manifest's data and indexes are. They may have stayed where they were, or have moved with it."""
 
+import contextlib
 import functools
+import os
 import posixpath
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxshard._digest import digest
-from jaxshard._errors import Error
+from jaxshard._errors import Error, StorageError
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._indexes.task import IndexTask
-from jaxshard._storage.file import Missing, redact
+from jaxshard._storage.file import redact
 from jaxshard._storage.folders import cache_folder
-from jaxshard._storage.stores import Stores
+from jaxshard._storage.listing import Paths
+from jaxshard._storage.stores import Stores, absolute, is_url
 
-INDEX_FOLDER = ".jaxshard-indexes"  # Beside the manifest, unless index_dir is given. Listings pass over it.
+_INDEX_FOLDER = ".jaxshard-indexes"  # Listings pass over it.
 _HOST_AND_PATH = re.compile(r"([^/]+://[^/]*)?(.*)", re.DOTALL)
 _MARK = IndexTask("manifest", functools.partial(Index, {}))  # An empty index, by which a folder of them is found.
 
@@ -28,6 +32,18 @@ def _split(path: str) -> tuple[str, str]:
 
 def folder_of(manifest: str) -> str:
     return redact(manifest).rpartition("/")[0]
+
+
+def default_index_dir(manifest: str, paths: Paths, data_dir: str | None = None) -> str:
+    """A folder beside the manifest, for the data at `paths` alone.
+
+    Within one `index_dir`, an edited copy of a file can pass for it. A manifest would pin that mistake for good.
+    """
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    patterns = [absolute(path) for path in (paths if several else [paths])]  # type: ignore[union-attr]
+    start = re.split(r"[*?\[{]", os.path.commonprefix(patterns))[0]  # noqa: RUF071
+    data = start if [start] == patterns else start.rpartition("/")[0]  # It stays the same as files are added.
+    return f"{folder_of(manifest)}/{_INDEX_FOLDER}/{digest(redact(data).rstrip('/'), data_dir)[:16]}"
 
 
 class Place(NamedTuple):
@@ -45,13 +61,22 @@ class Place(NamedTuple):
         relative = posixpath.relpath(path, our_path) if host == our_host and path.startswith("/") else None
         return cls(folder, relative, _endpoint(folder, stores))
 
-    def beside(self, manifest: str) -> str | None:
-        """Where the folder would be if it had moved with the manifest. None if that is where it was."""
+    def new_places(self, manifest: str) -> list[str]:
+        """Where the folder would be if it had moved with the manifest, or with the file that a link to it names."""
         if self.relative is None:
-            return None
-        host, path = _split(folder_of(manifest))
-        folder = host + posixpath.normpath(posixpath.join(path, self.relative)).rstrip("/")
-        return None if folder == self.absolute else folder
+            return []
+        folders = []
+        for name in dict.fromkeys([manifest, _without_links(manifest)]):
+            host, path = _split(folder_of(name))
+            folder = host + posixpath.normpath(posixpath.join(path, self.relative)).rstrip("/")
+            if _without_links(folder) == _without_links(self.absolute):
+                break
+            folders.append(folder)
+        return folders
+
+
+def _without_links(path: str) -> str:
+    return path if is_url(path) else os.path.realpath(path or "/")
 
 
 def _endpoint(folder: str, stores: Stores) -> str:
@@ -68,12 +93,9 @@ def check_no_secret(path: str) -> None:
 
 def find_data(place: Place, first_file: str, manifest: str, stores: Stores) -> tuple[str, bool]:
     """The data's folder, and whether it is a copy. `first_file` is a path from that folder."""
-    if (folder := place.beside(manifest)) is not None:
-        try:
+    for folder in place.new_places(manifest):
+        with contextlib.suppress(StorageError):  # A bucket that may not be listed refuses, where a file is missing.
             stores.store(folder).stat(folder + first_file)
-        except Missing:
-            pass
-        else:
             return folder, True
     return place.absolute, _endpoint(place.absolute, stores) != place.endpoint
 
@@ -84,10 +106,10 @@ def mark_indexes(folder: str, stores: Stores) -> None:
 
 def find_indexes(place: Place, manifest: str, stores: Stores) -> str:
     """The folder of indexes. If it was left behind, they are built again, as needed, in the user's cache."""
-    moved = place.beside(manifest)
-    if moved is None and place.relative is not None:
+    moved = place.new_places(manifest)
+    if not moved and place.relative is not None:
         return place.absolute
-    for folder in filter(None, [moved, place.absolute]):
+    for folder in [*moved, place.absolute]:
         if IndexStore(folder, stores).load(_MARK):
             return folder
     return str(cache_folder() / "indexes")

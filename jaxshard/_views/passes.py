@@ -51,7 +51,8 @@ def name_of(view: View, *settings: Any) -> str:
 
 def versions(view: View, store: IndexStore | None) -> list[str]:
     """What must be in a pass's name besides the view's identity, which other content can share."""
-    stamps = [] if store and store.portable else view.origin.stamps(with_places=True)
+    serves_any_copy = store and store.portable and not view.origin.pinned  # A manifest's stamp serves its copies too.
+    stamps = [] if serves_any_copy else view.origin.stamps(with_places=True)
     return [*stamps, *filter(None, [view.origin.settings])]
 
 

@@ -86,9 +86,11 @@ class Columnar(FullFormat):
         return self._fields.declared(name, self._types[name])
 
     def pin(self) -> Pin:
+        types = self._fields.types
+        columns = {name: types[name] for name in self._fields.known if name in types}  # `where` goes by this order.
         return {
             "fields": ipc.of_types(self._types),
-            "columns": ipc.of_types(self._fields.types),
+            "columns": ipc.of_types(columns),
             "declared": ipc.of_schema(pa.schema(map(self.declared_field, self._types))),
             "types": ipc.of_types(self._given_types),
             "fillers": ipc.of_scalars(self.fillers),

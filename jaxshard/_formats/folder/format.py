@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxshard._columns import HOST, Columns, Form, objects
+from jaxshard._digest import digest
 from jaxshard._errors import advise
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.folder import index as indexing
@@ -116,12 +117,15 @@ class Folder(FullFormat):
         """The name, size and version of each file."""
         return list(json.loads(self._page_bytes(block)))
 
-    def _file_bytes(self, entry: list[Any]) -> bytes:
+    def _file(self, entry: list[Any]) -> File:
         name, size, version = entry
         file = File(self._folder.store, f"{self._folder.path}/{name}", size, "" if self._is_copy else version)
+        return file.as_it_is() if self._is_copy else file
+
+    def _file_bytes(self, entry: list[Any]) -> bytes:
         try:
-            file = file.as_it_is() if self._is_copy else file
-            return file.store.read(file, [0], [size], True)[0]
+            file = self._file(entry)
+            return file.store.read(file, [0], [file.size], True)[0]
         except Unreadable:
             self._index.discard()  # It may have been written over before this listing was last trusted.
             raise
@@ -173,7 +177,10 @@ class Folder(FullFormat):
         return {"field": self._field, "keys": self._keys, "listing": listing}
 
     def pin_file(self, contents: Contents, number: int) -> FilePin:
-        return FilePin(contents.identity)
+        """Another folder can have the same names and sizes, as clean and noisy sounds do, so two files are sampled."""
+        first = self._pages.get(0, self._page)[0]
+        last = self._pages.get(len(self._blocks) - 1, self._page)[-1]
+        return FilePin(digest(contents.identity, self._file(first).samples(), self._file(last).samples()))
 
     @classmethod
     def from_pin(cls, pin: Pin, stores: Stores) -> Self:
