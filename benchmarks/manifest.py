@@ -112,6 +112,7 @@ def opening(data: Path, url: str, name: str, folder: str, *, pack: bool, rounds:
     manifest.unlink(missing_ok=True)
     took, memory = in_fresh_process(prepare_once, str(source), str(manifest))
     ways = [(str(data / folder), str(data / ".jaxshard-indexes"), pack), (str(manifest), None, False)]
+    in_fresh_process(open_once, *ways[0])  # It builds its own indexes.
     runs = [[in_fresh_process(open_once, *way) for way in ways] for _ in range(rounds)]
     without, through = np.median(runs, axis=0)
     in_fresh_process(open_once, f"{url}/{manifest.name}", None, False)

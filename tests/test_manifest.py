@@ -25,8 +25,10 @@ from support import (
     manuals_format,
     state_after,
     take,
+    write_files,
     write_ivecs,
     write_parquet,
+    write_tar,
     write_tars,
     write_tfds,
 )
@@ -128,8 +130,91 @@ def test_a_copy_with_another_file_is_named(data, tmp_path):
         path.write_bytes(b"short")
     else:
         shutil.copy(written(data.case, tmp_path / "other", first=150).folder / path.name, path)
-    with pytest.raises(js.Error, match=f"{path.name} (is not the file|has .* bytes)"):
+    with pytest.raises(js.Error, match=f"{path.name} (is not the file|does not open as|has .* bytes)"):
         list(js.open(tmp_path / "moved/data.manifest"))
+
+
+@pytest.mark.parametrize("link", ["folder", "manifest"])
+def test_data_behind_a_link_does_not_pass_for_a_copy(tmp_path, link):
+    js.prepare(write_tars(tmp_path / "job/tars", [3]), tmp_path / "job/m")
+    (tmp_path / "link").symlink_to(tmp_path / "job", target_is_directory=True)
+    (tmp_path / "m").symlink_to(tmp_path / "job/m")
+    os.utime(tmp_path / "job/tars/000.tar", (1, 1))
+    with pytest.raises(js.Error, match="was changed"):
+        js.open(tmp_path / ("link/m" if link == "folder" else "m"))[0]
+
+
+def test_a_link_to_a_manifest_finds_what_has_moved_with_it(tmp_path, forbid_work):
+    js.prepare(write_tars(tmp_path / "job/tars", [3]), tmp_path / "job/m")
+    (tmp_path / "latest").symlink_to((tmp_path / "job").rename(tmp_path / "moved") / "m")
+    forbid_work()
+    assert js.open(tmp_path / "latest")[2]["cls"] == b"2"
+
+
+def test_a_folder_with_the_same_names_and_sizes_is_not_a_copy(tmp_path):
+    for kind in ("clean", "noisy"):
+        write_files(tmp_path / kind, {f"{n}.wav": f"{kind} {n}".encode() for n in range(3)})
+    js.prepare(tmp_path / "clean", tmp_path / "clean/all.manifest")
+    with pytest.raises(js.Error, match="noisy is not the file"):
+        js.open(shutil.copy(tmp_path / "clean/all.manifest", tmp_path / "noisy"))[1]
+
+
+def test_a_stale_listing_is_not_pinned(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxshard._formats.folder.index.MOST_FILES_CHECKED", 0)
+    monkeypatch.setattr("jaxshard._formats.folder.walk.folders_unchanged", lambda *_: True)  # However new they are.
+    write_files(tmp_path / "sounds", {f"{n}.wav": b"old" for n in range(3)})
+    js.prepare(tmp_path / "sounds", tmp_path / "old")
+    (tmp_path / "sounds/1.wav").write_bytes(b"newer")
+    with pytest.raises(js.Error, match="Prepare it again"):
+        js.prepare(tmp_path / "sounds", tmp_path / "new")
+    assert js.prepare(tmp_path / "sounds", tmp_path / "new")[1]["image"] == b"newer"
+
+
+def test_an_edited_copy_gets_indexes_of_its_own(tmp_path):
+    """The edit keeps the size, and lies where no sample of the file does."""
+    lines = b'{"label": 3}\n' * 20_000
+    write_files(tmp_path, {"v1/a.jsonl": lines, "v2/a.jsonl": lines[:13_000] + lines[13_000:].replace(b"3", b"7", 1)})
+    for name in ("v1", "v2"):
+        js.prepare(tmp_path / name, tmp_path / f"{name}.manifest")
+    for name in ("v1", "v2"):
+        assert view_of(js.open(tmp_path / f"{name}.manifest")).identity == view_of(js.open(tmp_path / name)).identity
+
+
+def test_counts_do_not_outlast_an_edit_that_keeps_the_identity(tmp_path):
+    def rows(source):
+        words = source.map(lambda record: {"text": record["txt"].decode()}, version=1)
+        return list(js.Packed(words, "text", length=8, tokenize=lambda text: list(map(len, text.split()))))
+
+    path = tmp_path / "a.tar"
+    for version, text in enumerate([b"a b c", b"abcde"]):
+        write_tar(path, [(f"{n}.txt", text if n >= 300 else b"a b c") for n in range(400)])
+        os.utime(path, (version, version))
+        np.testing.assert_equal(rows(js.prepare(path, tmp_path / f"m{version}")), rows(js.open(path)))
+
+
+def test_a_file_that_is_named_like_a_draft_is_left_alone(tmp_path):
+    (tmp_path / "m.part").write_text("mine")
+    js.prepare(write_tars(tmp_path / "tars", [3]), tmp_path / "m")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".jaxshard-indexes", "m", "m.part", "tars"]
+
+
+def test_it_moves_to_an_object_store_though_its_first_file_has_no_rows(tmp_path, s3):
+    options, upload = s3
+    rows = pa.table({"id": range(6)})
+    (tmp_path / "job").mkdir()
+    pq.write_table(rows[:0], tmp_path / "job/0.parquet")
+    pq.write_table(rows, tmp_path / "job/1.parquet")
+    js.prepare(tmp_path / "job", tmp_path / "job/all.manifest", where=pc.field("id") > 3)
+    assert list(js.open(f"{upload(tmp_path / 'job')}/all.manifest", storage_options=options)) == [{"id": 4}, {"id": 5}]
+
+
+def test_where_is_not_worked_out_again_for_columns_that_are_not_fields(tmp_path, forbid_work):
+    (tmp_path / "rows").mkdir()
+    for n in range(20):  # More than preparing samples.
+        pq.write_table(pa.table({"score": [0, 1], "id": [-1, n]}), tmp_path / f"rows/{n:02}.parquet")
+    js.prepare(tmp_path / "rows", tmp_path / "m", fields=["id"], where=(pc.field("score") > 0) & (pc.field("id") > 0))
+    forbid_work()
+    assert [row["id"] for row in js.open(tmp_path / "m")] == list(range(1, 20))
 
 
 def test_a_manifest_that_moves_alone_finds_its_data_and_indexes(tmp_path, forbid_work):
@@ -178,12 +263,13 @@ def test_mistakes(tmp_path):
     folder = write_tars(tmp_path / "tars", [3])
     manifest = tmp_path / "m"
     source = js.prepare(folder, manifest)
-    (tmp_path / "notes").write_text("mine")
+    write_files(tmp_path, {"notes": b"mine", "lines/a.json": b'{"a": 1}\n{"a": 2}\n'})
     for arguments, message in [
         ((folder, tmp_path / "notes"), "exists, and is not a manifest"),
         ((folder, folder), "exists, and is not a manifest"),
         ((folder, tmp_path / "m.parquet"), "would be taken for data"),
         ((folder, "http://user:secret@127.0.0.1/m"), "URL of http://127.0.0.1/m holds a password"),
+        ((tmp_path / "lines", tmp_path / "lines/train.json"), "would be taken for data"),
         ((manifest, tmp_path / "again"), "cannot be prepared from another"),
         ((source, tmp_path / "again"), "not a source"),
     ]:
@@ -192,6 +278,10 @@ def test_mistakes(tmp_path):
     assert (tmp_path / "notes").read_text() == "mine"
     with pytest.raises(js.Error, match=r"'fields'.*give those to js\.prepare"):
         js.open(manifest, fields=["cls"])
+    with pytest.raises(js.Error, match="Leave format= out"):
+        js.open(manifest, format=manuals_format()[1]())
+    with pytest.raises(js.Error, match="holds a password"):
+        js.prepare(folder, tmp_path / "again", index_dir="http://user:secret@127.0.0.1/indexes")
 
 
 @pytest.mark.parametrize("protocol", ["http", "s3", "gs", "hf"])
@@ -317,6 +407,10 @@ def test_a_config_is_pinned_with_its_views_and_its_tokenizer(tmp_path, forbid_wo
     forbid_work()
     config.write_text(json.dumps({"source": "mix.manifest", **loading}))
     assert_same(take(js.Loader.from_config(config), state=state), expected[2:])
+    for wrong in ({"source": {"path": "mix.manifest", "subset": subset}}, {"mixture": {"sources": {"a": "mix.manifest"}}}):
+        config.write_text(json.dumps(wrong | loading))
+        with pytest.raises(js.Error, match="its manifest pins a mixture"):
+            js.Loader.from_config(config)
 
 
 def test_worker_processes_read_it(tmp_path):

@@ -10,11 +10,14 @@ from jaxshard import _arguments
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError
 from jaxshard._formats.files import Files
+from jaxshard._formats.folder.format import Folder
+from jaxshard._formats.folder.records import is_media
 from jaxshard._formats.format import Format
 from jaxshard._indexes.file import Index
 from jaxshard._manifest import file as manifest_file
 from jaxshard._manifest import pins, places
 from jaxshard._manifest.format import Pinned
+from jaxshard._manifest.listing import common_folder
 from jaxshard._sources import opening, recipe, recognising
 from jaxshard._sources.manifest import identity_of, pinned_sources
 from jaxshard._sources.source import Source, view_of
@@ -79,6 +82,7 @@ class _Job:
         self._format = options["format"] if isinstance(options.get("format"), Format) else None
         self._stores = Stores(self._storage_options, self._network)
         places.check_no_secret(path)
+        places.check_no_secret(absolute(options["index_dir"]))
         self._existing()
 
     def _existing(self) -> File | None:
@@ -92,9 +96,25 @@ class _Job:
         return file
 
     def run(self, opened: list[Source], steps: recipe.Recipe, name: str) -> Any:
-        self._save(self._content(list(map(_files_of, opened)), steps, name))
+        views = list(map(_files_of, opened))
+        for view in views:
+            self._check_not_among(view)
+        self._save(self._content(views, steps, name))
         own = {"format": self._format} if self._format else {}
         return opening.open(self._path, storage_options=self._storage_options, **own, **self._network)
+
+    def _check_not_among(self, view: Files) -> None:
+        """Whoever opens the data's folder afterwards must not get the manifest as one of its files."""
+        name = self._path.rpartition("/")[2]
+        files = view.contents.files
+        if isinstance(view.format, Folder):
+            is_among = self._path.startswith(f"{files[0].path}/") and is_media(name)
+        else:
+            root = common_folder(files)
+            is_inside = bool(root) and self._path.startswith(f"{root}/")
+            is_among = is_inside and bool(view.format.suffix.search(name) or "." not in name + files[0].base_name)
+        if is_among and not name.startswith((".", "_")):
+            raise Error(f"In the data's folder, {self._path} would be taken for data. Put it in another folder.")
 
     def _content(self, views: list[Files], steps: recipe.Recipe, name: str) -> dict[str, Any]:
         """The passes run over the pinned files, as they will for whoever opens the manifest."""
@@ -123,10 +143,15 @@ class _Job:
             if not self._is_saved(content):
                 store.write(self._path, manifest_file.encode(content))
             return
+        path = Path(self._path)
         try:
-            with draft(Path(self._path)) as held:
+            # The lock and the draft are hidden, since this folder is the user's, and may be the data's.
+            with draft(path.with_name(f".{path.name}.jaxshard")) as held:
+                held.target = path
                 if not self._is_saved(content):
                     held.stream.write(manifest_file.encode(content))
+                    held.stream.flush()
+                    os.fsync(held.stream.fileno())  # Unlike an index, it cannot be made again once the data has grown.
                     held.publish()
         except OSError as error:
             raise StorageError(f"{self._path} cannot be written: {error.strerror}.") from error
@@ -143,7 +168,7 @@ class _Job:
 
 
 def _files_of(source: Source, *, pinned: bool = False) -> Files:
-    view = view_of(source)
+    view = view_of(source) if isinstance(source, Source) else None
     if not isinstance(view, Files) or isinstance(view.format, Pinned) != pinned:
         raise Error("A manifest cannot be prepared from another. Give the paths of the data.")
     return view

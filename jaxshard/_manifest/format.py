@@ -93,6 +93,11 @@ class Pinned(FullFormat):
         with _LOCKS[number % len(_LOCKS)]:
             return self._open_files.get(number, self._open_file)
 
+    def first_opened(self) -> OpenFile:
+        """The first file that has records. One without may not open alone as it did among the others."""
+        first_block = np.argmax(self._block_sizes.values > 0)
+        return self.opened(int(np.searchsorted(np.cumsum(self._block_sizes.counts), first_block, "right")))
+
     def _open_file(self, number: int) -> OpenFile:
         file = self._files[number]
         try:
@@ -101,7 +106,7 @@ class Pinned(FullFormat):
         except (StorageError, MissingExtra):
             raise
         except Error as error:  # The file opened when the manifest was prepared. No mask may hide that it has changed.
-            raise StorageError(f"{_differs(file)} {error}") from error
+            raise StorageError(f"{file.name} does not open as when the manifest was prepared. {error}") from error
 
     def _open_and_check(self, number: int, file: File) -> OpenFile:
         format = self._format.for_file(self._files.details(number))
@@ -110,7 +115,10 @@ class Pinned(FullFormat):
         contents = format.open([present], "", self._store)
         has_digest = short_digest(format.pin_file(contents, 0)) == self._files.digest(number)
         if not has_digest or not np.array_equal(contents.block_sizes[0], self._block_sizes[number]):
-            raise StorageError(f"{_differs(file)} Put it back as it was, or prepare a new manifest.")
+            raise StorageError(
+                f"{file.name} is not the file that the manifest was prepared from. "
+                "Put it back as it was, or prepare a new manifest."
+            )
         return OpenFile(format, contents)
 
     def costs(self, contents: Contents, fields: Sequence[str]) -> Costs:
@@ -134,7 +142,9 @@ class Pinned(FullFormat):
     def read_scattered(
         self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]
     ) -> Columns:
-        by_file = list(groups(files)) if len(files) else [(0, files)]
+        if not len(files):
+            return self.first_opened().read_scattered(blocks, ranks, fields)
+        by_file = groups(files)
         pieces = [(rows, self.opened(file).read_scattered(blocks[rows], ranks[rows], fields)) for file, rows in by_file]
         return merge(pieces, len(files))
 
@@ -169,7 +179,3 @@ class Pinned(FullFormat):
     @property
     def of_files(self) -> FullFormat:
         return self._format
-
-
-def _differs(file: File) -> str:
-    return f"{file.name} is not the file that the manifest was prepared from."

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxshard._columns import Form
 from jaxshard._digest import digest
+from jaxshard._errors import Error
 from jaxshard._fetch.view import Costs, Origin
 from jaxshard._formats.array_record import ArrayRecord
 from jaxshard._formats.arrow.format import Arrow
@@ -115,15 +116,23 @@ def shares(view: Files) -> dict[str, list[float]]:
     return dict(zip(fields, (totals[1:] / np.maximum(totals[0], 1)).tolist(), strict=True))
 
 
+def _format_of(pinned: Pin, stores: Stores, own_format: Format | None) -> FullFormat:
+    name = pinned["format"]
+    if name == "custom":
+        return Custom.with_pin(own_format, pinned["options"])
+    if name not in _FORMATS:
+        raise Error(f"Its files have the format {name!r}, from a newer jaxshard. Upgrade jaxshard to read them.")
+    if own_format is not None:
+        raise Error(f"It was prepared with the format {name!r}, not with one of your own. Leave format= out.")
+    return _FORMATS[name].from_pin(pinned["options"], stores)
+
+
 def unpin(pinned: Pin, manifest: str, stores: Stores, store: IndexStore, own_format: Format | None) -> Files:
     """The view of the files, none of which is opened. `store` keeps the passes over it."""
     root, is_copy = places.find_data(places.Place(*pinned["root"]), pinned["first_file"], manifest, stores)
     files = PinnedListing(pinned["files"], root, is_copy, stores)
     block_sizes = ByFile(pinned["block_sizes"], pinned["blocks_by_file"])
-    if pinned["format"] == "custom":
-        of_files: FullFormat = Custom.with_pin(own_format, pinned["options"])
-    else:
-        of_files = _FORMATS[pinned["format"]].from_pin(pinned["options"], stores)
+    of_files = _format_of(pinned, stores, own_format)
     format = Pinned(of_files, files, block_sizes, Costs(*pinned["costs"]), pinned["shares"], store.for_files())
 
     contents = Contents(
@@ -139,8 +148,9 @@ def unpin(pinned: Pin, manifest: str, stores: Stores, store: IndexStore, own_for
         collections.Counter(pinned["skipped"]),
     )
     remote = stores.store(root).remote if is_copy else pinned["stored_remotely"]
-    if remote != pinned["stored_remotely"]:  # Remote files are read by block, and local ones may be read by record.
-        first = format.opened(0).contents
+    # Remote files are read by block, and local ones may be read by record.
+    if remote != pinned["stored_remotely"] and block_sizes.values.any():
+        first = format.first_opened().contents
         contents.cached = first.cached
         contents.remote = first.remote
     origin = Origin(

@@ -72,6 +72,11 @@ def _tokenizer(name: str, json: bytes) -> Any:
 
 def _source(recipe: Recipe, opened: Sequence[Source], place: str) -> Source:
     source = opened[recipe["files"]]
+    if isinstance(source, Mixture):
+        raise Error(
+            f"{place}: its manifest pins a mixture, which takes no views and cannot be joined or mixed again. "
+            "Name it alone, as `source:`, or prepare a manifest for each of its sources."
+        )
     if join := recipe.get("join"):
         other = _source(join["source"], opened, f"{place}.join.source")
         with blame_key(f"{place}.join"):
@@ -86,6 +91,8 @@ def _source(recipe: Recipe, opened: Sequence[Source], place: str) -> Source:
 
 def follow(recipe: Recipe, opened: Sequence[Source], name: str) -> Any:
     """The source or the mixture. `name` is the file that the recipe came from."""
+    if recipe.keys() == {"files"}:  # It may be a manifest's mixture.
+        return opened[recipe["files"]]
     if "sources" not in recipe:
         return _source(recipe, opened, f"{name}: source")
     sources = {key: _source(each, opened, f"{name}: mixture.sources.{key}") for key, each in recipe["sources"].items()}

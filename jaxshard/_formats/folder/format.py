@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxshard._columns import HOST, Columns, Form, objects
 from jaxshard._digest import digest
-from jaxshard._errors import advise
+from jaxshard._errors import StorageError, advise
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.folder import index as indexing
+from jaxshard._formats.folder import walk
 from jaxshard._formats.folder.records import is_image
 from jaxshard._formats.format import KEY, Contents, FilePin, FullFormat, Pin
 from jaxshard._indexes import runner
@@ -171,7 +172,12 @@ class Folder(FullFormat):
 
     def pin(self) -> Pin:
         """It holds the whole listing."""
-        pages = map(self._page_bytes, range(len(self._blocks)))
+        pages = list(map(self._page_bytes, range(len(self._blocks))))
+        entries = (entry for page in pages for entry in json.loads(page))
+        # Opening takes the kept listing of a very large folder on trust.
+        if not self._folder.store.remote and not walk.files_unchanged(self._folder.path, entries):
+            self._index.discard()
+            raise StorageError(f"A file in {self._folder.name} was changed after it was listed. Prepare it again.")
         summary = {key: self._index.summary[key] for key in ("version", "digest", "classes", "skipped", "warnings")}
         listing = {"summary": summary, "table": self._index.table, "body": b"".join(pages)}
         return {"field": self._field, "keys": self._keys, "listing": listing}
