@@ -407,7 +407,10 @@ def test_a_config_is_pinned_with_its_views_and_its_tokenizer(tmp_path, forbid_wo
     forbid_work()
     config.write_text(json.dumps({"source": "mix.manifest", **loading}))
     assert_same(take(js.Loader.from_config(config), state=state), expected[2:])
-    for wrong in ({"source": {"path": "mix.manifest", "subset": subset}}, {"mixture": {"sources": {"a": "mix.manifest"}}}):
+    for wrong in (
+        {"source": {"path": "mix.manifest", "subset": subset}},
+        {"mixture": {"sources": {"a": "mix.manifest"}}},
+    ):
         config.write_text(json.dumps(wrong | loading))
         with pytest.raises(js.Error, match="its manifest pins a mixture"):
             js.Loader.from_config(config)
