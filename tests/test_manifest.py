@@ -303,6 +303,17 @@ def test_opening_asks_for_nothing_but_the_manifest(tmp_path, protocol, cache):
             js.open(tmp_path / "here/m", storage_options=options)[12]
 
 
+@pytest.mark.parametrize("protocol", ["s3", "gs", "hf"])
+def test_a_remote_folder_of_sounds_is_read_and_checked(tmp_path, protocol):
+    write_files(tmp_path / "bucket/sounds", {f"{n}.wav": b"old %d" % n for n in range(3)})
+    with servers.Faulty(tmp_path) as server:
+        url, options = server.place(protocol)
+        assert js.prepare(f"{url}/sounds", tmp_path / "m", storage_options=options)[1]["image"] == b"old 1"
+        (tmp_path / "bucket/sounds/1.wav").write_bytes(b"new 1")
+        with pytest.raises(js.Error, match=r"1\.wav .*(changed|replaced)"):
+            js.open(tmp_path / "m", storage_options=options)[1]
+
+
 def test_no_credentials_are_stored(tmp_path):
     write_parquet(tmp_path / "bucket", [5])
     with servers.Faulty(tmp_path) as server, pytest.raises(js.Error, match="a signature") as error:

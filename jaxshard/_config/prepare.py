@@ -112,7 +112,10 @@ class _Job:
         else:
             root = common_folder(files)
             is_inside = bool(root) and self._path.startswith(f"{root}/")
-            is_among = is_inside and bool(view.format.suffix.search(name) or "." not in name + files[0].base_name)
+            suffix = view.format.suffix
+            takes_any_name = suffix.search("")  # A format of the user's may. Its files must then be named or matched.
+            has_suffix = suffix.search(name) and not takes_any_name
+            is_among = is_inside and bool(has_suffix or "." not in name + files[0].base_name)
         if is_among and not name.startswith((".", "_")):
             raise Error(f"In the data's folder, {self._path} would be taken for data. Put it in another folder.")
 

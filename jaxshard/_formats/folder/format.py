@@ -21,6 +21,7 @@ from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._lru import LruCache
 from jaxshard._storage.file import File, Meter, Unreadable
+from jaxshard._storage.hub import Hub
 from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._storage.stores import Stores
 from jaxshard._threads import parallel
@@ -121,7 +122,8 @@ class Folder(FullFormat):
     def _file(self, entry: list[Any]) -> File:
         name, size, version = entry
         file = File(self._folder.store, f"{self._folder.path}/{name}", size, "" if self._is_copy else version)
-        return file.as_it_is() if self._is_copy else file
+        is_unlisted = self._pinned and isinstance(file.store, Hub)  # The hub tells a file's link when it lists it.
+        return file.as_it_is() if self._is_copy or is_unlisted else file
 
     def _file_bytes(self, entry: list[Any]) -> bytes:
         try:
