@@ -1,17 +1,23 @@
 """`js.prepare`."""
 
+import functools
+import json
 import os
 from pathlib import Path
 from typing import Any
 
+from jaxshard import _arguments
 from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError
 from jaxshard._formats.files import Files
+from jaxshard._formats.folder.format import Folder
+from jaxshard._formats.folder.records import is_media
 from jaxshard._formats.format import Format
 from jaxshard._indexes.file import Index
 from jaxshard._manifest import file as manifest_file
 from jaxshard._manifest import pins, places
 from jaxshard._manifest.format import Pinned
+from jaxshard._manifest.listing import common_folder
 from jaxshard._sources import opening, recipe, recognising
 from jaxshard._sources.manifest import identity_of, pinned_sources
 from jaxshard._sources.source import Source, view_of
@@ -30,7 +36,7 @@ def prepare(config_or_paths: Paths, manifest: PathLike, *, executor: Any = None,
       manifest: The path or URL to write. An existing file is never replaced.
       executor: A `concurrent.futures.Executor` or a Dask client, to do the indexing and counting.
       **options: With paths, those of `js.open`. The manifest fixes those that choose or shape records, and holds no
-        credentials. `index_dir` is by default the folder `.jaxshard-indexes` beside it.
+        credentials. `index_dir` is by default in the folder `.jaxshard-indexes` beside it.
 
     Returns:
       The source, opened from the manifest.
@@ -42,19 +48,21 @@ def prepare(config_or_paths: Paths, manifest: PathLike, *, executor: Any = None,
     """
     path = absolute(manifest)
     recognising.check_manifest_name(path)
-    index_dir = f"{places.folder_of(path)}/{places.INDEX_FOLDER}"
+    default_index_dir = functools.partial(places.default_index_dir, path)
     if opening.is_own_source(config_or_paths):
         raise Error("js.prepare takes paths or a config, not a source. Apply views to the source that it returns.")
     if not is_config(config_or_paths):
-        options = options | {"index_dir": options.get("index_dir") or index_dir, "executor": executor}
+        paths = _arguments.listed(config_or_paths)
+        index_dir = options.get("index_dir") or default_index_dir(paths, options.get("data_dir"))
+        options = options | {"index_dir": index_dir, "executor": executor}
         job = _Job(path, options)
-        return job.run([opening.open(config_or_paths, **options)], {"files": 0}, "")
+        return job.run([opening.open(paths, **options)], {"files": 0}, "")
     if options:
         raise Error(f"A config stands alone: put {', '.join(options)} in the file.")
 
     from jaxshard._config.sources import ConfigSources  # Only a config needs pydantic and a YAML parser.
 
-    config = ConfigSources(os.fspath(config_or_paths), executor, index_dir)  # type: ignore[arg-type]
+    config = ConfigSources(os.fspath(config_or_paths), executor, default_index_dir)  # type: ignore[arg-type]
     steps = config.recipe()
     job = _Job(path, config.storage_of_all())
     return job.run(config.open_files(), steps, config.name)
@@ -74,6 +82,7 @@ class _Job:
         self._format = options["format"] if isinstance(options.get("format"), Format) else None
         self._stores = Stores(self._storage_options, self._network)
         places.check_no_secret(path)
+        places.check_no_secret(absolute(options["index_dir"]))
         self._existing()
 
     def _existing(self) -> File | None:
@@ -87,9 +96,28 @@ class _Job:
         return file
 
     def run(self, opened: list[Source], steps: recipe.Recipe, name: str) -> Any:
-        self._save(self._content(list(map(_files_of, opened)), steps, name))
+        views = list(map(_files_of, opened))
+        for view in views:
+            self._check_not_among(view)
+        self._save(self._content(views, steps, name))
         own = {"format": self._format} if self._format else {}
         return opening.open(self._path, storage_options=self._storage_options, **own, **self._network)
+
+    def _check_not_among(self, view: Files) -> None:
+        """Whoever opens the data's folder afterwards must not get the manifest as one of its files."""
+        name = self._path.rpartition("/")[2]
+        files = view.contents.files
+        if isinstance(view.format, Folder):
+            is_among = self._path.startswith(f"{files[0].path}/") and is_media(name)
+        else:
+            root = common_folder(files)
+            is_inside = bool(root) and self._path.startswith(f"{root}/")
+            suffix = view.format.suffix
+            takes_any_name = suffix.search("")  # A format of the user's may. Its files must then be named or matched.
+            has_suffix = suffix.search(name) and not takes_any_name
+            is_among = is_inside and bool(has_suffix or "." not in name + files[0].base_name)
+        if is_among and not name.startswith((".", "_")):
+            raise Error(f"In the data's folder, {self._path} would be taken for data. Put it in another folder.")
 
     def _content(self, views: list[Files], steps: recipe.Recipe, name: str) -> dict[str, Any]:
         """The passes run over the pinned files, as they will for whoever opens the manifest."""
@@ -105,7 +133,7 @@ class _Job:
         content["identity"] = identity_of(source)
         marks = [[view.origin.settings, *view.field_settings()] for view in views]
         versions = [pin["versions"] for pin in content["pins"]]
-        content["digest"] = digest(content["identity"], marks, versions, manifest_file.encode(steps))
+        content["digest"] = digest(content["identity"], marks, versions, json.dumps(steps, default=digest))
         return content
 
     def _pinned(self, content: dict[str, Any], bundles: dict[str, Index]) -> Any:
@@ -118,10 +146,15 @@ class _Job:
             if not self._is_saved(content):
                 store.write(self._path, manifest_file.encode(content))
             return
+        path = Path(self._path)
         try:
-            with draft(Path(self._path)) as held:
+            # The lock and the draft are hidden, since this folder is the user's, and may be the data's.
+            with draft(path.with_name(f".{path.name}.jaxshard")) as held:
+                held.target = path
                 if not self._is_saved(content):
                     held.stream.write(manifest_file.encode(content))
+                    held.stream.flush()
+                    os.fsync(held.stream.fileno())  # Unlike an index, it cannot be made again once the data has grown.
                     held.publish()
         except OSError as error:
             raise StorageError(f"{self._path} cannot be written: {error.strerror}.") from error
@@ -138,7 +171,7 @@ class _Job:
 
 
 def _files_of(source: Source, *, pinned: bool = False) -> Files:
-    view = view_of(source)
+    view = view_of(source) if isinstance(source, Source) else None
     if not isinstance(view, Files) or isinstance(view.format, Pinned) != pinned:
         raise Error("A manifest cannot be prepared from another. Give the paths of the data.")
     return view

@@ -9,9 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from jaxshard._columns import HOST, Columns, Form, objects
-from jaxshard._errors import advise
+from jaxshard._digest import digest
+from jaxshard._errors import StorageError, advise
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.folder import index as indexing
+from jaxshard._formats.folder import walk
 from jaxshard._formats.folder.records import is_image
 from jaxshard._formats.format import KEY, Contents, FilePin, FullFormat, Pin
 from jaxshard._indexes import runner
@@ -19,6 +21,7 @@ from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._lru import LruCache
 from jaxshard._storage.file import File, Meter, Unreadable
+from jaxshard._storage.hub import Hub
 from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._storage.stores import Stores
 from jaxshard._threads import parallel
@@ -116,12 +119,16 @@ class Folder(FullFormat):
         """The name, size and version of each file."""
         return list(json.loads(self._page_bytes(block)))
 
-    def _file_bytes(self, entry: list[Any]) -> bytes:
+    def _file(self, entry: list[Any]) -> File:
         name, size, version = entry
         file = File(self._folder.store, f"{self._folder.path}/{name}", size, "" if self._is_copy else version)
+        is_unlisted = self._pinned and isinstance(file.store, Hub)  # The hub tells a file's link when it lists it.
+        return file.as_it_is() if self._is_copy or is_unlisted else file
+
+    def _file_bytes(self, entry: list[Any]) -> bytes:
         try:
-            file = file.as_it_is() if self._is_copy else file
-            return file.store.read(file, [0], [size], True)[0]
+            file = self._file(entry)
+            return file.store.read(file, [0], [file.size], True)[0]
         except Unreadable:
             self._index.discard()  # It may have been written over before this listing was last trusted.
             raise
@@ -167,13 +174,21 @@ class Folder(FullFormat):
 
     def pin(self) -> Pin:
         """It holds the whole listing."""
-        pages = map(self._page_bytes, range(len(self._blocks)))
+        pages = list(map(self._page_bytes, range(len(self._blocks))))
+        entries = (entry for page in pages for entry in json.loads(page))
+        # Opening takes the kept listing of a very large folder on trust.
+        if not self._folder.store.remote and not walk.files_unchanged(self._folder.path, entries):
+            self._index.discard()
+            raise StorageError(f"A file in {self._folder.name} was changed after it was listed. Prepare it again.")
         summary = {key: self._index.summary[key] for key in ("version", "digest", "classes", "skipped", "warnings")}
         listing = {"summary": summary, "table": self._index.table, "body": b"".join(pages)}
         return {"field": self._field, "keys": self._keys, "listing": listing}
 
     def pin_file(self, contents: Contents, number: int) -> FilePin:
-        return FilePin(contents.identity)
+        """Another folder can have the same names and sizes, as clean and noisy sounds do, so two files are sampled."""
+        first = self._pages.get(0, self._page)[0]
+        last = self._pages.get(len(self._blocks) - 1, self._page)[-1]
+        return FilePin(digest(contents.identity, self._file(first).samples(), self._file(last).samples()))
 
     @classmethod
     def from_pin(cls, pin: Pin, stores: Stores) -> Self:
