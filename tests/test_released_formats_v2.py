@@ -142,6 +142,17 @@ def test_a_stored_run_continues_on_new_indexes_and_writes_the_same_state(v2, nam
     assert sorted(index_files(v2)) == pinned(name)["indexes"]
 
 
+@pytest.mark.parametrize("name", sorted(path.stem for path in V2.glob("manifests/*.manifest")))
+def test_a_stored_run_continues_from_its_stored_manifest(v2, name):
+    """The manifests were prepared beside the configs, so here they have moved with their data."""
+    manifest = shutil.copy(V2 / f"manifests/{name}.manifest", v2)
+    source = js.open(manifest, **{"format": Lines(7)} if name == "own-format" else {})
+    loader = js.Loader.from_config(v2 / f"{name}.yaml", source=source)
+    expected = pinned(name)
+    assert cuts_and_order(loader) == expected["cuts_and_order"]
+    assert list(map(plain, take(loader, 4, expected["state"]))) == expected["batches"]
+
+
 def test_every_stored_index_belongs_to_a_run():
     stored = {path.name for path in (V2 / "indexes").iterdir()}
     assert stored == {index for name in RUNS for index in pinned(name)["indexes"]}

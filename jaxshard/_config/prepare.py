@@ -165,7 +165,7 @@ class _Job:
         if manifest_file.read(file)["digest"] != content["digest"]:
             raise Error(
                 f"{self._path} exists, and pins other files or settings. A run may depend on it, so it is not "
-                "replaced. Give a new name; the indexes are kept, so that will be quick."
+                "replaced. Give a new name; the files will not be indexed again."
             )
         return True
 
