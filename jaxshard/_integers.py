@@ -34,6 +34,11 @@ def distinct(values: np.ndarray) -> np.ndarray:
     return ordered[is_new]
 
 
+def run_starts(labels: np.ndarray) -> np.ndarray:
+    """Where each run of equal labels starts. No label is negative."""
+    return np.flatnonzero(np.diff(labels, prepend=-1))
+
+
 def scaled(values: np.ndarray, numerator: int, denominator: int, plus: int = 0) -> np.ndarray:
     """`(values * numerator + plus) // denominator`, exact even where the product overflows 64 bits.
 

@@ -6,8 +6,13 @@ from typing import Any
 import numpy as np
 
 
+def joined_tables(tables: Sequence[np.ndarray], row: np.dtype) -> np.ndarray:
+    """The files' tables end to end. For many small ones with named fields, `np.concatenate` is far slower."""
+    return np.frombuffer(b"".join([table.tobytes() for table in tables]), row)
+
+
 class Numbering:
-    """`counts` are the blocks of each file."""
+    """Between a block's number among all the files and its own file. `counts` are the blocks of each file."""
 
     def __init__(self, counts: Sequence[int]) -> None:
         self.first_blocks = np.cumsum(counts, dtype=np.int64) - counts  # By file.

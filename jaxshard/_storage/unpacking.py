@@ -12,12 +12,10 @@ from jaxshard._errors import Error, StorageError, log
 from jaxshard._progress import progress
 from jaxshard._storage import checksummed
 from jaxshard._storage.checksummed import Damaged
-from jaxshard._storage.compression import decompress, is_compressed
+from jaxshard._storage.compression import decompress
 from jaxshard._storage.file import File, Meter, Store
 from jaxshard._storage.folders import Draft, cache_folder, draft, remove, remove_abandoned_drafts
 from jaxshard._storage.kept import with_second_try
-
-__all__ = ["is_compressed", "unpacked"]
 
 T = TypeVar("T")
 

@@ -8,8 +8,9 @@ import numpy as np
 from jaxshard._digest import digest
 from jaxshard._errors import Error, unknown
 from jaxshard._formats.format import KEY
-from jaxshard._formats.numbering import Numbering
+from jaxshard._formats.numbering import Numbering, joined_tables
 from jaxshard._formats.tar import index, members
+from jaxshard._formats.tar.grouping import text
 from jaxshard._indexes.store import KeptIndex
 from jaxshard._storage.file import File
 
@@ -42,7 +43,7 @@ class Catalog:
         self.indexes = indexes
         self.choices = choices
         tables = [index.tables(each) for each in indexes]
-        self.blocks = np.frombuffer(b"".join([blocks.tobytes() for blocks, _ in tables]), index.BLOCK)
+        self.blocks = joined_tables([blocks for blocks, _ in tables], index.BLOCK)
         numbering = Numbering([len(blocks) for blocks, _ in tables])
         self.first_blocks = numbering.first_blocks
         self.shard_of = numbering.file_of
@@ -89,7 +90,7 @@ class Catalog:
         row, field = np.argwhere(entries[:, :, 0] == members.ABSENT)[0]
         return Error(
             f"{self.lacking.sum():,} of {self.sizes.sum():,} records lack a field. The first is "
-            f"{index.text(keys[row])!r} in {self._files[self.shard_of[block]].name}, which has no "
+            f"{text(keys[row])!r} in {self._files[self.shard_of[block]].name}, which has no "
             f"{list(self.choices)[field]!r}. Pass missing='skip' to leave them out, missing='none' to give the "
             "field as None, or fields= to choose others ('jpg;png' takes either)."
         )

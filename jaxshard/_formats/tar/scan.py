@@ -1,17 +1,33 @@
-"""The members of a ustar, GNU or PAX archive, from its headers alone."""
+"""The members of a ustar, GNU or PAX archive, from its headers alone.
+
+An archive is made of *units* of 512 bytes. A member is a header of one unit and then its data, padded to whole units.
+*Extension* headers before it may give it a longer name, link or size than its own header can hold.
+"""
 
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 from jaxshard._errors import Error
 from jaxshard._threads import pause
 
+Size = TypeVar("Size", int, np.ndarray)
+
 UNIT = 512
 MAX_EXTENSION = 1 << 20  # Bytes in a long name or a PAX header.
 FILE, HARD_LINK, SYMLINK, FOLDER, OTHER = range(5)
+# Where a header's fields lie.
+_NAME = slice(0, 100)
+_SIZE = slice(124, 136)
+_CHECKSUM = slice(148, 156)
+_FLAG = 156
+_LINK = slice(157, 257)
+_MAGIC = slice(257, 263)
+_PREFIX = slice(345, 500)  # In ustar, the folders that do not fit in the name.
+# What a header's flag says.
 _KINDS = {ord(flag): FILE for flag in "0\x007"} | {ord("1"): HARD_LINK, ord("2"): SYMLINK, ord("5"): FOLDER}
 _KINDS |= {ord("D"): FOLDER} | {ord(flag): OTHER for flag in "346V"}
 _EXTENSIONS = frozenset(b"LKxXg")
@@ -25,6 +41,11 @@ _MOST_WINDOW = 1 << 20
 Member = tuple[int, bytes, bytes, int, int, int, int]
 # Index files hold checks, so these multipliers must never change.
 _CHECK = np.arange(1, 41, 2, dtype=np.uint64) ** np.uint64(7) * np.uint64(0x9E3779B97F4A7C15)
+
+
+def extent(size: Size) -> Size:
+    """The bytes that a member of this size takes, with its header and its padding."""
+    return UNIT + (size + UNIT - 1) // UNIT * UNIT
 
 
 def checks(data: bytes | memoryview, offsets: np.ndarray) -> np.ndarray:
@@ -51,44 +72,51 @@ def _walk(data: bytes) -> tuple[list[int], list[int]]:
     sizes = []
     at = 0
     last = len(data) - UNIT
+    size_start = _SIZE.start
     while at <= last:
-        if usual := _USUAL_SIZE(data, at + 124):
+        if usual := _USUAL_SIZE(data, at + size_start):
             size = int(usual[1], 8)
         elif data.startswith(_EMPTY, at):
             break
         else:
-            size = min(_number(data[at + 124 : at + 136]), 1 << 62)
+            size = min(_number(data[at + size_start : at + _SIZE.stop]), 1 << 62)
         found.append(at // UNIT)
         sizes.append(size)
-        at += UNIT if size < 0 or data[at + 156] in _WITHOUT_DATA else (size + 2 * UNIT - 1) & -UNIT
+        # `extent`, written out, since this runs for every member.
+        at += UNIT if size < 0 or data[at + _FLAG] in _WITHOUT_DATA else (size + 2 * UNIT - 1) & -UNIT
     return found, sizes
 
 
 def _unsound(headers: np.ndarray) -> Iterator[int]:
     """The rows that fail their checksum."""
-    sums = headers.reshape(-1, 2, 256).sum(2, dtype=np.uint16).sum(1, dtype=np.int32)
-    sums += 256 - headers[:, 148:156].sum(1, dtype=np.int32)
-    usual = ((sums[:, None] >> np.arange(15, -1, -3) & 7) + 48 == headers[:, 148:154]).all(1) & (headers[:, 154] == 0)
+    stated = headers[:, _CHECKSUM]
+    sums = headers.reshape(-1, 2, 256).sum(2, dtype=np.uint16).sum(1, dtype=np.int32)  # Half a header fits in 16 bits.
+    sums += 8 * ord(" ") - stated.sum(1, dtype=np.int32)  # The checksum itself counts as spaces.
+    # Nearly all writers state it as six octal digits and a NUL.
+    digits = (sums[:, None] >> np.arange(15, -1, -3) & 7) + ord("0")
+    usual = (digits == stated[:, :6]).all(1) & (stated[:, 6] == 0)
     for row in np.flatnonzero(~usual).tolist():
         signed = sums[row] - 256 * (headers[row] > 127).sum()  # Some old writers add signed bytes.
-        if _number(headers[row, 148:156].tobytes()) not in (sums[row], signed):
+        if _number(stated[row].tobytes()) not in (sums[row], signed):
             yield row
 
 
 def is_tar(head: bytes) -> bool:
+    """Whether the bytes start with a sound header."""
     return len(head) >= UNIT and not list(_unsound(_units(head)[:1]))
 
 
 def _plain_names(headers: np.ndarray, sizes: np.ndarray) -> list[bytes] | None:
     """The names, if these are all ordinary files that their own headers describe in full."""
-    if (headers[:, 156] != ord("0")).any() or headers[:, 345].any() or sizes.min() < 0:
+    if (headers[:, _FLAG] != ord("0")).any() or headers[:, _PREFIX.start].any() or sizes.min() < 0:
         return None
-    names: list[bytes] = headers[:, :100].view("S100").ravel().tolist()
+    names: list[bytes] = headers[:, _NAME].view("S100").ravel().tolist()
     joined = b"\0".join([*names, b""])
     return names if joined.count(0) == len(names) and b"/\0" not in joined else None
 
 
 def _pax(data: bytes) -> dict[bytes, bytes] | None:
+    """The entries of a PAX header, each a line of `LENGTH KEY=VALUE`. None if they are damaged."""
     entries = {}
     at = 0
     while at < len(data) and data[at]:
@@ -102,6 +130,22 @@ def _pax(data: bytes) -> dict[bytes, bytes] | None:
     return entries
 
 
+def _described(header: bytes, size: int, extended: dict[bytes, bytes]) -> tuple[bytes, bytes, int]:
+    """A member's name, link and size. What its extension headers say wins. A size that is not a number is negative."""
+    name = header[_NAME].partition(b"\0")[0]
+    link = b""
+    if header[_PREFIX.start] and header[_MAGIC] == b"ustar\0":
+        name = header[_PREFIX].partition(b"\0")[0] + b"/" + name
+    if header[_FLAG] in b"12":
+        link = header[_LINK].partition(b"\0")[0]
+    if extended and header[_FLAG] not in _EXTENSIONS:
+        name = extended.get(b"path", name).partition(b"\0")[0]
+        link = extended.get(b"linkpath", link).partition(b"\0")[0]
+        if (digits := extended.get(b"size")) is not None:
+            size = int(digits) if digits.isdigit() and len(digits) < 20 else -1
+    return name, link, size
+
+
 class Scan:
     """Iterate it for the members. Afterwards `cut` says where the archive ends too soon, if it does."""
 
@@ -110,15 +154,17 @@ class Scan:
         self._name = name
         self._size = size
         self._read = read
-        self._fixed = window
+        self._fixed_window = window
+        self._data = b""  # The window that was read last, and where it starts.
         self._start = 0
-        self._data = b""
+        self._next = 0  # Where the next header starts.
         self._first = 0  # Where the coming member's extension headers start, and what they have said.
         self._extended: dict[bytes, bytes] = {}
         self.cut: str | None = None
         self.cut_member: bytes | None = None
 
     def bytes_at(self, offset: int, size: int) -> bytes:
+        """From the window, if it has them."""
         if self._start <= offset and offset + size <= self._start + len(self._data):
             return self._data[offset - self._start : offset - self._start + size]
         return self._read(offset, size)
@@ -130,11 +176,11 @@ class Scan:
 
     def _windows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
         """Runs of headers: their offsets, bytes, sizes and checks. The caller moves `_next` past those it takes."""
-        window = self._fixed or 64 << 10
-        self._next = 0
+        window = self._fixed_window or 64 << 10
         while self._next + UNIT <= self._size:
             pause()
-            start, data = self._start, self._data = self._next, self._read(self._next, window)
+            self._start = start = self._next
+            self._data = data = self._read(start, window)
             found, sizes = _walk(data)
             if not found:
                 return self._check_end(start)
@@ -145,7 +191,7 @@ class Scan:
                 raise self._damaged(start, "a header fails its checksum")
             offsets = np.array(found[:sound]) * UNIT
             yield start + offsets, headers[:sound], np.array(sizes[:sound]), checks(data, offsets)
-            if not self._fixed:
+            if not self._fixed_window:  # Small members are read through, and large ones stepped over.
                 dense = self._next - start < len(offsets) * (32 << 10)
                 window = min(2 * window, _MOST_WINDOW) if dense else _LEAST_WINDOW
         self.cut = self.cut or f"it ends after {self._size:,} bytes, without tar's end marker"
@@ -160,6 +206,7 @@ class Scan:
                 )
 
     def _extension(self, flag: int, at: int, size: int) -> dict[bytes, bytes]:
+        """What an extension header says of the next member's path, link and size."""
         if size > MAX_EXTENSION:
             raise self._damaged(at, f"a long name or PAX header has {size:,} bytes; the limit is {MAX_EXTENSION:,}")
         data = self.bytes_at(at + UNIT, size)
@@ -181,11 +228,12 @@ class Scan:
         return itertools.chain.from_iterable(self._runs())
 
     def _runs(self) -> Iterator[Iterable[Member]]:
+        """The members of each window: all at once if they are ordinary files, and otherwise one by one."""
         for offsets, headers, sizes, marks in self._windows():
             at = offsets.tolist()
             size = sizes.tolist()
             check = marks.tolist()
-            end = at[-1] + UNIT + (size[-1] + UNIT - 1) // UNIT * UNIT
+            end = at[-1] + extent(size[-1])
             if self._first == at[0] and end <= self._size and (names := _plain_names(headers, sizes)):
                 self._first = self._next = end
                 yield zip(itertools.repeat(FILE), names, itertools.repeat(b""), at, at, size, check)
@@ -195,27 +243,17 @@ class Scan:
             raise self._damaged(self._first, "a long name or PAX header has no member after it")
 
     def _members(self, headers: Iterable[tuple[int, int, int]]) -> Iterator[Member]:
+        """From the offset, the stated size and the check of each header in the window."""
         for at, size, check in headers:
             if at != self._next:  # A PAX header gave another size.
                 return
             header = self._data[at - self._start : at - self._start + UNIT]
-            extended = self._extended
-            flag = header[156]
-            name = header[:100].partition(b"\0")[0]
-            link = b""
-            if header[345] and header[257:263] == b"ustar\0":
-                name = header[345:500].partition(b"\0")[0] + b"/" + name
-            if flag in b"12":
-                link = header[157:257].partition(b"\0")[0]
-            if extended and flag not in _EXTENSIONS:
-                name = extended.get(b"path", name).partition(b"\0")[0]
-                link = extended.get(b"linkpath", link).partition(b"\0")[0]
-                if (digits := extended.get(b"size")) is not None:
-                    size = int(digits) if digits.isdigit() and len(digits) < 20 else -1
+            flag = header[_FLAG]
+            name, link, size = _described(header, size, self._extended)
             if size < 0:
                 raise self._damaged(at, "a member's size is not a number")
             size = 0 if flag in _WITHOUT_DATA else size
-            self._next = at + UNIT + (size + UNIT - 1) // UNIT * UNIT
+            self._next = at + extent(size)
             if self._next > self._size:
                 self.cut = f"it ends inside the member {name.decode(errors='replace')!r}"
                 self.cut_member = name
@@ -223,7 +261,7 @@ class Scan:
                 entries = self._extension(flag, at, size)
                 if flag == ord("g") and entries:
                     raise self._damaged(at, "a global PAX header gives every member the same name or size")
-                self._extended = entries | extended
+                self._extended = entries | self._extended
             elif flag not in _KINDS:
                 raise self._unsupported(name, at)
             else:
