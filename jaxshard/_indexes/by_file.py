@@ -9,11 +9,9 @@ from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._indexes.task import IndexTask
-from jaxshard._storage.file import File
+from jaxshard._storage.file import UNSAMPLED_TAIL, File
 from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._threads import parallel
-
-_TAIL = 10240  # The bytes at a file's end that `File.samples` keeps clear of.
 
 
 def _build(build: Callable[[File], Index], file: File) -> Index:
@@ -23,6 +21,7 @@ def _build(build: Callable[[File], Index], file: File) -> Index:
 
 
 def _fits(file: File, index: Index) -> bool:
+    """Where the file was indexed, its version tells. For a copy, or a file with no version, its samples do."""
     if file.version and index.summary["place"] == file.place:
         return bool(index.summary["stamp"] == file.stamp)
     return bool(index.summary["samples"] == file.samples())
@@ -30,7 +29,7 @@ def _fits(file: File, index: Index) -> bool:
 
 def _samples_and_tail(file: File) -> str:
     """The tail has gzip's checksum and Arrow's footer, and is all of a small file."""
-    return digest(file.samples(), file.read(max(file.size - _TAIL, 0), _TAIL))
+    return digest(file.samples(), file.read(max(file.size - UNSAMPLED_TAIL, 0), UNSAMPLED_TAIL))
 
 
 def index_files(

@@ -61,11 +61,12 @@ def decode(file: File) -> Index | None:
     data = file.read(0, 64 << 10 if file.store.remote else 4096)
     if len(data) < _HEAD.size:
         return None
-    magic, version, summary, table, body, checksum = _HEAD.unpack_from(data)
-    if (magic, version) != (_MAGIC, VERSION) or _HEAD.size + summary + table + body != file.size:
+    magic, version, summary_size, table_size, body_size, checksum = _HEAD.unpack_from(data)
+    body_start = _HEAD.size + summary_size + table_size
+    if (magic, version) != (_MAGIC, VERSION) or body_start + body_size != file.size:
         return None
-    data += file.read(len(data), file.size - body - len(data))
-    data = data[_HEAD.size : file.size - body]
+    data += file.read(len(data), body_start - len(data))
+    data = data[_HEAD.size : body_start]
     if zlib.crc32(data) != checksum:
         return None
-    return Index(json.loads(data[:summary]), data[summary:], SavedBody(file, body) if body else b"")
+    return Index(json.loads(data[:summary_size]), data[summary_size:], SavedBody(file, body_size) if body_size else b"")

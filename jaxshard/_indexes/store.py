@@ -12,8 +12,8 @@ from typing import Any
 from jaxshard._errors import StorageError, log
 from jaxshard._indexes.file import VERSION, Index, SavedBody, decode, encode
 from jaxshard._indexes.task import IndexTask
-from jaxshard._storage.file import Meter, redact
-from jaxshard._storage.folders import cache_folder, draft
+from jaxshard._storage.file import File, Meter, redact
+from jaxshard._storage.folders import Draft, cache_folder, draft
 from jaxshard._storage.kept import with_second_try
 from jaxshard._storage.remote import Remote
 from jaxshard._storage.stores import PathLike, Stores, absolute
@@ -61,32 +61,44 @@ class IndexStore:
                 os.unlink(self._path(task))
 
     def build(self, task: IndexTask, *, wait: bool = True, again: bool = False) -> Index:
-        """Builds and saves one index, unless someone else has just done so. Without `wait`, may raise `Busy`."""
+        """Builds and saves one index, unless someone else has just done so and it is not wanted `again`.
+
+        Without `wait`, it raises `Busy` if someone else is at work on it.
+        """
         path = self._path(task)
         with contextlib.ExitStack() as stack:
-            held = None
-            try:
-                held = None if self.remote else stack.enter_context(draft(Path(path), wait=wait))
-            except OSError as error:
-                self._complain(error)
+            held = self._draft(path, stack, wait)
             if not again and (index := self.load(task)):
                 return index
             index = task.run()
             try:
-                if isinstance(self._store, Remote):
-                    self._store.write(path, encode(index))
-                elif held:
-                    held.stream.write(encode(index))
-                    held.publish()
-                else:
-                    return index
-                saved = self._store.stat(path)
+                saved = self._save(path, index, held)
             except (OSError, StorageError) as error:
                 self._complain(error)
                 with contextlib.suppress(OSError):  # Closing a draft on a full disk fails once more.
                     stack.close()
                 return index
-        return dataclasses.replace(index, body=SavedBody(saved, len(index.body))) if saved and index.body else index
+        if saved and index.body:  # The body need not stay in memory.
+            return dataclasses.replace(index, body=SavedBody(saved, len(index.body)))
+        return index
+
+    def _draft(self, path: str, stack: contextlib.ExitStack, wait: bool) -> Draft | None:
+        """It keeps other builders away until `stack` closes. None if the folder is remote or cannot be written."""
+        try:
+            return None if self.remote else stack.enter_context(draft(Path(path), wait=wait))
+        except OSError as error:
+            self._complain(error)
+            return None
+
+    def _save(self, path: str, index: Index, held: Draft | None) -> File | None:
+        if isinstance(self._store, Remote):
+            self._store.write(path, encode(index))
+        elif held:
+            held.stream.write(encode(index))
+            held.publish()
+        else:
+            return None
+        return self._store.stat(path)
 
     def _complain(self, error: Exception) -> None:
         if not self._complained:
@@ -127,6 +139,7 @@ class KeptIndex:
                 raise _BadPage
             return data
 
+        # From the body at hand; then from the store, where another may have mended it; then from a new index.
         for attempt in range(3):
             if attempt and self._store:
                 with Meter():

@@ -69,9 +69,8 @@ def identify(paths: Paths, options: dict[str, Any]) -> tuple[str, Any]:
 
 def is_own_source(given: Any) -> bool:
     """Whether this holds records rather than paths. Its first element tells."""
-    if isinstance(given, str | bytes | os.PathLike) or not (
-        hasattr(given, "__len__") and hasattr(given, "__getitem__")
-    ):
+    is_sequence = hasattr(given, "__len__") and hasattr(given, "__getitem__")
+    if isinstance(given, str | bytes | os.PathLike) or not is_sequence:
         return False
     if not isinstance(given, Iterable):
         return True

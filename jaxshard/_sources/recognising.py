@@ -68,7 +68,7 @@ def _is_tfds(kind: str, names: Sequence[str], has_split: bool) -> bool:
 
 
 def _is_one_folder(found: Listing) -> bool:
-    return len(found.typed) == 1 and found.typed[0].rstrip("/") == found.root and found.named[0][1]
+    return len(found.typed) == 1 and found.typed[0].rstrip("/") == found.root and found.named[0].in_folder
 
 
 def _says_data(name: str) -> bool:
@@ -91,6 +91,7 @@ def check_manifest_name(path: str) -> None:
 
 
 def format_of(found: Listing, options: Mapping[str, Any]) -> str:
+    """`"manifest"`, or a name in `opening.FORMATS`. Where it is in doubt, the error says what to pass."""
     if is_manifest(found):
         return "manifest"
     names = [file.base_name for file, _ in found.named]
@@ -108,22 +109,25 @@ def format_of(found: Listing, options: Mapping[str, Any]) -> str:
         return "jsonl"  # A file that is named by itself is data, even as metadata.json.
     if not formats:
         raise _unknown(found)
-    [kind] = formats
-    has_split = options.get("split") is not None
-    if _is_tfds(kind, names, has_split):
-        if not has_split:
-            known = filter(None, splits.Splits([file for file, _ in found.named], found).groups)
-            raise Error(f"{found.given} is a TFDS data set, so say which split= to open: {', '.join(sorted(known))}.")
+    [(kind, example)] = formats.items()
+    if _is_tfds(kind, names, has_split=options.get("split") is not None):
+        _check_split_is_given(found, options)
         return "tfds"
     if kind == "folder" and not _is_one_folder(found):
         raise Error(f"{found.given} names images or sounds. Give the one folder that holds them, and maybe suffixes=.")
     says_tokens = options.keys() & {"length", "dtype"} or any(name.endswith(".idx") for name in names)
     if kind == "tokens" and _is_one_folder(found) and not says_tokens:
         raise Error(
-            f"A file such as {formats[kind]} in {found.given} may hold many tokens or one record. "
+            f"A file such as {example} in {found.given} may hold many tokens or one record. "
             "Pass format='tokens' or format='folder'."
         )
     return kind
+
+
+def _check_split_is_given(found: Listing, options: Mapping[str, Any]) -> None:
+    if options.get("split") is None:
+        known = filter(None, splits.Splits([file for file, _ in found.named], found).groups)
+        raise Error(f"{found.given} is a TFDS data set, so say which split= to open: {', '.join(sorted(known))}.")
 
 
 def _unknown(found: Listing) -> Error:
@@ -142,6 +146,6 @@ def _unknown(found: Listing) -> Error:
                 f"{file.base_name[: csv.start()] + '.parquet'!r}, row_group_size=10_000)"
             )
     return Error(
-        f"No file in {found.given} has a suffix that tells its format; there is {found.named[0][0].base_name}. "
+        f"No file in {found.given} has a suffix that tells its format; there is {found.named[0].file.base_name}. "
         "Pass format= as 'tar', 'parquet', 'array_record', 'tfrecord', 'arrow', 'jsonl', 'tokens' or 'folder'."
     )

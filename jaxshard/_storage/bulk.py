@@ -21,7 +21,10 @@ from jaxshard._storage.local import unchanged
 MOST_FILES = 16  # Open at once in one call.
 _DEPTH = 256
 _MOST_CONTEXTS = 8  # Times the depth, it counts against the machine's fs.aio-max-nr.
-# The numbers of io_setup, io_destroy, io_submit and io_getevents.
+_LEAST_RANGES = 8  # Fewer are not worth it.
+_LARGEST_RANGE = 1 << 30
+_SETUP, _DESTROY, _SUBMIT, _GET_EVENTS = range(4)
+# Linux's numbers for those four calls.
 _CALLS = {"x86_64": (206, 207, 209, 208), "aarch64": (0, 1, 2, 4)}.get(platform.machine())
 _USABLE = sys.platform == "linux" and sys.maxsize > 2**32 and _CALLS is not None
 _REQUEST = np.dtype(  # struct iocb. The rest stays 0, which asks for a plain read.
@@ -32,7 +35,7 @@ _contexts: list[int] = []  # Those not in use; 0 for one that is yet to be set u
 
 
 def _reset() -> None:
-    _contexts[:] = [0] * _MOST_CONTEXTS * _USABLE
+    _contexts[:] = [0] * _MOST_CONTEXTS if _USABLE else []
 
 
 _reset()
@@ -52,19 +55,20 @@ def _submit(context: int, requests: np.ndarray) -> bool:
     first_event = events.ctypes.data
     for start in range(0, len(requests), _DEPTH):
         count = min(_DEPTH, len(requests) - start)
-        if _call(2, context, count, first_pointer + 8 * start) != count:
+        if _call(_SUBMIT, context, count, first_pointer + start * pointers.itemsize) != count:
             return False
-        if _call(3, context, count, count, first_event + 32 * start, 0) != count:
+        if _call(_GET_EVENTS, context, count, count, first_event + start * events.strides[0], 0) != count:
             return False
     return bool(events[:, 2].sum() == requests["size"].sum())
 
 
 def _at_once(descriptors: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> memoryview | None:
+    """The ranges, end to end. None if no context is free, or some range was not read in full."""
     try:
         context = ctypes.c_ulong(_contexts.pop())
     except IndexError:
         return None
-    if not context.value and _call(0, _DEPTH, ctypes.addressof(context)):
+    if not context.value and _call(_SETUP, _DEPTH, ctypes.addressof(context)):
         return None
     data = np.empty(sizes.sum(), np.uint8)
     requests = np.zeros(len(sizes), _REQUEST)
@@ -77,13 +81,14 @@ def _at_once(descriptors: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) ->
         done = _submit(context.value, requests)
     finally:
         if not done:
-            _call(1, context.value)  # Waits for what is in flight, so that `data` outlives it.
-        _contexts.append(context.value * done)
+            _call(_DESTROY, context.value)  # Waits for what is in flight, so that `data` outlives it.
+        _contexts.append(context.value if done else 0)
     return data.data if done else None
 
 
 def _short_cut(files: Sequence[File], numbers: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> memoryview | None:
-    if not _contexts or len(sizes) < 8 or sizes.max() > 1 << 30:
+    """`read_joined`, or None where the plain way must do it."""
+    if not _contexts or len(sizes) < _LEAST_RANGES or sizes.max() > _LARGEST_RANGE:
         return None
     distinct, which = np.unique(numbers, return_inverse=True)
     ours = [files[number] for number in distinct.tolist()]

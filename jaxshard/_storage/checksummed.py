@@ -22,6 +22,8 @@ class Damaged(Exception):
 
 
 class Writer:
+    """Writes such a file, which is whole only after `finish`. `size` counts the content so far."""
+
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
         self._pages = 0

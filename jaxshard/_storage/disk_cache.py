@@ -100,6 +100,7 @@ class DiskCache:
             return False
 
     def _reserve(self, entry: Draft, size: int) -> bool:
+        """Adds an entry to the counter, evicting others if need be. False if there is no room even then."""
         room = self.limit - _PAGE - _on_disk(size)
         if room < 0:
             return False

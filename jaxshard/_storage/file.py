@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 from jaxshard._digest import digest
 from jaxshard._errors import StorageError
 
+UNSAMPLED_TAIL = 10240  # `File.samples` keeps clear of so many bytes at the end, which in a tar may be padding.
 _SECRET = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
 _current = threading.local()
 
@@ -93,7 +94,7 @@ class File:
             return ""
         size = min(self.size, 1024)
         ends = [self.size * quarter // 4 for quarter in range(5)]
-        ends[-1] -= 10240  # Keeps clear of a tar's padding.
+        ends[-1] -= UNSAMPLED_TAIL
         offsets = [max(end - size, 0) for end in ends]
         return digest(self.size, *self.store.read(self, offsets, [size] * 5, False))
 
@@ -116,6 +117,7 @@ class File:
         return now
 
     def changed(self) -> StorageError:
+        """The error to raise once it is no longer this version."""
         return Unreadable(
             f"{self.name} was changed, replaced or removed after it was opened. Put it back, or open the data again."
         )
@@ -145,6 +147,7 @@ class Store:
         raise NotImplementedError
 
     def walk(self, folder: str) -> list[File]:
+        """All the files below a folder, in any order."""
         raise NotImplementedError
 
     def read(self, file: File, offsets: Sequence[int], sizes: Sequence[int], keep: bool) -> list[bytes]:

@@ -22,22 +22,29 @@ _PART = re.compile(r"[^/]+")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
+class Listed(NamedTuple):
+    file: File
+    in_folder: bool  # Whether it was only found in a folder, rather than named by a path or a pattern.
+
+
 @dataclasses.dataclass(frozen=True)
 class Listing:
-    named: list[tuple[File, bool]]  # Each file, and whether it was only found in a folder.
+    """The files that some paths lead to, and what was passed over on the way."""
+
+    named: list[Listed]
     root: str  # The deepest folder that the paths, as typed, have in common.
     given: str  # For messages.
-    typed: Sequence[str]
+    typed: Sequence[str]  # The paths, without their credentials.
     starts: Collection[str]  # The folders in which the paths start to look.
     hidden: Sequence[File]  # Passed over for their names.
     folders: Sequence[str]  # Passed over since their pattern also matched files.
 
     def pick(self, suffix: re.Pattern[str], kind: str) -> tuple[list[File], list[File]]:
         """The files to read, and the rest. From folders these have the suffix or, failing that, no suffix at all."""
-        if not any(found and suffix.search(file.base_name) for file, found in self.named):
+        if not any(in_folder and suffix.search(file.base_name) for file, in_folder in self.named):
             suffix = re.compile(r"^[^.]*$")
-        taken = [file for file, found in self.named if not found or suffix.search(file.base_name)]
-        left = [file for file, found in self.named if found and not suffix.search(file.base_name)]
+        taken = [file for file, in_folder in self.named if not in_folder or suffix.search(file.base_name)]
+        left = [file for file, in_folder in self.named if in_folder and not suffix.search(file.base_name)]
         if not taken:
             raise Error(f"No {kind} file matches {self.given}. It holds other files, such as {left[0].base_name}.")
         if len({file.path for file in taken}) < len(taken):
@@ -65,7 +72,7 @@ def _is_hidden(path: str, depth: int) -> bool:
 class _Found(NamedTuple):
     """As in `Listing`."""
 
-    named: list[tuple[File, bool]]
+    named: list[Listed]
     hidden: list[File]
     folders: list[str]
 
@@ -83,7 +90,7 @@ def _sorted(files: list[File], folder: str | None, *, walked: bool) -> _Found:
         if folder is not None and _is_hidden(file.path, depth):
             found.hidden.append(file)
         else:
-            found.named.append((file, walked))
+            found.named.append(Listed(file, in_folder=walked))
     return found
 
 
@@ -95,6 +102,7 @@ def _expand_braces(pattern: str) -> list[str]:
 
 
 def _match(store: Store, path: str) -> _Found:
+    """The files that a pattern matches or, if there are none, those in the folders that it matches."""
     fixed = _fixed_folder(path)
     folders, files = store.glob(f"{fixed}/", path[len(fixed) + 1 :])
     asks_for_hidden = re.search(r"/[._][^/]*$", path)
@@ -111,13 +119,14 @@ def _match(store: Store, path: str) -> _Found:
 
 
 def _find(stores: Stores, path: str) -> _Found:
+    """What one path leads to, be it a pattern, a file or a folder."""
     store = stores.store(path)
     is_pattern = _WILDCARD.search(path, len(_fixed_folder(path))) and not isinstance(store, Http)
     try:
         if is_pattern and not os.path.exists(path):
             found = _match(store, path)
         elif file := store.stat(path):
-            found = _Found([(file, False)], [], [])
+            found = _Found([Listed(file, in_folder=False)], [], [])
         else:
             found = _sorted(store.walk(path), path, walked=True)
     except Missing as error:
@@ -125,6 +134,22 @@ def _find(stores: Stores, path: str) -> _Found:
     if not found.named:
         raise Missing(f"No file matches {redact(path)}.")
     return found
+
+
+def _find_all(stores: Stores, paths: Sequence[str]) -> _Found:
+    threads = REMOTE_THREADS if stores.store(paths[0]).remote else 1
+    found = _find(stores, paths[0])  # Alone, so that a client signs in once and not on every thread.
+    for start in range(1, len(paths), _PATHS_AT_ONCE):
+        for more in parallel(lambda path: _find(stores, path), paths[start : start + _PATHS_AT_ONCE], threads):
+            found.add(more)
+    return found
+
+
+def _root(patterns: Sequence[str], expanded: Sequence[str], first: Listed) -> str:
+    """As in `Listing`. `expanded` are the patterns with their braces expanded."""
+    is_one_folder = len(expanded) == 1 and first.in_folder and _fixed_folder(f"{expanded[0]}/") == expanded[0]
+    folders = [patterns[0].rstrip("/")] if is_one_folder else [_fixed_folder(redact(each)) for each in patterns]
+    return os.path.commonprefix([folder + "/" for folder in folders]).rpartition("/")[0]  # noqa: RUF071
 
 
 def listing(paths: "Paths | Listing", stores: Stores) -> Listing:
@@ -138,16 +163,8 @@ def listing(paths: "Paths | Listing", stores: Stores) -> Listing:
     if isinstance(paths, set | frozenset):
         patterns.sort()
     expanded = [path for pattern in patterns for path in _expand_braces(pattern)]
-    threads = REMOTE_THREADS if stores.store(expanded[0]).remote else 1
-    found = _find(stores, expanded[0])  # Alone, so that a client signs in once and not on every thread.
-    for start in range(1, len(expanded), _PATHS_AT_ONCE):
-        for more in parallel(lambda path: _find(stores, path), expanded[start : start + _PATHS_AT_ONCE], threads):
-            found.add(more)
-    if len(expanded) == 1 and found.named[0][1] and _fixed_folder(f"{expanded[0]}/") == expanded[0]:
-        folders = [patterns[0].rstrip("/")]
-    else:
-        folders = [_fixed_folder(redact(pattern)) for pattern in patterns]
-    root = os.path.commonprefix([folder + "/" for folder in folders]).rpartition("/")[0]  # noqa: RUF071
+    found = _find_all(stores, expanded)
+    root = _root(patterns, expanded, found.named[0])
     given = redact(patterns[0])
     if len(patterns) > 1:
         given += f" and {len(patterns) - 1:,} more"

@@ -19,6 +19,7 @@ from jaxshard._storage.file import Children, File, Meter, Missing, Store, Unread
 from jaxshard._threads import parallel, pause, result
 
 T = TypeVar("T")
+_Span = tuple[int, int]  # Start and stop.
 
 PIECE = 16 << 20  # The most that one request asks for, so that a retry repeats little.
 IN_FLIGHT = 8  # Requests of one block. The loader fetches many blocks at once.
@@ -57,9 +58,9 @@ class Remote(Store):
         self._retry = retry
         self.cache = cache
         self.endpoint = str(options.get("endpoint_url") or options.get("client_kwargs", {}).get("endpoint_url", ""))
-        self._client: tuple[int, Any] | None = None
-        self._renewed = False
-        self._has_worked = False
+        self._client: tuple[int, Any] | None = None  # With the id of the process that made it.
+        self._renewed = False  # Whether a client has been given up, so that fsspec must not hand it out again.
+        self._has_worked = False  # Whether any request has.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_client": None}
@@ -70,6 +71,7 @@ class Remote(Store):
 
     @property
     def fs(self) -> Any:
+        """The fsspec file system, made on first use."""
         import fsspec
 
         client = self._client
@@ -95,6 +97,7 @@ class Remote(Store):
         return lacks_credentials(error)
 
     def _describe(self, error: BaseException) -> str:
+        """An error's text, without anything from the options that may be a secret."""
         text = redact(f"{type(error).__name__}: {error}".removeprefix("Status: ").removesuffix(": "))
         values = list(self._options.values())
         while values:
@@ -113,6 +116,7 @@ class Remote(Store):
             future.cancel()
 
     def _retried(self, path: str, action: Callable[[], T], file: File | None = None, *, writing: bool = False) -> T:
+        """Runs a request about `path` until it works or is hopeless. `file` is the version that it expects, if any."""
         for attempt in itertools.count():
             fs = None
             try:
@@ -203,6 +207,7 @@ class Remote(Store):
         """With its parents. Object stores have no folders."""
 
     def _fetch(self, file: File, start: int, stop: int) -> bytes:
+        """One try at one range. It raises if the file is no longer that version."""
         data = self.fs.cat_file(file.path, start=start, end=stop)
         self.fs.invalidate_cache()
         if self._file(self.fs.info(file.path)).stamp != file.stamp:
@@ -210,40 +215,45 @@ class Remote(Store):
         return data
 
     def read(self, file: File, offsets: Sequence[int], sizes: Sequence[int], keep: bool) -> list[bytes]:
+        spans_by_range = [_spans(offset, size) for offset, size in zip(offsets, sizes, strict=True)]
+        spans = list(itertools.chain.from_iterable(spans_by_range))
         cache = self.cache if keep and file.version else None
         fresh = kept.wants_fresh()
-        requests: list[int] = []
+        meter = Meter()  # The threads that fetch have none of the caller's.
+        pieces = iter(parallel(lambda span: self._piece(file, span, cache, fresh, meter), spans, IN_FLIGHT))
+        kept.suspect(lambda: _discard(cache, file, spans))
+        Meter.count(meter.bytes, meter.requests)
+        return [b"".join(itertools.islice(pieces, len(ours))) for ours in spans_by_range]
 
-        def key(span: tuple[int, int]) -> str:
-            return digest(file.place, file.stamp, *span)
+    def _piece(self, file: File, span: _Span, cache: DiskCache | None, fresh: bool, meter: Meter) -> bytes:
+        """From the cache, unless it must be `fresh`, or else from the store. Every try counts as a request."""
+        if cache and not fresh and (data := cache.get(_key(file, span))) is not None:
+            return data
+        start, stop = span
 
-        def drop() -> None:
-            if cache:
-                for span in spans:
-                    cache.discard(key(span))
-
-        def fetch(start: int, stop: int) -> bytes:
-            requests.append(0)
+        def fetch() -> bytes:
+            meter.add(size=0, requests=1)
             data = self._fetch(file, start, stop)
             if len(data) != stop - start:
                 raise OSError(f"{len(data):,} bytes arrived instead of {stop - start:,}")
             return data
 
-        def piece(span: tuple[int, int]) -> tuple[bytes, int]:
-            if cache and not fresh and (data := cache.get(key(span))) is not None:
-                return data, 0
-            data = self._retried(file.path, lambda: fetch(*span), file)
-            if cache:
-                cache.put(key(span), data)
-            return data, len(data)
+        data = self._retried(file.path, fetch, file)
+        meter.add(size=len(data), requests=0)
+        if cache:
+            cache.put(_key(file, span), data)
+        return data
 
-        spans_by_range = [_spans(offset, size) for offset, size in zip(offsets, sizes, strict=True)]
-        spans = list(itertools.chain.from_iterable(spans_by_range))
-        pieces = parallel(piece, spans, IN_FLIGHT)
-        kept.suspect(drop)
-        Meter.count(sum(fetched for _, fetched in pieces), len(requests))
-        ordered = (data for data, _ in pieces)
-        return [b"".join(itertools.islice(ordered, len(ours))) for ours in spans_by_range]
+
+def _key(file: File, span: _Span) -> str:
+    """Of a piece in the disk cache."""
+    return digest(file.place, file.stamp, *span)
+
+
+def _discard(cache: DiskCache | None, file: File, spans: Sequence[_Span]) -> None:
+    if cache:
+        for span in spans:
+            cache.discard(_key(file, span))
 
 
 def _write_error(name: str, failure: _Failure) -> Error:
@@ -253,7 +263,7 @@ def _write_error(name: str, failure: _Failure) -> Error:
     )
 
 
-def _spans(offset: int, size: int) -> list[tuple[int, int]]:
-    """The start and stop of each request for a range."""
+def _spans(offset: int, size: int) -> list[_Span]:
+    """The pieces in which a range is asked for."""
     stop = offset + size
     return list(itertools.pairwise([*range(offset, stop, PIECE), stop]))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxshard._integers import run_starts
 from jaxshard._storage import bulk
 from jaxshard._storage.file import File
 
@@ -28,6 +29,7 @@ def read_ranges(
     starts = starts[order]
     stops = np.maximum.accumulate(starts + sizes[wanted])
 
+    # Whether each range opens a merged one, and how far each merged one moves when they are laid end to end.
     opens = np.append(True, starts[1:] > stops[:-1] + gap)
     merged_starts = starts[opens]
     merged_sizes = stops[np.roll(opens, -1)] - merged_starts
@@ -35,9 +37,9 @@ def read_ranges(
     places[wanted] = starts + shifts[np.cumsum(opens) - 1]
 
     merged_numbers, merged_offsets = np.divmod(merged_starts, stride)
-    cuts = np.flatnonzero(np.diff(merged_numbers, prepend=-1))[:: bulk.MOST_FILES].tolist()
+    cuts = run_starts(merged_numbers)[:: bulk.MOST_FILES].tolist()
     pieces = [
-        bulk.read_joined(files, merged_numbers[a:b], merged_offsets[a:b], merged_sizes[a:b])
-        for a, b in itertools.pairwise([*cuts, len(merged_sizes)])
+        bulk.read_joined(files, merged_numbers[start:stop], merged_offsets[start:stop], merged_sizes[start:stop])
+        for start, stop in itertools.pairwise([*cuts, len(merged_sizes)])
     ]
     return pieces[0] if len(pieces) == 1 else b"".join(pieces), places

@@ -19,8 +19,9 @@ from jaxshard._formats import spans
 from jaxshard._formats.format import BLOCK_BYTES
 from jaxshard._formats.tokens.headers import check_size
 from jaxshard._indexes.file import Index
+from jaxshard._integers import run_starts
 from jaxshard._storage.file import File, Missing
-from jaxshard._storage.listing import REMOTE_THREADS, Listing, Paths, listing
+from jaxshard._storage.listing import REMOTE_THREADS, Listed, Listing, Paths, listing
 from jaxshard._storage.stores import Stores
 from jaxshard._threads import parallel, pause
 
@@ -60,13 +61,13 @@ def find_pairs(paths: Paths | Listing, stores: Stores) -> tuple[Listing, dict[st
     named = []
     for file, in_folder in found.named:
         if not file.path.endswith(".idx"):
-            named.append((file, in_folder))
+            named.append(Listed(file, in_folder))
         elif f"{file.path[:-4]}.bin" in listed_files:
             continue
-        elif file.read(0, len(_MAGIC)) != _MAGIC and in_folder:
-            named.append((file, in_folder))
+        elif file.read(0, len(_MAGIC)) != _MAGIC and in_folder:  # It is some other program's.
+            named.append(Listed(file, in_folder))
         elif tokens := _beside(file, ".bin"):
-            named.append((tokens, in_folder))
+            named.append(Listed(tokens, in_folder))
         else:
             raise Missing(f"{file.name} has no .bin of the same name beside it, which would hold its tokens.")
     indexes = {path: file for path, file in listed_files.items() if path.endswith(".idx")}
@@ -77,12 +78,16 @@ def partners(files: Sequence[File], known: dict[str, File]) -> list[File | None]
     """Each file's .idx, if it has one."""
 
     def partner(file: File) -> File | None:
-        return known.get(f"{file.path[:-4]}.idx") or _beside(file, ".idx") if file.path.endswith(".bin") else None
+        if not file.path.endswith(".bin"):
+            return None
+        return known.get(f"{file.path[:-4]}.idx") or _beside(file, ".idx")
 
     return parallel(partner, files, REMOTE_THREADS if any(file.store.remote for file in files) else 1)
 
 
 class _Idx(NamedTuple):
+    """An .idx whose head has been read."""
+
     file: File
     dtype: np.dtype
     sequences: int
@@ -99,6 +104,7 @@ class _Idx(NamedTuple):
         return starts, starts + self._numbers(0, "<i4", start, stop) * self.dtype.itemsize
 
     def firsts(self, start: int, stop: int) -> np.ndarray:
+        """The first sequence of each of these documents."""
         return self._numbers(12 * self.sequences, "<i8", start, min(stop, self.bounds))
 
     def damaged(self, place: str) -> Error:
@@ -146,6 +152,7 @@ def _document_bounds(idx: _Idx) -> Iterator[np.ndarray]:
 
 
 def _blocks(idx: _Idx) -> Iterator[tuple[tuple[int, ...], bytes]]:
+    """Each block of documents, as `spans.describe` gives it."""
     pending = np.empty(0, np.int64)  # The bounds from the start of a block that may go on.
     for bounds in _document_bounds(idx):
         pending = np.append(pending, bounds)
@@ -154,7 +161,7 @@ def _blocks(idx: _Idx) -> Iterator[tuple[tuple[int, ...], bytes]]:
                 f"{idx.file.name} has a document past the limit of {show_size(spans.MAX_RECORD)}. "
                 "Pass length= to read the tokens as rows."
             )
-        cuts = np.flatnonzero(np.diff(pending[:-1] // BLOCK_BYTES, prepend=-1)).tolist()
+        cuts = run_starts(pending[:-1] // BLOCK_BYTES).tolist()
         for start, stop in itertools.pairwise(cuts):
             yield spans.describe(pending[start:stop], int(pending[stop]))
         pending = pending[max(cuts, default=0) :]

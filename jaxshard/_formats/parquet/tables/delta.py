@@ -60,8 +60,9 @@ def _ids(value: Any) -> Iterator[tuple[int, str]]:
     """The id and name of each field in a schema's JSON that has an id."""
     if isinstance(value, dict) and _ID in value.get("metadata", ()):
         yield value["metadata"][_ID], value["name"]
-    for inside in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _ids(inside)
+    if isinstance(value, dict | list):
+        for inside in value.values() if isinstance(value, dict) else value:
+            yield from _ids(inside)
 
 
 def _table(delta: Any, name: str) -> Table:

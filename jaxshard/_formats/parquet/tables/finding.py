@@ -13,7 +13,7 @@ from jaxshard._formats.columnar.table import LiveFile
 from jaxshard._formats.files import blame
 from jaxshard._storage.file import File, Missing, Store, redact
 from jaxshard._storage.http import Http
-from jaxshard._storage.listing import REMOTE_THREADS, Listing
+from jaxshard._storage.listing import REMOTE_THREADS, Listed, Listing
 from jaxshard._threads import parallel
 
 _HIDDEN_FOLDERS = {"Delta": "_delta_log", "Hudi": ".hoodie"}  # Listings pass over these, so they are asked for.
@@ -24,8 +24,6 @@ _LISTED_FILES = {
 _EXTRAS = {"Delta": "delta", "Iceberg": "iceberg"}  # Each is also the name of a module here.
 _PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)+$")
 _ABSOLUTE = re.compile(r"/|\w+:/")
-
-Entry = tuple[File, bool]  # As in `Listing.named`.
 
 
 class _Place(NamedTuple):
@@ -102,15 +100,15 @@ def _locate(place: _Place, path: str, listed: dict[str, File], name: str) -> Fil
     return file
 
 
-def _live_files(place: _Place, format: str, entries: Sequence[Entry], whole: bool) -> dict[File, LiveFile] | None:
+def _live_files(place: _Place, format: str, entries: Sequence[Listed], whole: bool) -> dict[File, LiveFile] | None:
     """Those of the `whole` table, or else of the entries' folders. None, after a warning, if that cannot be told."""
     name = f"the {format} table {redact(place.folder)}"
     risk = f"The files of {name} are read as plain Parquet, so rows that were deleted or replaced may be among them."
-    version = [file for file, found in entries if not found and _LISTED_FILES["Iceberg"].fullmatch(file.path)]
+    version = [file for file, in_folder in entries if not in_folder and _LISTED_FILES["Iceberg"].fullmatch(file.path)]
     if format not in _EXTRAS:
         advise(f"{risk} jaxshard cannot read {format}'s metadata; export the table as Parquet.")
         return None
-    if len(version) != 1 and not all(found for _, found in entries):
+    if len(version) != 1 and not all(entry.in_folder for entry in entries):
         advise(f"{risk} Give the table's folder instead of a pattern or single files.")
         return None
     try:
@@ -138,7 +136,7 @@ def live_listing(found: Listing) -> Live:
         return Live(found, {})
     entries_by_table = collections.defaultdict(list)
     for entry in found.named:
-        if place := _table_of(entry[0], tables):
+        if place := _table_of(entry.file, tables):
             entries_by_table[place].append(entry)
 
     one_folder = found.given.rstrip("/") == found.root
@@ -151,10 +149,11 @@ def live_listing(found: Listing) -> Live:
             in_tables.update(file for file, _ in entries)
 
     # A live file counts as named by the user, so that it is read whatever its suffix.
-    named = [(file, seen and file not in live) for file, seen in found.named if file in live or file not in in_tables]
-    named += [(file, False) for file in sorted(live.keys() - in_tables, key=lambda file: file.path)]
+    left = [entry for entry in found.named if entry.file in live or entry.file not in in_tables]
+    named = [Listed(file, in_folder and file not in live) for file, in_folder in left]
+    named += [Listed(file, in_folder=False) for file in sorted(live.keys() - in_tables, key=lambda file: file.path)]
     if one_folder:
-        named.sort(key=lambda entry: entry[0].path)
+        named.sort(key=lambda entry: entry.file.path)
     if not named:
         raise Error(f"{found.given} is in a table that has no rows there: all its files were deleted or replaced.")
     return Live(dataclasses.replace(found, named=named), {file.path: entry for file, entry in live.items()})
