@@ -16,6 +16,7 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError, advise
 from jaxshard._fetch.view import Costs, even_blocks
 from jaxshard._formats.format import BLOCK_BYTES, Contents, FilePin, FullFormat, Pin
+from jaxshard._formats.runs import Runs, checked_runs
 from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
@@ -45,6 +46,16 @@ def _reader(path: str) -> Any:
 
 def _broken(file: File) -> Error:
     return Error(f"{file.name} is cut short, damaged or not an ArrayRecord file. Fetch it again.")
+
+
+def _check_unchanged(file: File) -> None:
+    """Of a local file, which the reader reads without our store."""
+    try:
+        now = DISK.stat(file.path)
+    except Missing:
+        now = None
+    if not now or now.stamp != file.stamp:
+        raise file.changed()
 
 
 def _count(file: File) -> int:
@@ -78,20 +89,25 @@ class _Run(NamedTuple):
 
 
 class ArrayRecord(FullFormat):
-    """`runs` gives the first record and the count to take from each file; by default, all."""
+    """`copies` holds the copies of remote files. A file's `index`, as `read` gets it back, is its `_Run`."""
 
     label = "ArrayRecordSource"
     plural = "ArrayRecords"
     suffix = SUFFIX
 
-    def __init__(self, copies: DiskCache, runs: Sequence[tuple[int, int]] | None = None) -> None:
+    # Set by `open`:
+    _surveys: list[tuple[int, str]]  # Each file's count of records, and its digest.
+    _identity: str
+    _readers: LruCache[File, Any]  # Of the files that are open.
+
+    def __init__(self, copies: DiskCache, runs: Runs | None = None) -> None:
         self._copies = copies
         self._runs = runs
         self._totals: list[int] = []  # The source's files, and the records in them.
 
     def _allow_readers(self, files: int, records: int) -> None:
         self._totals = [files, records]
-        self._readers: LruCache[File, Any] = LruCache(self._reader_count(files, records))
+        self._readers = LruCache(self._reader_count(files, records))
 
     def index(self, file: File) -> Index:
         if file.store.remote and file.size > self._copies.limit // 2:
@@ -112,24 +128,22 @@ class ArrayRecord(FullFormat):
         ]
         # A file has its own index, so nothing is kept.
         found = runner.run(tasks, None, f"Counting the records in {len(files):,} files", remote=remote)
-        self._surveys = surveys = [(index.summary["records"], index.summary["digest"]) for index in found]
-        wanted = self._runs or [(0, count) for count, _ in surveys]
+        self._surveys = [(index.summary["records"], index.summary["digest"]) for index in found]
+        counts = [count for count, _ in self._surveys]
+        wanted = checked_runs(self._runs, files, counts)
         runs = []
         sizes = []
         block_bytes = [np.empty(0)]
-        for file, (count, _), (first, taken) in zip(files, surveys, wanted, strict=True):
-            if first + taken > count:
-                raise Error(
-                    f"{file.name} has {count:,} records, but its data set's description needs {first + taken:,}."
-                )
-            runs.append(_Run(first, taken, max(BLOCK_BYTES * count // file.size, 1)))
-            sizes.append(even_blocks(taken, runs[-1].block_size))
+        for file, count, (first, taken) in zip(files, counts, wanted, strict=True):
+            block_size = max(BLOCK_BYTES * count // file.size, 1)
+            runs.append(_Run(first, taken, block_size))
+            sizes.append(even_blocks(taken, block_size))
             block_bytes.append(sizes[-1] * (file.size / max(count, 1)))
-        self._identity = digest(*surveys, *(int(number) for run in wanted for number in run))
+        self._identity = digest(*self._surveys, *(int(number) for run in wanted for number in run))
         if not self._totals:
-            self._allow_readers(len(files), sum(count for count, _ in surveys))
-        weights = np.concatenate(block_bytes)
-        return Contents(files, runs, sizes, weights, self._identity, {"record": HOST}, cached=False, remote=remote)
+            self._allow_readers(len(files), sum(counts))
+        all_bytes = np.concatenate(block_bytes)
+        return Contents(files, runs, sizes, all_bytes, self._identity, {"record": HOST}, cached=False, remote=remote)
 
     def _reader_count(self, files: int, records: int) -> int:
         """Opening a file costs as much as reading hundreds of records. All sources share half of the descriptors."""
@@ -159,10 +173,7 @@ class ArrayRecord(FullFormat):
                 yield file.read(start, 4 * PIECE)
 
         for _ in range(3):  # Another process may evict the copy before we have opened it.
-            try:
-                path = self._copies.file(self._copy_name(file), file.size, content)
-            except OSError as error:
-                raise StorageError(f"{file.name} cannot be copied to {self._copies.folder}: {error}") from error
+            path = self._copies.file(self._copy_name(file), file.size, content)
             if path and (reader := _reader(str(path))).ok():
                 return reader
             self._copies.discard(self._copy_name(file))
@@ -180,12 +191,7 @@ class ArrayRecord(FullFormat):
         except (RuntimeError, ValueError, IndexError) as error:
             failure = error
         if not file.store.remote:
-            try:
-                now = DISK.stat(file.path)
-            except Missing:
-                now = None
-            if not now or now.stamp != file.stamp:
-                raise file.changed()
+            _check_unchanged(file)
             Meter.count(sum(map(len, records)), len(records))
         if failure and len(places) > 1:  # Find the record.
             return [record for place in places for record in self._records(file, np.array([place]))]

@@ -1,12 +1,8 @@
 """A user's `js.Format`, completed with the hooks that it need not know of."""
 
-import contextlib
 import functools
-import inspect
-import io
 import json
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,83 +15,15 @@ from jaxshard._errors import Error, StorageError, unknown
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.files import blame
 from jaxshard._formats.format import Contents, FilePin, Format, FullFormat, Pin
+from jaxshard._formats.signature import signature_of
 from jaxshard._indexes import runner
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._indexes.task import IndexTask
 from jaxshard._integers import groups
 from jaxshard._sizing import memory_of
+from jaxshard._storage import stream
 from jaxshard._storage.file import File
-
-_INDEX_BUFFER = 1 << 20
-_INTERNAL = re.compile(r"__\w+__$|_abc_impl$")
-
-
-class _Raw(io.RawIOBase):
-    """A `File` as Python's own files are."""
-
-    def __init__(self, file: File, keep: bool) -> None:
-        self.file = file
-        self._keep = keep
-        self._offset = 0
-        self.name = file.name
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._offset = offset + (0, self._offset, self.file.size)[whence]
-        return self._offset
-
-    def readall(self) -> bytes:
-        return self.read(max(self.file.size - self._offset, 0)) or b""
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.file.read(self._offset, len(buffer), keep=self._keep)
-        buffer[: len(data)] = data
-        self._offset += len(data)
-        return len(data)
-
-
-class _Buffered(io.BufferedReader):
-    """A large read is one request. A plain `BufferedReader` fetches its tail apart."""
-
-    def read(self, size: int | None = -1) -> bytes:
-        if size is None or size <= io.DEFAULT_BUFFER_SIZE:
-            return super().read(size)
-        self.seek(start := self.tell())
-        data = self.raw.file.read(start, size, keep=True)  # type: ignore[attr-defined]
-        self.seek(start + len(data))
-        return bytes(data)
-
-
-def _signature(format: Format) -> str:
-    """Tells a format from another, and from an edited one, for the names of its indexes."""
-    kinds = [kind for kind in type(format).__mro__ if kind not in Format.__mro__]
-    of_class = {name: _member(format, name) for kind in kinds for name in vars(kind) if not _INTERNAL.match(name)}
-    with np.printoptions(threshold=sys.maxsize):
-        settings = repr(getattr(format, "__dict__", "")) if type(format).__repr__ is object.__repr__ else repr(format)
-        members = {name: _text_of(value) for name, value in of_class.items()}
-    if " at 0x" in settings:
-        raise Error(f"{type(format).__name__} holds an object with no stable repr. Give it a __repr__ of its settings.")
-    return digest(type(format).__qualname__, format.version, settings, members)
-
-
-def _member(format: Format, name: str) -> Any:
-    """A class attribute or a slot. A property is not run, since it may load something."""
-    member = inspect.getattr_static(format, name)
-    return getattr(format, name, None) if inspect.ismemberdescriptor(member) else member
-
-
-def _text_of(member: Any) -> str:
-    if inspect.isroutine(member):
-        with contextlib.suppress(OSError, TypeError):
-            return inspect.getsource(member)
-    text = repr(sorted(map(repr, member)) if isinstance(member, set | frozenset) else member)
-    return "" if " at 0x" in text else text
 
 
 def _column(field: str, values: Any) -> np.ndarray:
@@ -104,21 +32,44 @@ def _column(field: str, values: Any) -> np.ndarray:
     return objects(values) if is_nested else as_column(field, values)
 
 
+def _columns(given: Any, fields: Sequence[str] | None, count: int) -> Columns:
+    """What a user's `read` gave, as columns of `count` rows."""
+    if not isinstance(given, Mapping):
+        raise Error(f"It must give a dict of columns, not a {type(given).__name__}.")
+    columns = {field: _column(field, given[field]) for field in fields or given}
+    for field, column in columns.items():
+        if len(column) != count:
+            raise Error(f"The column {field!r} has {len(column):,} rows where {count:,} are needed.")
+    return columns
+
+
+def _check_fields(given: Mapping[str, Any], fields: Sequence[str], place: str, *, allow_others: bool) -> None:
+    if lacking := [field for field in fields if field not in given]:
+        raise StorageError(f"{place}: {unknown('field', lacking[0], given)}")
+    if not allow_others and (others := given.keys() - set(fields)):
+        raise StorageError(f"{place} has a field {others.pop()!r} that the first block lacks. Choose fields=.")
+
+
 def _fits(file: File, index: Index) -> bool:
     return bool(index.summary["stamp"] == file.stamp and (file.version or index.summary["samples"] == file.samples()))
 
 
 def _plain(value: Any) -> Any:
+    """NumPy's values as JSON can hold them."""
     if not isinstance(value, np.ndarray | np.generic):
         raise Error(f"A format's index must hold JSON values, not a {type(value).__name__}.")
     return value.tolist()
 
 
 class Custom(FullFormat):
+    """A file's `index` is what the user's `index` gave for it."""
+
+    _samples: list[str]  # Of each file. Set by `open`.
+
     def __init__(self, format: Format, fields: Sequence[str] | None) -> None:
         self._format = format
         self._chosen = fields
-        self._signature = _signature(format)
+        self._signature = signature_of(format)
         self._known: list[str] | None = None  # The fields of the first block, once it has been read.
         self._expansion = 1.0  # Its bytes in memory, for each of its bytes in the file.
         self.label = type(format).__name__
@@ -128,7 +79,7 @@ class Custom(FullFormat):
 
     def index(self, file: File) -> Index:
         with blame(f"{file.name}, as {self.plural},"):
-            index = self._format.index(io.BufferedReader(_Raw(file, keep=False), _INDEX_BUFFER))
+            index = self._format.index(stream.for_scanning(file))
             index = json.loads(json.dumps(index, default=_plain))  # As a later run will get it.
         sizes = index.get("block_sizes") if isinstance(index, dict) else None
         if not isinstance(sizes, list) or not all(type(size) is int and size >= 0 for size in sizes):
@@ -179,29 +130,20 @@ class Custom(FullFormat):
     ) -> Columns:
         """The block or, through `read_records`, some `rows` of it."""
         place = f"Block {block} of {file.name}"
-        stream = _Buffered(_Raw(file, keep=True))
+        opened = stream.for_blocks(file)
         asked = None if self._chosen is None and fields == self._known else fields
         with blame(place, StorageError):
             if rows is None:
-                given = self._format.read(stream, index, block, asked)
+                given = self._format.read(opened, index, block, asked)
             else:
-                given = self._format.read_records(stream, index, block, rows, asked)  # type: ignore[attr-defined]
+                given = self._format.read_records(opened, index, block, rows, asked)  # type: ignore[attr-defined]
         count = index["block_sizes"][block] if rows is None else len(rows)
-        if isinstance(given, Mapping):
-            for field in set(fields or ()) - given.keys():
-                raise StorageError(f"{place}: {unknown('field', field, given)}")
-            for field in given.keys() - set(fields) if fields and asked is None else ():
-                raise StorageError(f"{place} has a field {field!r} that the first block lacks. Choose fields=.")
+        if isinstance(given, Mapping) and fields:
+            _check_fields(given, fields, place, allow_others=asked is not None)
         try:
-            if not isinstance(given, Mapping):
-                raise Error(f"It must give a dict of columns, not a {type(given).__name__}.")
-            columns = {field: _column(field, given[field]) for field in fields or given}
-            for field, column in columns.items():
-                if len(column) != count:
-                    raise Error(f"The column {field!r} has {len(column):,} rows where {count:,} are needed.")
+            return _columns(given, fields, count)
         except Error as error:
             raise StorageError(f"{place} is read wrongly by {self.label}. {error}") from None
-        return columns
 
     def read_scattered(
         self, contents: Contents, files: np.ndarray, blocks: np.ndarray, ranks: np.ndarray, fields: Sequence[str]

@@ -33,7 +33,7 @@ def open_files(format: FullFormat, choice: Choice, store: IndexStore | None) -> 
         advise(warning)
     contents = format.open(choice.files, choice.root, store)
     contents.skipped[f"files that are not {format.plural}"] = choice.others
-    contents.skipped = +contents.skipped
+    contents.skipped = +contents.skipped  # Without the reasons that count nothing.
     notes = [*contents.notes, *(f"Skipped {count:,} {reason}." for reason, count in contents.skipped.items())]
     if notes:
         report = log.warning if contents.alarming else log.info

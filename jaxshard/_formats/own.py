@@ -59,6 +59,7 @@ class Own(Stored):
             raise Error(f"The source has {records:,} records; the limit is {_MOST_RECORDS:,}. Use epochs= to repeat.")
         sizes = None if base else getattr(source, "block_sizes", None)
         self.has_own_blocks = sizes is not None
+        # How many blocks of `_BLOCK` records each of its own stands for.
         self.joined = 1 if small_blocks or sizes is not None else max(-(-records // (_BLOCK * _MOST_BLOCKS)), 1)
         sizes = _arguments.integers(
             "block_sizes", even_blocks(records, _BLOCK * self.joined) if sizes is None else sizes
@@ -85,6 +86,7 @@ class Own(Stored):
         return self._small_block_data(self.identity) if self.records <= _MOST_DIGESTED else super().state_data()
 
     def _small_block_data(self, identity: str) -> dict[str, Any]:
+        """`state_data` as it would be with no blocks joined, which is what released states hold."""
         count = len(self.block_sizes)
         pieces: Any = [self.block_sizes.astype("<i8").tobytes()]
         if self.joined > 1:

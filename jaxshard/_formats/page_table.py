@@ -19,7 +19,7 @@ class PageTable:
         capacity = min(most_bytes // max(12 * fields + key_width, 1), int(block_sizes.sum()))
         self._entries = np.empty((capacity, fields, 3), np.uint32)  # Memory is taken only as these fill.
         self._keys = np.empty(capacity if key_width else 0, f"S{max(key_width, 1)}")
-        self._slots = np.full(len(block_sizes), -1)
+        self._slots = np.full(len(block_sizes), -1)  # By block, where its page starts in those, or -1.
         self._used = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -30,7 +30,7 @@ class PageTable:
         with self._lock:
             missing = np.unique(blocks[self._slots[blocks] < 0])
             if self._used + self._sizes[missing].sum() > len(self._entries):
-                missing = np.unique(blocks)
+                missing = np.unique(blocks)  # There is no room, so it starts afresh with just these.
                 if self._sizes[missing].sum() > len(self._entries):
                     return None
                 self._slots[:] = -1

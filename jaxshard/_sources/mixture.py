@@ -56,10 +56,7 @@ class Mixture:
         source_id_field: str | None = None,
         layout: Literal["spread", "by_source"] = "spread",
     ) -> None:
-        if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
-            raise Error("A Mixture takes a dict of one or more sources by name, such as {'web': a, 'code': b}.")
-        if any(isinstance(source, Mixture) for source in sources.values()):
-            raise Error("A Mixture cannot hold another. List all the sources in one, and multiply the weights.")
+        _check_sources(sources)
         _check_fields(source_field, source_id_field)
         remaining = isinstance(weights, str) and weights == "remaining"
         if remaining and length is not None:
@@ -132,6 +129,7 @@ class Mixture:
         return f"Mixture({self._sources}, length={self._mix.length})"
 
     def _find(self, record: SupportsIndex) -> tuple[str, int]:
+        """A record's source, and its id there. Only a source that is drawn anew has ids in later epochs."""
         views = self._mix.views
         epoch, place = divmod(operator.index(record), sum(view.records for view in views.values()))
         for name, offset in self._mix.offsets.items():
@@ -160,6 +158,13 @@ class Mixture:
 def mix_of(source: Any) -> Mix | None:
     """What is behind a mixture, and None for any other source."""
     return source._mix if isinstance(source, Mixture) else None  # noqa: SLF001
+
+
+def _check_sources(sources: Any) -> None:
+    if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
+        raise Error("A Mixture takes a dict of one or more sources by name, such as {'web': a, 'code': b}.")
+    if any(isinstance(source, Mixture) for source in sources.values()):
+        raise Error("A Mixture cannot hold another. List all the sources in one, and multiply the weights.")
 
 
 def _check_fields(source_field: Any, source_id_field: Any) -> None:

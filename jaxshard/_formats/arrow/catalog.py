@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxshard._formats.arrow.index import DELTA, RECORDS, Tables
 from jaxshard._formats.format import BLOCK_BYTES
+from jaxshard._formats.numbering import joined_tables
 from jaxshard._storage.file import File
 
 _MOST_BLOCK_ROWS = 1 << 21  # For rows that take next to no bytes.
@@ -42,11 +43,12 @@ class _Dictionaries(NamedTuple):
 
 
 class Catalog:
+    """Each of its `_bounds` tells where the things of one kind start for each thing of a larger one; see `bounds`."""
+
     def __init__(self, files: Sequence[File], tables: Sequence[Tables]) -> None:
         self.files = files
         self.batches, arrays, buffers = (
-            np.frombuffer(b"".join([each.tobytes() for each in parts]), parts[0].dtype)
-            for parts in zip(*tables, strict=True)
+            joined_tables(parts, parts[0].dtype) for parts in zip(*tables, strict=True)
         )
         # Plain arrays are several times faster to index than the fields of packed ones.
         self.arrays = {name: arrays[name].copy() for name in ("length", "nulls")}
@@ -59,7 +61,7 @@ class Catalog:
         self.rows = np.where(self.batches["kind"] == RECORDS, self.batches["rows"], 0)  # By batch.
         self.row_bounds = bounds(self.rows)
         self.compressed = [bool(each.buffers["codec"].any()) for each in tables]  # By file.
-        self.sizes_before = bounds(self.buffers["size"])
+        self.sizes_before = bounds(self.buffers["size"])  # By buffer, the unpacked bytes of all before it.
         ids = np.unique(self.batches["dictionary"][self.batches["kind"] != RECORDS])
         self._dictionaries = {number: self._dictionaries_of(number) for number in ids.tolist()}
 
@@ -74,9 +76,10 @@ class Catalog:
         batches = np.arange(*self.batch_bounds[file : file + 2])
         batches = batches[self.rows[batches] > 0]
         rows = self.rows[batches]
-        sizes = self.sizes_before[self.buffer_bounds[self.array_bounds[[batches, batches + 1]]]]
-        sizes = np.maximum(sizes[1] - sizes[0], rows * BLOCK_BYTES // _MOST_BLOCK_ROWS)
+        before, after = self.sizes_before[self.buffer_bounds[self.array_bounds[[batches, batches + 1]]]]
+        sizes = np.maximum(after - before, rows * BLOCK_BYTES // _MOST_BLOCK_ROWS)
         pieces = np.ones_like(rows) if self.compressed[file] else np.clip(sizes // BLOCK_BYTES, 1, rows)
+        # By piece: its batch, its number there, and where it starts in the file's rows and bytes.
         batch_of = np.repeat(np.arange(len(rows)), pieces)
         number = np.arange(len(batch_of)) - bounds(pieces)[batch_of]
         first_rows = bounds(rows)[batch_of] + rows[batch_of] * number // pieces[batch_of]

@@ -22,18 +22,20 @@ class BatchCosts:
         """Three rows: the bytes in memory, the bytes that are read, and the buffers that are."""
         catalog = self._catalog
         costs = np.zeros((3, len(batches)))
+        memory, read, buffers = costs
         for column in columns:
             start = catalog.array_bounds[batches] + column.number
             stop = start + len(list(column.walk()))
             first, last = catalog.buffer_bounds[start], catalog.buffer_bounds[stop]
             kind = schema.plain(column.type)
-            costs[0] += catalog.sizes_before[last] - catalog.sizes_before[first]
+            memory += catalog.sizes_before[last] - catalog.sizes_before[first]
             if schema.is_array(kind):
-                costs[0] += catalog.rows[batches] * _ARRAY * (schema.nesting(kind)[0][0] is None)
+                is_ragged = schema.nesting(kind)[0][0] is None
+                memory += catalog.rows[batches] * _ARRAY * is_ragged
             elif column.values:  # Rows share a dictionary's strings.
-                costs[0] += catalog.rows[batches] * 8
+                memory += catalog.rows[batches] * 8
             elif not schema.is_number(kind):
-                costs[0] += (self._values_before[stop] - self._values_before[start]) * _OBJECT
-            costs[1] += self._stored_before[last] - self._stored_before[first]
-            costs[2] += (last - first) - (stop - start)  # Most arrays have no nulls.
+                memory += (self._values_before[stop] - self._values_before[start]) * _OBJECT
+            read += self._stored_before[last] - self._stored_before[first]
+            buffers += (last - first) - (stop - start)  # Most arrays have no nulls.
         return costs

@@ -15,7 +15,7 @@ from jaxshard._fetch.view import Costs
 from jaxshard._formats.arrow import gather, layout
 from jaxshard._formats.arrow import index as indexing
 from jaxshard._formats.arrow.buffers import Buffers, InPlace, Whole, fetched
-from jaxshard._formats.arrow.catalog import Catalog, Spans, bounds
+from jaxshard._formats.arrow.catalog import Catalog, Spans, bounds, holder
 from jaxshard._formats.arrow.costs import BatchCosts
 from jaxshard._formats.arrow.layout import Node
 from jaxshard._formats.columnar import schema, values
@@ -53,9 +53,21 @@ class _Schema:
 
 
 class Arrow(Columnar):
+    """Rows and blocks count through all the files, as in `Catalog`."""
+
     label = "ArrowSource"
     plural = "Arrow"
     suffix = re.compile(r"\.(arrows?|feather|ipc)(-\d+-of-\d+)?$", re.IGNORECASE)
+
+    # Set by `open`:
+    _catalog: Catalog
+    _block_bounds: np.ndarray  # By block, its first row.
+    # By file:
+    _first_blocks: np.ndarray
+    _schemas: list[_Schema]
+    _described: list[FileSchema]
+    _digests: list[str]
+    _alike: np.ndarray  # See `_find_alike`.
 
     def __init__(
         self, fields: Sequence[str] | None, fill_null: Mapping[str, Any] | None, types: Mapping[str, Any] | None
@@ -83,6 +95,17 @@ class Arrow(Columnar):
         self._catalog = Catalog(files, tables)
         return [index.summary for index in indexes]
 
+    def _settle_schemas(self, files: Sequence[File], block_sizes: Sequence[np.ndarray], root: str) -> None:
+        """A file without rows has no say in the fields, unless all are without."""
+        self._described = [
+            FileSchema(number, file.name, each.plain, None, each.written)
+            for number, (file, each) in enumerate(zip(files, self._schemas, strict=True))
+        ]
+        with_rows = [described for described, blocks in zip(self._described, block_sizes, strict=True) if len(blocks)]
+        self._settle_fields(files, with_rows or self._described[:1], root, {})
+        self._find_alike()
+        self._check_types()
+
     def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
         assert store
         remote = any(file.store.remote for file in files)
@@ -91,14 +114,7 @@ class Arrow(Columnar):
         sizes = [self._catalog.block_sizes(number) for number in range(len(files))]
         self._first_blocks = bounds(list(map(len, sizes)))
         self._block_bounds = bounds(np.concatenate(sizes))
-        self._described = [
-            FileSchema(number, file.name, each.plain, None, each.written)
-            for number, (file, each) in enumerate(zip(files, self._schemas, strict=True))
-        ]
-        with_rows = [described for described, blocks in zip(self._described, sizes, strict=True) if len(blocks)]
-        self._settle_fields(files, with_rows or self._described[:1], root, {})
-        self._find_alike()
-        self._check_types()
+        self._settle_schemas(files, sizes, root)
         notes = [
             f"{file.name} has no end mark, so its writer may not have finished it."
             for file, summary in zip(files, summaries, strict=True)
@@ -161,9 +177,10 @@ class Arrow(Columnar):
         used = np.flatnonzero(catalog.rows)
         for file, places in groups(self._alike[catalog.file_of_batch[used]]):
             costs[:, used[places]] = batch_costs.of(used[places], self._columns(file, fields))
-        first = np.searchsorted(catalog.row_bounds, self._block_bounds[:-1], "right") - 1
-        is_slice = np.diff(self._block_bounds) < catalog.rows[first]
-        return Costs(self._by_block(costs[0]), self._by_block(costs[1]), np.where(is_slice, costs[2, first], 1))
+        memory, read, buffers = costs
+        first_batches = holder(catalog.row_bounds, self._block_bounds[:-1])
+        is_slice = np.diff(self._block_bounds) < catalog.rows[first_batches]  # Then each buffer is a request.
+        return Costs(self._by_block(memory), self._by_block(read), np.where(is_slice, buffers[first_batches], 1))
 
     def _dictionary_buffer(self, buffer: int) -> bytes:
         key = self._catalog.files[0].path, buffer  # Under a manifest, the files' formats share the cache.
@@ -232,7 +249,9 @@ class Arrow(Columnar):
     def _find_damage(self, spans: Spans, fields: Sequence[str]) -> None:
         """Raises the error of the first span that has one, by halving."""
         half = len(spans.counts) // 2
-        for part in (spans.where(slice(half)), spans.where(slice(half, None))) if half else ():
+        if not half:
+            return
+        for part in (spans.where(slice(half)), spans.where(slice(half, None))):
             try:
                 self._read_spans(values.column_of, part, fields)
             except StorageError:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxshard._digest import digest
 from jaxshard._errors import Error
 from jaxshard._formats.arrow import layout
+from jaxshard._formats.arrow.flatbuffer import Table
 from jaxshard._formats.arrow.layout import Node
 from jaxshard._formats.arrow.messages import DICTIONARY_BATCH, RECORD_BATCH, Message, Messages
 from jaxshard._formats.files import blame
@@ -24,9 +25,14 @@ ARRAY = np.dtype([("length", "<i8"), ("nulls", "<i8"), ("buffers", "<u4")])
 BUFFER = np.dtype([("offset", "<i8"), ("stored", "<i8"), ("size", "<i8"), ("codec", "u1")])
 _MOST_RATIO = 1 << 16  # Neither codec can shrink anything as much.
 _SAMPLE = 1024
+# The fields of Message.fbs's RecordBatch, and of its DictionaryBatch.
+_LENGTH, _NODES, _BUFFERS, _COMPRESSION, _VARIADIC_BUFFER_COUNTS = range(5)
+_ID, _DATA, _IS_DELTA = range(3)
 
 
 class Tables(NamedTuple):
+    """Of BATCH, ARRAY and BUFFER, in the file's order. A batch counts its arrays, and an array its buffers."""
+
     batches: np.ndarray
     arrays: np.ndarray
     buffers: np.ndarray
@@ -42,7 +48,38 @@ class _Shape:
         self.views = [node.number for node in nodes if node.is_view]
 
 
+def _arrays_of(batch: Table, shape: _Shape, rows: int) -> np.ndarray:
+    lengths, nulls = batch.array(_NODES, "<2i8").T
+    counts = shape.buffers.copy()
+    counts[shape.views] += batch.array(_VARIADIC_BUFFER_COUNTS, "<u8").astype(np.uint32)
+    buffers = len(batch.array(_BUFFERS, "<2u8"))
+    if len(lengths) != len(counts) or buffers != counts.sum() or (lengths[shape.columns] != rows).any():
+        raise ValueError("it does not match the schema")
+    arrays = np.empty(len(counts), ARRAY)
+    arrays["length"] = lengths
+    arrays["nulls"] = nulls
+    arrays["buffers"] = counts
+    return arrays
+
+
+def _buffers_of(batch: Table, message: Message) -> np.ndarray:
+    """A compressed one has its stored size for now."""
+    offsets, sizes = batch.array(_BUFFERS, "<2u8").T
+    if ((offsets > message.body_size) | (sizes > message.body_size - offsets)).any():
+        raise ValueError("a buffer lies outside it")
+    buffers = np.zeros(len(sizes), BUFFER)
+    buffers["offset"] = message.body_offset + offsets
+    buffers["stored"] = buffers["size"] = sizes
+    if batch.has(_COMPRESSION):
+        if (codec := 1 + batch.table(_COMPRESSION).number(0, "B")) >= len(CODECS):
+            raise ValueError("it has an unknown compression")
+        buffers["codec"][sizes > 0] = codec
+    return buffers
+
+
 class _Builder:
+    """Makes a file's `Tables`, from one message at a time."""
+
     def __init__(self, file: File, columns: Sequence[Node]) -> None:
         self._file = file
         self._records = _Shape(columns)
@@ -54,45 +91,27 @@ class _Builder:
 
     def add(self, message: Message) -> None:
         header = message.header
-        kind = RECORDS
-        dictionary = 0
-        shape = self._records
-        if message.kind == DICTIONARY_BATCH:
-            kind = DELTA if header.number(2, "?") else DICTIONARY
-            dictionary = header.number(0, "q")
-            shape = self._dictionaries[dictionary]
-            header = header.table(1)
-        elif message.kind != RECORD_BATCH:
+        if message.kind == RECORD_BATCH:
+            self._add_batch(message, header, RECORDS, 0, self._records)
+        elif message.kind == DICTIONARY_BATCH:
+            kind = DELTA if header.number(_IS_DELTA, "?") else DICTIONARY
+            dictionary = header.number(_ID, "q")
+            self._add_batch(message, header.table(_DATA), kind, dictionary, self._dictionaries[dictionary])
+        else:
             raise ValueError("it is not a batch")
-        rows = header.number(0, "Q")
+
+    def _add_batch(self, message: Message, batch: Table, kind: int, dictionary: int, shape: _Shape) -> None:
+        """`batch` is the message's RecordBatch."""
+        rows = batch.number(_LENGTH, "Q")
         if rows > MAX_ROWS:
             raise Error(
                 f"The batch at byte {message.offset:,} of {self._file.name} has {rows:,} rows; the limit is "
                 f"{MAX_ROWS:,}. Write it again in smaller record batches."
             )
-        lengths, nulls = header.array(1, "<2i8").T
-        offsets, sizes = header.array(2, "<2u8").T
-        counts = shape.buffers.copy()
-        counts[shape.views] += header.array(4, "<u8").astype(np.uint32)
-        if len(lengths) != len(counts) or len(sizes) != counts.sum() or (lengths[shape.columns] != rows).any():
-            raise ValueError("it does not match the schema")
-        if ((offsets > message.body_size) | (sizes > message.body_size - offsets)).any():
-            raise ValueError("a buffer lies outside it")
-
-        arrays = np.empty(len(counts), ARRAY)
-        arrays["length"] = lengths
-        arrays["nulls"] = nulls
-        arrays["buffers"] = counts
-        buffers = np.zeros(len(sizes), BUFFER)
-        buffers["offset"] = message.body_offset + offsets
-        buffers["stored"] = buffers["size"] = sizes
-        if header.has(3):
-            if (codec := 1 + header.table(3).number(0, "B")) >= len(CODECS):
-                raise ValueError("it has an unknown compression")
-            buffers["codec"][sizes > 0] = codec
-        self._batches.append((kind, dictionary, rows, len(arrays)))
+        arrays = _arrays_of(batch, shape, rows)
+        self._buffers += _buffers_of(batch, message).tobytes()
         self._arrays += arrays.tobytes()
-        self._buffers += buffers.tobytes()
+        self._batches.append((kind, dictionary, rows, len(arrays)))
 
     def tables(self) -> Tables:
         buffers = np.frombuffer(self._buffers, BUFFER)

@@ -20,6 +20,12 @@ _MAGIC = b"ARROW1"
 _MARKER = b"\xff\xff\xff\xff"  # Before a message's length, since Arrow 0.15.
 _FOOTER_ENTRY = np.dtype([("offset", "<i8"), ("metadata", "<i4"), ("padding", "<i4"), ("body", "<i8")])
 _SMALL_BODY = 256 << 10  # After one of these, a remote stream is read through rather than stepped over.
+# The numbers of fields in Arrow's .fbs files.
+_MESSAGE_HEADER_TYPE, _MESSAGE_HEADER, _MESSAGE_BODY_LENGTH = 1, 2, 3
+_FOOTER_SCHEMA, _FOOTER_DICTIONARIES, _FOOTER_RECORD_BATCHES = 1, 2, 3
+_SCHEMA_ENDIANNESS, _SCHEMA_FIELDS = 0, 1
+_FIELD_DICTIONARY, _FIELD_CHILDREN = 4, 5
+_DICTIONARY_ID = 0
 
 
 class Message(NamedTuple):
@@ -38,27 +44,30 @@ def _prefix(head: bytes) -> tuple[int, int]:
 
 def _dictionary_ids(fields: Sequence[Table]) -> Iterator[int]:
     for field in fields:
-        if field.has(4):
-            yield field.table(4).number(0, "q")
-        yield from _dictionary_ids(field.tables(5))
+        if field.has(_FIELD_DICTIONARY):
+            yield field.table(_FIELD_DICTIONARY).number(_DICTIONARY_ID, "q")
+        yield from _dictionary_ids(field.tables(_FIELD_CHILDREN))
 
 
 class Messages:
     """`dictionary_ids` has one for each dictionary in `schema`, depth first. Iterating gives the batches."""
 
+    schema: pa.Schema  # Set on reading the footer, or the first message.
+
     def __init__(self, file: File) -> None:
         self._file = file
-        self._window = 0, b""
-        self._footer: Table | None = None
+        self._window = 0, b""  # The bytes that were read last, after their offset.
+        self._footer: Table | None = None  # A stream has none.
+        self._after_schema = 0  # Where a stream's batches start.
         self.offset = 0  # Of the message that is being read, for errors.
         self.ended = True  # False for a stream without its end mark, once the batches have been seen.
         head = self._read(0, 8)
         if head.startswith(b"FEA1"):
             raise Error(f"{file.name} is Feather version 1. Write it again with pyarrow.feather.write_feather.")
         schema = self._read_footer() if head.startswith(_MAGIC) else self._read_first_message(head)
-        if schema.number(0, "h"):
+        if schema.number(_SCHEMA_ENDIANNESS, "h"):
             raise Error(f"{file.name} is big-endian. Read it with pyarrow on this machine, and write it again.")
-        self.dictionary_ids = list(_dictionary_ids(schema.tables(1)))
+        self.dictionary_ids = list(_dictionary_ids(schema.tables(_SCHEMA_FIELDS)))
 
     def _read(self, offset: int, size: int, *, through: bool = False) -> bytes:
         start, data = self._window
@@ -84,7 +93,7 @@ class Messages:
         footer = file.read(file.size - 10 - size, size)
         self.schema = pa.ipc.open_file(_MAGIC + bytes(2) + footer + tail).schema
         self._footer = Table(footer)
-        return self._footer.table(1)
+        return self._footer.table(_FOOTER_SCHEMA)
 
     def _read_first_message(self, head: bytes) -> Table:
         start, stop = _prefix(head)
@@ -100,7 +109,13 @@ class Messages:
     def _message(self, offset: int, data: bytes) -> Message:
         """`data` is all of it but the body."""
         table = Table(data[_prefix(data)[0] :])
-        message = Message(offset, table.number(1, "B"), table.table(2), offset + len(data), table.number(3, "Q"))
+        message = Message(
+            offset,
+            kind=table.number(_MESSAGE_HEADER_TYPE, "B"),
+            header=table.table(_MESSAGE_HEADER),
+            body_offset=offset + len(data),
+            body_size=table.number(_MESSAGE_BODY_LENGTH, "Q"),
+        )
         if (lacking := message.body_offset + message.body_size - self._file.size) > 0:
             raise self._cut(f"the batch at byte {offset:,} lacks {lacking:,} bytes")
         return message
@@ -133,7 +148,8 @@ class Messages:
 
     def _of_file(self, footer: Table) -> Iterator[Message]:
         file = self._file
-        entries = np.concatenate([footer.array(2, _FOOTER_ENTRY), footer.array(3, _FOOTER_ENTRY)])
+        lists = _FOOTER_DICTIONARIES, _FOOTER_RECORD_BATCHES
+        entries = np.concatenate([footer.array(field, _FOOTER_ENTRY) for field in lists])
         offsets = entries["offset"]
         sizes = entries["metadata"].astype(np.int64)
         if ((offsets < 0) | (sizes < 8) | (offsets > file.size - sizes)).any() or sizes.sum() > file.size:

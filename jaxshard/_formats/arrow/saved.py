@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxshard._errors import Error, unknown
 from jaxshard._formats import splits
-from jaxshard._formats.choice import Choice, choose
+from jaxshard._formats.choice import Choice, choose, mixed_splits_warning
 from jaxshard._formats.files import blame
 from jaxshard._formats.format import FullFormat
 from jaxshard._storage.file import File
@@ -99,19 +99,22 @@ def _pick(by_split: Sequence[tuple[str, File]], split: str, given: str) -> list[
     return [file for name, file in by_split if name == alike[0]]
 
 
+def _warn_of_derived(choice: Choice) -> Choice:
+    derived = [file for file in choice.files if _DERIVED.match(file.base_name)]
+    if not 0 < len(derived) < len(choice.files):
+        return choice
+    warning = (
+        f"{len(derived):,} of the files, such as {derived[0].name}, were left by datasets' map, filter or shuffle, "
+        "and are read as more records. Give the data set's folder to leave them out."
+    )
+    return dataclasses.replace(choice, warnings=[*choice.warnings, warning])
+
+
 def choose_files(format: FullFormat, found: Listing, split: str | None) -> Choice:
     """As `choose`, but a folder of datasets gives the files and the splits that it describes."""
     folders = _Folders(found)
     if not folders.described:
-        choice = choose(format, found, split)
-        derived = [file for file in choice.files if _DERIVED.match(file.base_name)]
-        if not 0 < len(derived) < len(choice.files):
-            return choice
-        warning = (
-            f"{len(derived):,} of the files, such as {derived[0].name}, were left by datasets' map, filter or shuffle, "
-            "and are read as more records. Give the data set's folder to leave them out."
-        )
-        return dataclasses.replace(choice, warnings=[*choice.warnings, warning])
+        return _warn_of_derived(choose(format, found, split))
     if not folders.files:
         raise Error(f"The data set in {found.given} lists no Arrow files, so it has no records.")
 
@@ -119,10 +122,7 @@ def choose_files(format: FullFormat, found: Listing, split: str | None) -> Choic
     files = [file for _, file in folders.files] if split is None else _pick(folders.files, split, found.given)
     warnings = []
     if split is None and len(counts) > 1:
-        listed = ", ".join(f"{name} ({count:,})" for name, count in list(counts.items())[:20])
-        warnings.append(
-            f"The files of {found.given} are from several splits, and are read as one: {listed}. Pass split= to choose."
-        )
+        warnings.append(mixed_splits_warning(found, counts))
     described = {file.name for _, file in folders.files}
     others = [file for file, _ in found.named if file.name not in described and format.suffix.search(file.base_name)]
     if strays := [file for file in others if not _DERIVED.match(file.base_name)]:

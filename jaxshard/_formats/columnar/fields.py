@@ -16,6 +16,8 @@ _BOOKKEEPING = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
 class FileSchema(NamedTuple):
+    """One file's columns: in `columns` with their plain types, and in `written` as the file has them."""
+
     number: int
     name: str
     columns: pa.Schema  # Files that have the same share one object.
@@ -84,13 +86,14 @@ class Fields:
         return False
 
     def type(self, name: str) -> pa.DataType:
+        """Over all the files. It raises if they conflict."""
         if name not in self.types:
             if name in self._stored or name not in self._partitions.texts:
                 self.types[name] = self._column_type(name)
             else:
                 self.types[name] = self._given.get(name, self._partitions.type(name))
                 for text in dict.fromkeys(self._partitions.texts[name]):
-                    self._partition_value(name, text)
+                    self._partition_value(name, text)  # It raises if one does not fit the type.
         return self.types[name]
 
     def of_file(self, name: str, file: FileSchema) -> Field:
@@ -144,8 +147,10 @@ class Fields:
         return pa.null() if pa.types.is_null(stored) else wanted
 
     def _column_type(self, name: str) -> pa.DataType:
+        """The files' types, merged. Where they conflict, a file in which the column is all null has no say."""
         kind = pa.null()
-        owner = previous = None
+        owner = None  # The file that last changed `kind`, for the message.
+        previous = None  # The columns that were merged last. Another file with the same adds nothing.
         for count, file in enumerate(self._files):
             if file.columns is previous:
                 continue

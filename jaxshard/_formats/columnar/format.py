@@ -23,6 +23,12 @@ Convert = Callable[[pa.Array, pa.DataType, pa.Scalar | None], T]  # `values.colu
 class Columnar(FullFormat):
     """It takes the user's `fields`, `fill_null` and `types`. A subclass has `read_arrow`."""
 
+    # Set by `_settle_fields` or, under a manifest, from the pin:
+    _partitions: Partitions
+    _fields: Fields
+    _types: dict[str, pa.DataType]  # Of the chosen fields.
+    fillers: dict[str, pa.Scalar]  # `fill_null`, in those types.
+
     def __init__(
         self, fields: Sequence[str] | None, fill_null: Mapping[str, Any] | None, types: Mapping[str, Any] | None
     ) -> None:
@@ -46,7 +52,7 @@ class Columnar(FullFormat):
         if self._pinned_types is not None:
             self._fields = Fields(voters, self._partitions, self._all_null, self._given_types, (), self._pinned_types)
             return
-        self._partitions: Partitions = Partitions.of(files, root, in_tables)
+        self._partitions = Partitions.of(files, root, in_tables)
         self._fields = Fields(voters, self._partitions, self._all_null, self._given_types, self._fill_null)
         names = self._chosen or self._fields.default
         if voters:

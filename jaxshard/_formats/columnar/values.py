@@ -179,12 +179,17 @@ def column_of(array: pa.Array, kind: pa.DataType, fill: pa.Scalar | None) -> np.
         array = array.fill_null(fill)
     if not lengths and is_number(inner) and not array.null_count:
         return _numbers(array)
-    if not is_array(kind):
-        rows = _objects(array, kind)
-        if fill is not None and (not lengths or is_list(fill.type)):
-            rows[array.is_null().to_numpy(zero_copy_only=False)] = objects([fill.as_py()])
-        return rows
+    if is_array(kind):
+        return _arrays(array, kind, fill)
+    rows = _objects(array, kind)
+    if fill is not None and (not lengths or is_list(fill.type)):
+        rows[array.is_null().to_numpy(zero_copy_only=False)] = objects([fill.as_py()])
+    return rows
 
+
+def _arrays(array: pa.Array, kind: pa.DataType, fill: pa.Scalar | None) -> np.ndarray:
+    """`column_of`, for a type whose values are NumPy arrays."""
+    lengths, _ = nesting(kind)
     if fill is not None and array.null_count:
         array = _without_null_lists(array, kind, fill)
     element = fill if fill is not None and not is_list(fill.type) else None

@@ -28,8 +28,19 @@ _ENTRIES_HELD = 500_000  # About 128 MiB.
 
 
 class Folder(FullFormat):
+    """It takes the arguments of `js.FolderSource`. A block is a run of files, which a page of the index lists."""
+
     label = "FolderSource"
     plural = "records"
+
+    # Set by `open`:
+    classes: list[str]
+    _class_stops: np.ndarray  # By class, the record after its last.
+    _folder: File  # With the size and the version that its listing gives it.
+    _index: KeptIndex
+    _blocks: np.ndarray  # Of `indexing.BLOCK`.
+    _first_records: np.ndarray  # By block.
+    _page_offsets: np.ndarray  # By block.
 
     def __init__(self, field: str, suffixes: Sequence[str] | None, keys: bool) -> None:
         self._field = field

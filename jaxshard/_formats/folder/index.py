@@ -14,6 +14,7 @@ from jaxshard._formats.folder import records, walk
 from jaxshard._formats.format import BLOCK_BYTES
 from jaxshard._indexes.file import Index
 from jaxshard._indexes.task import IndexTask
+from jaxshard._integers import run_starts
 from jaxshard._storage.file import File
 
 BLOCK = np.dtype([("records", "<u4"), ("page_size", "<u4"), ("checksum", "<u4"), ("bytes", "<u8")])
@@ -43,20 +44,25 @@ def _fits(folder: File, index: Index) -> bool:
     return walk.files_unchanged(folder.path, entries)
 
 
+def _blocks_and_pages(entries: Sequence[walk.Entry], sizes: np.ndarray) -> tuple[np.ndarray, bytes]:
+    """A row of BLOCK for each block; and for each a page, which is a line of JSON with its entries."""
+    offsets = np.cumsum(sizes + _FILE_BYTES) - (sizes + _FILE_BYTES)
+    starts = run_starts(offsets // BLOCK_BYTES).tolist()
+    pages = []
+    blocks = np.empty(len(starts), BLOCK)
+    for number, (start, stop) in enumerate(itertools.pairwise([*starts, len(entries)])):
+        page = json.dumps(entries[start:stop], separators=(",", ":")).encode() + b"\n"
+        blocks[number] = stop - start, len(page), zlib.crc32(page), sizes[start:stop].sum()
+        pages.append(page)
+    return blocks, b"".join(pages)
+
+
 def build(folder: File, suffixes: Sequence[str] | None) -> Index:
     tree = walk.walk(folder.store, folder.path)
     chosen = records.choose(tree, folder.name, suffixes)
     entries = chosen.entries
     sizes = np.array([entry.size for entry in entries], "<i8")
-    offsets = np.cumsum(sizes + _FILE_BYTES) - (sizes + _FILE_BYTES)
-    starts = np.flatnonzero(np.diff(offsets // BLOCK_BYTES, prepend=-1)).tolist()
-
-    pages = []
-    blocks = np.empty(len(starts), BLOCK)
-    for number, (start, stop) in enumerate(itertools.pairwise([*starts, len(entries)])):
-        pages.append(page := json.dumps(entries[start:stop], separators=(",", ":")).encode() + b"\n")
-        blocks[number] = stop - start, len(page), zlib.crc32(page), sizes[start:stop].sum()
-    body = b"".join(pages)
+    blocks, body = _blocks_and_pages(entries, sizes)
 
     names = [entry.name for files in tree.files.values() for entry in files if not entry.name.startswith(".")]
     others = sorted(itertools.filterfalse(records.is_media, names))

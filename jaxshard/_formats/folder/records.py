@@ -86,17 +86,23 @@ def choose(tree: Tree, root: str, suffixes: Sequence[str] | None) -> Records:
             f"Left out {len(others):,} files of {root}, such as {others[0].name}, that are not of the kind of "
             f"{entries[0].name}. Pass suffixes= to choose."
         )
+    return _with_classes(Records(entries, {}, +skipped, warnings), tree, root)
 
+
+def _with_classes(records: Records, tree: Tree, root: str) -> Records:
+    """If some of the files are in folders, those are the classes, and the loose files are left out."""
+    entries = records.entries
     counts = collections.Counter(entry.name.partition("/")[0] for entry in entries if "/" in entry.name)
     if not counts:
-        return Records(entries, {}, +skipped, warnings)
+        return records
     loose = len(entries) - counts.total()  # They come first.
     if loose >= counts.total():
         raise Error(
             f"{root} has {loose:,} loose files, such as {entries[0].name}, and {counts.total():,} in class folders, "
             f"such as {entries[loose].name}. Move one or the other away, or open a folder that has only one."
         )
-    skipped["files beside the class folders"] = loose
+    skipped = records.skipped + collections.Counter({"files beside the class folders": loose})
+    warnings = list(records.warnings)
     if loose:
         warnings.append(f"Left out {loose:,} files of {root} that are in no class folder, such as {entries[0].name}.")
     classes = {name: counts[name] for name in sorted({folder.partition("/")[0] for folder in tree.files if folder})}
@@ -105,4 +111,4 @@ def choose(tree: Tree, root: str, suffixes: Sequence[str] | None) -> Records:
             f"{len(empty):,} class folders of {root} hold no records, such as {empty[0]!r}. They keep their numbers, "
             "which changes the labels after them; an object store, having no empty folders, would not keep them."
         )
-    return Records(entries[loose:], classes, +skipped, warnings)
+    return Records(entries[loose:], classes, skipped, warnings)

@@ -83,7 +83,8 @@ def choose(wanted: Sequence[str] | None, known: Kinds, *, saw_all: bool, place: 
             raise Error(f"The lines of {place} have more than {MAX_FIELDS:,} different keys. Choose some with fields=.")
         return known
     unseen = [field for field in wanted if field not in known]
-    for field in unseen if 0 < len(known) <= MAX_FIELDS else ():
+    can_tell = 0 < len(known) <= MAX_FIELDS  # The sample has some keys, and none was left out.
+    for field in unseen if can_tell else ():
         if saw_all:
             raise Error(f"In {place}: {unknown('field', field, known)}")
         if len(unseen) == len(wanted):

@@ -55,7 +55,8 @@ def settle(field: str, value: Any, kinds: Sequence[str]) -> tuple[Filler, list[s
     form = form_of(kinds)
     depth = max(kind.count("[]") for kind in kinds)
     if form.on_host:
-        if set(own) <= set(kinds) if own else depth:
+        fits = set(own) <= set(kinds) if own else depth > 0  # An empty list has no kind, and fits any lists.
+        if fits:
             return Filler(value), list(kinds)
     elif (numbers := _as_numbers(value, form.dtype)) is not None:
         if not isinstance(numbers, list):

@@ -22,7 +22,7 @@ from jaxshard._formats.jsonl import index as indexing
 from jaxshard._formats.spans import Spans
 from jaxshard._indexes.by_file import index_files
 from jaxshard._indexes.file import Index
-from jaxshard._indexes.store import IndexStore
+from jaxshard._indexes.store import IndexStore, KeptIndex
 from jaxshard._integers import groups
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
@@ -49,9 +49,20 @@ class LineLocation(Location):
 
 
 class Jsonl(FullFormat):
+    """Its stored rows are whole lines, which `decoder` parses."""
+
     label = "JsonlSource"
     plural = "JSON Lines"
     suffix = re.compile(rf"{SURE_SUFFIX.pattern}|^(?!{_SIDECAR}).*\.json{_PACKED}", re.IGNORECASE)
+
+    # Set by `open`:
+    _indexes: list[KeptIndex]
+    _plain: list[File]  # Each file, or its unpacked copy.
+    _spans: Spans
+    # Settled with the fields:
+    _known: sampling.Kinds  # Of all the keys in the sample.
+    _saw_all: bool  # Whether the sample is every line.
+    _fillers: dict[str, filling.Filler]
 
     def __init__(
         self,
@@ -168,7 +179,8 @@ class Jsonl(FullFormat):
             spans = map(slice, starts.tolist(), (starts + sizes[rows]).tolist())
             lines[rows] = objects(map(bytes(data).__getitem__, spans), len(rows))
             # An index that was built on a copy may not fit, and a line that it cut wrongly must not be masked.
-            for row in rows[np.frombuffer(data, np.uint8)[starts + sizes[rows] - 1] != ord("\n")].tolist():
+            last_bytes = np.frombuffer(data, np.uint8)[starts + sizes[rows] - 1]
+            for row in rows[last_bytes != ord("\n")].tolist():
                 index = int(files[row])
                 is_last = offsets[row] + sizes[row] == self._plain[index].size
                 if not is_last and not lines[row].rstrip(b" \t\r").endswith(b"\n"):
@@ -221,6 +233,7 @@ def _sidecars_with_lines(sidecars: Sequence[File], read: Sequence[File]) -> list
 
 
 def _doubt(file: File, summary: dict[str, Any]) -> str | None:
+    """A warning, if the file may not be what its user takes it for."""
     if summary["cut"]:
         return f"{file.name} seems to be cut short: it ends in the middle of line {summary['cut']:,}. Fetch it again."
     if summary["sampled"] == 1 and not SURE_SUFFIX.search(file.base_name):

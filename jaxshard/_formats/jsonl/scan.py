@@ -1,4 +1,7 @@
-"""Finding the lines of a file, without parsing them. A record runs from its line's first sign to the next record's."""
+"""Finding the lines of a file, without parsing them.
+
+A record runs from the first byte of its line that is not a space, up to the next record.
+"""
 
 import codecs
 import dataclasses
@@ -55,8 +58,8 @@ def _records(piece: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndar
     if not len(starts) or (starts[-1] < len(piece) and piece.take(starts).min() > ord(" ")):
         return starts, np.arange(len(starts)), False
     if _IS_SPACE[piece[starts[starts < len(piece)]]].any():
-        signs = np.append(np.flatnonzero(~_IS_SPACE[piece]), len(piece))
-        starts = signs[np.searchsorted(signs, starts)]
+        not_spaces = np.append(np.flatnonzero(~_IS_SPACE[piece]), len(piece))
+        starts = not_spaces[np.searchsorted(not_spaces, starts)]
     inside = np.flatnonzero(starts < len(piece))
     lines = inside[piece[starts[inside]] != _NEWLINE]
     return starts[lines], lines, bool(starts[-1] == len(piece))

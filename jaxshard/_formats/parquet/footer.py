@@ -35,6 +35,7 @@ def one_array(column: pa.ChunkedArray) -> pa.Array:
 class Footer:
     """Parsed. It may list only some of the file's row groups, from `first_group` on.
 
+    A column has one or more *leaves*, which are Parquet's own flat columns. A *chunk* is a leaf's part of a row group.
     In a `table`, columns go by their present names, and those that were dropped are left out.
     """
 
@@ -159,7 +160,19 @@ class Footer:
         deepest = self.metadata.schema.column(self._leaves[column][0]).max_definition_level
         return even_lists.read(source.between(start, stop), kind, chunk, rows, deepest)
 
+    def _nested_alone(self, source: Fetched, reader: Any, group: int, column: str) -> pa.Array | None:
+        """A nested column, as even lists or in batches of rows. None if neither would be faster."""
+        if (lists := self._even_lists(source, group, column)) is not None:
+            return lists
+        rows = self.rows(group)
+        step = batch_rows(rows, max(chunk.num_values for chunk in self.chunks(group, [column])))
+        if step >= rows:
+            return None
+        batches = reader.iter_batches(step, [group - self._first_group], self._leaves[column], use_threads=False)
+        return one_array(pa.Table.from_batches(batches).column(0))
+
     def _decode(self, source: Fetched, group: int, columns: Sequence[str], int96_unit: str) -> dict[str, pa.Array]:
+        """Each column that has a faster way of its own, and then the rest together."""
         dictionaries = {name: self.dictionary_leaves(group, name) for name in columns}
         # A reader of its own, since one that threads share crashes.
         reader = pq.ParquetFile(
@@ -175,12 +188,8 @@ class Footer:
         arrays = {}
         for name in columns:
             if nested.child_fields(self.type(name)) and not dictionaries[name]:
-                step = batch_rows(rows, max(chunk.num_values for chunk in self.chunks(group, [name])))
-                if (lists := self._even_lists(source, group, name)) is not None:
-                    arrays[name] = lists
-                elif step < rows:
-                    batches = reader.iter_batches(step, [listed], self._leaves[name], use_threads=False)
-                    arrays[name] = one_array(pa.Table.from_batches(batches).column(0))
+                if (array := self._nested_alone(source, reader, group, name)) is not None:
+                    arrays[name] = array
             elif schema.is_number(self.type(name)) and rows >= _ROWS_ALONE:
                 table = reader.read_row_group(listed, column_indices=self._leaves[name], use_threads=False)
                 arrays[name] = pa.concat_arrays(table.column(0).chunks)

@@ -155,12 +155,17 @@ class _Parts:
         return int(np.searchsorted(self._runs["first_group"], group, "right")) - 1
 
     def parse(self, part: int) -> Footer:
-        head, tail = self._ends.tolist()
-        run = self._runs[part].tolist()
-        following = self._runs[part + 1].tolist() if part + 1 < len(self._runs) else tail
-        head_bytes, run_bytes, tail_bytes = (self._handle.read_range(*each[1:]) for each in (head, run, tail))
-        data = thrift.join_footer(head_bytes, following[0] - run[0], run_bytes, tail_bytes)
-        return Footer(self._handle.file, data, self._handle.table, first_group=run[0])
+        head, tail = self._ends
+        run = self._runs[part]
+        following = self._runs[part + 1] if part + 1 < len(self._runs) else tail
+        first_group = int(run["first_group"])
+        count = int(following["first_group"]) - first_group
+        data = thrift.join_footer(self._read(head), count, self._read(run), self._read(tail))
+        return Footer(self._handle.file, data, self._handle.table, first_group)
+
+    def _read(self, row: np.void) -> bytes:
+        _, offset, size, checksum = row.item()
+        return self._handle.read_range(offset, size, checksum)
 
 
 class Footers:

@@ -17,6 +17,7 @@ from jaxshard._formats.columnar.format import Columnar, Convert
 from jaxshard._formats.columnar.table import LiveFile, Table
 from jaxshard._formats.files import blame
 from jaxshard._formats.format import Contents, FilePin, Pin
+from jaxshard._formats.numbering import joined_tables
 from jaxshard._formats.parquet import where
 from jaxshard._formats.parquet.blocks import BLOCK, COSTS, WHOLE, Blocks
 from jaxshard._formats.parquet.footers import FooterHandle, Footers, build_index, read_footers
@@ -36,6 +37,8 @@ _MOST_CHUNKS = 500_000
 
 @dataclasses.dataclass
 class _FileIndex:
+    """A file's `index`, as `read` gets it back."""
+
     handle: FooterHandle
     schema: FileSchema
     blocks: Blocks
@@ -56,14 +59,14 @@ class _FileIndex:
         return rows
 
 
-def _joined(tables: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    return np.frombuffer(b"".join([each.tobytes() for each in tables]), dtype)
-
-
 class Parquet(Columnar):
+    """It takes the arguments of `js.ParquetSource`. `in_tables` has, by path, the files of Delta or Iceberg tables."""
+
     label = "ParquetSource"
     plural = "Parquet"
     suffix = re.compile(r"\.(parquet|parq|pq)(-\d+-of-\d+|\.(gz|gzip|snappy|zst|zstd))?$", re.IGNORECASE)
+
+    _footers: Footers  # Set by `open`.
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class Parquet(Columnar):
         is_pinned = self._pinned_types is not None  # One footer is quicker to fetch again than its index is.
         self._footers = Footers()
         indexes = []
-        previous = columns = pa.schema([])
+        previous = columns = pa.schema([])  # Neighbours with the same schema share these objects.
         for number, (handle, data) in enumerate(read_footers(files, None if is_pinned else store, tables)):
             footer = self._footers.add(handle, data)
             if not (written := footer.schema.remove_metadata()).equals(previous, check_metadata=True):
@@ -115,7 +118,7 @@ class Parquet(Columnar):
 
         if self._block_bytes and with_rows:
             notes += self._slice(with_rows, self._block_bytes, store, remote)
-        blocks = _joined([index.blocks.table for index in indexes], BLOCK)
+        blocks = joined_tables([index.blocks.table for index in indexes], BLOCK)
         identity: list[str | bytes] = [index.handle.digest for index in indexes]
         if (blocks["slice"] != WHOLE).any():  # What is kept by block, such as token counts, must not serve other cuts.
             identity.append(blocks["rows"].tobytes())
@@ -170,7 +173,7 @@ class Parquet(Columnar):
                 return index.costs
             return index.blocks.costs(self._footers.whole(index.schema.number), fields)
 
-        costs = _joined(list(map(of_file, contents.indexes)), COSTS)
+        costs = joined_tables(list(map(of_file, contents.indexes)), COSTS)
         return Costs(costs["memory"], costs["read"], costs["requests"])
 
     def null_counts(self, contents: Contents, fields: Sequence[str]) -> dict[str, int]:

@@ -42,17 +42,19 @@ class Part:
     """One of `PARTS`, of some records."""
 
     def __init__(self, entries: Any, keep_empty: bool) -> None:
+        """`entries` has all the names in order, with a boundary between two records, and all the values."""
         names = entries.key[:]
         self._values = objects(entries.value[:], len(entries.value))
+        # Names are numbered as they first appear. 0 is the boundary, and later also whatever is left out.
         self._numbers = dict(zip(dict.fromkeys([_BOUNDARY_NAME, *names]), itertools.count()))
         numbers = np.fromiter(map(self._numbers.__getitem__, names), np.int64, len(names))
-        self._rows = np.cumsum(numbers == 0)[numbers != 0]
+        self._rows = np.cumsum(numbers == 0)[numbers != 0]  # By value.
         numbers = numbers[numbers != 0]
         assert len(numbers) == len(self._values)
         if not keep_empty:
             numbers[~self._values.astype(bool)] = 0
         numbers = numbers.astype(np.min_scalar_type(len(self._numbers)))  # NumPy radix-sorts short integers.
-        self._order = np.argsort(numbers, kind="stable")
+        self._order = np.argsort(numbers, kind="stable")  # The values by name. `_cuts` says where each name starts.
         self._cuts = np.append(0, np.cumsum(np.bincount(numbers, minlength=len(self._numbers))))
 
     def names(self) -> Iterator[str]:

@@ -23,7 +23,13 @@ _ROW_OBJECT = 120  # An array or a list, and the pointer to it.
 
 
 class TfRecord(Shards):
+    """It takes the arguments of `js.TfRecordSource`."""
+
     _surveyed = True
+
+    # Set by `open`:
+    _regular: bool  # Whether all the records are; see `examples.py`.
+    _fillers: dict[str, pa.Scalar]  # By field.
 
     def __init__(
         self,

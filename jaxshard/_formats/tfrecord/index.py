@@ -10,6 +10,7 @@ from jaxshard._formats.format import BLOCK_BYTES
 from jaxshard._formats.tfrecord import frames
 from jaxshard._formats.tfrecord.survey import Survey
 from jaxshard._indexes.file import Index
+from jaxshard._integers import run_starts
 from jaxshard._storage.compression import is_compressed, is_zlib
 from jaxshard._storage.file import File
 from jaxshard._storage.unpacking import unpacked
@@ -27,7 +28,7 @@ def _is_packed(file: File) -> bool:
 def _blocks(records: np.ndarray) -> np.ndarray:
     """A block is the records whose frames start in the same `BLOCK_BYTES` of the unpacked file."""
     bounds = np.append(0, np.cumsum(records["size"].astype(np.int64) + frames.OVERHEAD))
-    cuts = [*np.flatnonzero(np.diff(bounds[:-1] // BLOCK_BYTES, prepend=-1)).tolist(), len(records)]
+    cuts = [*run_starts(bounds[:-1] // BLOCK_BYTES).tolist(), len(records)]
     blocks = [
         (stop - start, bounds[stop] - bounds[start], zlib.crc32(records[start:stop].tobytes()))
         for start, stop in itertools.pairwise(cuts)

@@ -13,8 +13,9 @@ from jaxshard._digest import digest
 from jaxshard._errors import Error, StorageError
 from jaxshard._fetch.view import Costs
 from jaxshard._formats.format import Contents, FilePin, FullFormat
-from jaxshard._formats.numbering import Numbering
+from jaxshard._formats.numbering import Numbering, joined_tables
 from jaxshard._formats.page_table import Page, PageTable
+from jaxshard._formats.runs import Runs, checked_runs
 from jaxshard._formats.tfrecord import frames
 from jaxshard._formats.tfrecord import index as indexing
 from jaxshard._formats.tfrecord.slab import Slab, slabs
@@ -33,7 +34,7 @@ _PACKED = r"\.(gz|gzip|zlib|zz|z|deflate|bz2|xz|zst|zstd|lz4)"
 
 
 class Shards(FullFormat):
-    """`runs` gives the first record and the count to take from each file; by default, all."""
+    """TFDS reads them so, and `TfRecord` adds the parsing of features. Blocks count through all shards."""
 
     label = "TfRecordSource"
     plural = "TFRecords"
@@ -42,11 +43,25 @@ class Shards(FullFormat):
     )
     _surveyed = False  # Whether indexing also finds what features the records have.
 
+    # Set by `open`. By shard:
+    _files: Sequence[File]
+    _plain: list[File]  # The shard, or its unpacked copy.
+    _indexes: list[KeptIndex]
+    _first_blocks: np.ndarray
+    # By block:
+    _blocks: np.ndarray  # Of `indexing.BLOCK`.
+    _shard_of: np.ndarray
+    _offsets: np.ndarray  # Where it starts in its shard, in bytes.
+    _first_records: np.ndarray  # And in records.
+    _skips: np.ndarray  # Its records that come before the shard's run.
+    _sizes: np.ndarray  # Its records that are in the run.
+    _pages: PageTable
+
     def __init__(
         self,
         max_unpacked: int | None = None,
         allow_truncated: bool = False,
-        runs: Sequence[tuple[int, int]] | None = None,
+        runs: Runs | None = None,
     ) -> None:
         self._max_unpacked = max_unpacked
         self._allow_truncated = allow_truncated
@@ -75,7 +90,7 @@ class Shards(FullFormat):
         tables = [np.frombuffer(index.table, indexing.BLOCK) for index in self._indexes]
         self._number_blocks(tables)
         self._choose_records([int(table["records"].sum()) for table in tables])
-        self._pages = PageTable(self._sizes, 1, 0, self.page_bytes)
+        self._pages = PageTable(self._sizes, fields=1, key_width=0, most_bytes=self.page_bytes)
         remote = any(file.store.remote for file in self._plain)
         return Contents(
             files,
@@ -92,7 +107,7 @@ class Shards(FullFormat):
 
     def _number_blocks(self, tables: Sequence[np.ndarray]) -> None:
         """Counts the blocks through all shards, and finds where each starts in its own."""
-        self._blocks = np.frombuffer(b"".join([table.tobytes() for table in tables]), indexing.BLOCK)
+        self._blocks = joined_tables(tables, indexing.BLOCK)
         numbering = Numbering(list(map(len, tables)))
         self._first_blocks = numbering.first_blocks
         self._shard_of = numbering.file_of
@@ -101,12 +116,7 @@ class Shards(FullFormat):
 
     def _choose_records(self, counts: Sequence[int]) -> None:
         """Sets how many records of each block are passed over, and how many are then taken."""
-        runs = self._runs or [(0, count) for count in counts]
-        for file, count, (first, taken) in zip(self._files, counts, runs, strict=True):
-            if first + taken > count:
-                raise Error(
-                    f"{file.name} has {count:,} records, but its data set's description needs {first + taken:,}."
-                )
+        runs = checked_runs(self._runs, self._files, counts)
         first, taken = np.array(runs, np.int64).reshape(-1, 2)[self._shard_of].T
         self._skips = np.clip(first - self._first_records, 0, self._blocks["records"])
         self._sizes = np.clip(first + taken - self._first_records, 0, self._blocks["records"]) - self._skips
@@ -126,7 +136,8 @@ class Shards(FullFormat):
         extents = records["size"] + frames.OVERHEAD
         offsets = np.cumsum(extents, dtype=np.uint32) - extents
         entries = np.stack([offsets, records["size"], records["checksum"]], 1)
-        return entries[self._skips[block] :][: self._sizes[block], None], np.empty(0)
+        taken = entries[self._skips[block] :][: self._sizes[block]]
+        return taken[:, None], np.empty(0)  # One field, and no keys.
 
     def _slab(self, blocks: np.ndarray, ranks: np.ndarray, entries: np.ndarray) -> Slab:
         """Of distinct records in storage order, checked."""
@@ -134,7 +145,8 @@ class Shards(FullFormat):
         sizes = entries[:, 1].astype(np.int64)
 
         def read() -> Slab:
-            slab = Slab(read_ranges(self._plain, self._shard_of[blocks], offsets, sizes + frames.OVERHEAD)[0], sizes)
+            data, _ = read_ranges(self._plain, self._shard_of[blocks], offsets, sizes + frames.OVERHEAD)
+            slab = Slab(data, sizes)
             if (row := slab.first_wrong(entries[:, 2])) is not None:
                 raise _Mismatch(row)
             return slab
@@ -156,7 +168,8 @@ class Shards(FullFormat):
 
     def read(self, file: File, index: int, block: int, fields: Sequence[str]) -> Columns:
         entries = self._page(index + block)[0][:, 0]
-        return self._columns(self._slab(np.full(len(entries), index + block), np.arange(len(entries)), entries), fields)
+        slab = self._slab(np.full(len(entries), index + block), np.arange(len(entries)), entries)
+        return self._columns(slab, fields)
 
     def _entries(self, blocks: np.ndarray, ranks: np.ndarray) -> np.ndarray:
         """Of records in storage order."""
@@ -170,6 +183,7 @@ class Shards(FullFormat):
         wanted = (self._first_blocks[files] + blocks) << 32 | ranks
         distinct, places = np.unique(wanted, return_inverse=True)
         repeats = len(distinct) < len(wanted)
+        # Without repeats, each record goes straight to its row, which saves a copy.
         rows = np.arange(len(distinct)) if repeats else np.argsort(places)
         blocks, ranks = np.divmod(distinct, 1 << 32)
         entries = self._entries(blocks, ranks)

@@ -11,6 +11,7 @@ import google_crc32c
 import numpy as np
 
 from jaxshard._formats.tfrecord import frames
+from jaxshard._integers import run_starts
 
 _SLAB = 1 << 20
 _RESTART = 0x641F6454  # The four bytes that take a CRC-32C's state from 0 to where it starts.
@@ -18,7 +19,7 @@ _RESTART = 0x641F6454  # The four bytes that take a CRC-32C's state from 0 to wh
 
 def slabs(sizes: np.ndarray) -> Iterator[slice]:
     """Runs of records that are small enough to be worked on while they are in the processor's cache."""
-    cuts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _SLAB, prepend=-1)).tolist()
+    cuts = run_starts((np.cumsum(sizes) - sizes) // _SLAB).tolist()
     return itertools.starmap(slice, itertools.pairwise([*cuts, len(sizes)]))
 
 

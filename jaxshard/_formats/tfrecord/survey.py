@@ -56,6 +56,11 @@ class Survey:
         return tallies.setdefault(name, {"records": 0, "least": None, "most": 0, "bytes": 0, "kinds": {}})
 
 
+def _kind_number(feature: bytes) -> int:
+    """Its kind's place in `KINDS`, from 1, which protobuf's first tag holds. 0 if it has no kind."""
+    return feature[0] >> 3 if feature else 0
+
+
 def _add_features(tally: dict[str, Any], records: list[int], features: list[bytes]) -> None:
     """`records` has the number of each Feature's record."""
     lists = Lists.FromString(b"".join(features))
@@ -64,9 +69,7 @@ def _add_features(tally: dict[str, Any], records: list[int], features: list[byte
         if not (ours := [len(each.value) for each in getattr(lists, kind)]):
             continue
         if tally["kinds"].setdefault(kind, None) is None and any(ours):
-            holders = [
-                record for record, each in zip(records, features, strict=True) if each and each[0] >> 3 == number
-            ]
+            holders = [record for record, each in zip(records, features, strict=True) if _kind_number(each) == number]
             tally["kinds"][kind] = next(itertools.compress(holders, ours))
         if kind == "bytes_list":
             tally["bytes"] += sum(map(len, features)) + _BYTES_OBJECT * sum(ours)

@@ -1,6 +1,8 @@
 """Files of tokens, as rows of one length or as Megatron's documents. A file's `index` is its number among the files."""
 
+import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Self
@@ -26,12 +28,27 @@ FIELD = "tokens"
 MAX_LENGTH = 2**24
 
 
+@dataclasses.dataclass
+class _Described:
+    """A file of tokens, and all that tells of its content."""
+
+    file: File
+    header: Header
+    partner: File | None = None  # The .idx beside it.
+    megatron: KeptIndex | None = None  # The index of that, if it is Megatron's.
+
+
 class Tokens(FullFormat):
     """`idx_files` are those that the listing had, by path. The others are looked for."""
 
     label = "TokenSource"
     plural = "tokens"
     suffix = re.compile(r"\.(bin|npy)$", re.IGNORECASE)
+
+    # Set by `open`:
+    _samples: list[str]  # Of each file.
+    _dtype: np.dtype  # As it is stored.
+    _records: Rows | Documents
 
     def __init__(self, length: int | None, dtype: np.dtype | None, idx_files: dict[str, File]) -> None:
         self._length = length
@@ -42,16 +59,32 @@ class Tokens(FullFormat):
     def index(self, file: File) -> Index:
         return _index(file)
 
-    def _index_partners(self, files: Sequence[File], store: IndexStore) -> dict[str, tuple[File, KeptIndex]]:
-        """By the path of each file that has one, its .idx and the index of that."""
-        partners = megatron.partners(files, self._idx_files)
-        found = {file.path: partner for file, partner in zip(files, partners, strict=True) if partner}
+    def _describe(self, files: Sequence[File], store: IndexStore) -> list[_Described]:
+        """Indexes the files, and the .idx beside each that has no header."""
+        summaries = [index.summary for index in index_files("tokens", _index, files, store)]
+        self._samples = [summary["samples"] for summary in summaries]
+        described = [_Described(file, Header(*each["header"])) for file, each in zip(files, summaries, strict=True)]
+
+        headless = [each for each in described if not each.header.dtype]
+        partners = megatron.partners([each.file for each in headless], self._idx_files)
         documents = self._length is None
         kind = "megatron" if documents else "megatron-head"
-        indexes = index_files(kind, functools.partial(megatron.index, documents), list(found.values()), store)
-        return dict(zip(found, zip(found.values(), indexes, strict=True), strict=True))
+        build = functools.partial(megatron.index, documents)
+        idx_files = list(filter(None, partners))
+        indexes = index_files(kind, build, idx_files, store)
+        for each, partner, index in zip(itertools.compress(headless, partners), idx_files, indexes, strict=True):
+            each.partner = partner
+            each.megatron = index if index.summary["dtype"] else None
+        return described
 
-    def _dtype_of(self, file: File, stated: str | None, partner: File | None) -> np.dtype:
+    def _dtype_of(self, described: _Described) -> np.dtype:
+        """As the file or its .idx states it, or else as the user gave it."""
+        file = described.file
+        partner = described.partner
+        stated = described.header.dtype
+        if partner and described.megatron:
+            headers.check_size(file, described.megatron.summary["size"], partner.name)
+            stated = described.megatron.summary["dtype"]
         given = self._given_dtype
         if stated is not None:
             if given is not None and given.newbyteorder("=") != np.dtype(stated).newbyteorder("="):
@@ -70,6 +103,16 @@ class Tokens(FullFormat):
             )
         return given
 
+    def _common_dtype(self, described: Sequence[_Described]) -> np.dtype:
+        first = self._dtype_of(described[0])
+        for each in described[1:]:
+            if (dtype := self._dtype_of(each)) != first:
+                raise Error(
+                    f"{each.file.name} holds {dtype} tokens, but {described[0].file.name} holds {first}. "
+                    "Open them apart, and mix the sources."
+                )
+        return first
+
     def _row_length(self, files: Sequence[File], found: Sequence[Header]) -> int:
         length = self._length or found[0].width
         for file, header in zip(files, found, strict=True):
@@ -86,41 +129,23 @@ class Tokens(FullFormat):
             raise Error(f"{files[0].name} has rows of {length:,} tokens, past the limit of {MAX_LENGTH:,}.")
         return length
 
+    def _cut(self, described: Sequence[_Described]) -> Rows | Documents:
+        """Into Megatron's documents, if there are such and no length was given. Otherwise into rows."""
+        if self._length is None and any(each.megatron for each in described):
+            if lacking := [each.file for each in described if not each.megatron]:
+                name = lacking[0].name
+                raise Error(f"{name} has no Megatron .idx, as the other files do. Fetch it, or pass length=.")
+            self._idx_indexes = [each.megatron for each in described if each.megatron]
+            return Documents([each.partner for each in described if each.partner], self._idx_indexes, self.page_bytes)
+        files = [each.file for each in described]
+        found = [each.header for each in described]
+        return Rows(files, [header.offset for header in found], self._dtype, self._row_length(files, found))
+
     def open(self, files: Sequence[File], root: str, store: IndexStore | None) -> Contents:
         assert store
-        summaries = [kept.summary for kept in index_files("tokens", _index, files, store)]
-        found = [Header(*summary["header"]) for summary in summaries]
-        partners = self._index_partners([f for f, header in zip(files, found, strict=True) if not header.dtype], store)
-        dtypes = []
-        pairs = []
-        paired = set()
-        for file, header in zip(files, found, strict=True):
-            partner, kept = partners.get(file.path, (None, None))
-            stated = header.dtype
-            if partner and kept and (stated := kept.summary["dtype"]):
-                headers.check_size(file, kept.summary["size"], partner.name)
-                pairs.append((partner, kept))
-                paired.add(file.path)
-            dtypes.append(self._dtype_of(file, stated, partner))
-            if dtypes[-1] != dtypes[0]:
-                raise Error(
-                    f"{file.name} holds {dtypes[-1]} tokens, but {files[0].name} holds {dtypes[0]}. "
-                    "Open them apart, and mix the sources."
-                )
-        self._dtype = dtypes[0]
-        self._records: Rows | Documents
-        if self._length is None and len(pairs) == len(files):
-            self._idx_indexes = [kept for _, kept in pairs]
-            self._records = Documents([partner for partner, _ in pairs], self._idx_indexes, self.page_bytes)
-        else:
-            if self._length is None and pairs:
-                file = next(file for file in files if file.path not in paired)
-                raise Error(f"{file.name} has no Megatron .idx, as the other files do. Fetch it, or pass length=.")
-            offsets = [header.offset for header in found]
-            self._records = Rows(files, offsets, self._dtype, self._row_length(files, found))
-
-        records = self._records
-        self._samples = [summary["samples"] for summary in summaries]
+        described = self._describe(files, store)
+        self._dtype = self._common_dtype(described)
+        self._records = records = self._cut(described)
         remote = any(file.store.remote for file in files)
         contents = Contents(
             files,
