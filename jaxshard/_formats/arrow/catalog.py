@@ -47,9 +47,7 @@ class Catalog:
 
     def __init__(self, files: Sequence[File], tables: Sequence[Tables]) -> None:
         self.files = files
-        self.batches, arrays, buffers = (
-            joined_tables(parts, parts[0].dtype) for parts in zip(*tables, strict=True)
-        )
+        self.batches, arrays, buffers = (joined_tables(parts, parts[0].dtype) for parts in zip(*tables, strict=True))
         # Plain arrays are several times faster to index than the fields of packed ones.
         self.arrays = {name: arrays[name].copy() for name in ("length", "nulls")}
         self.buffers = {name: buffers[name].copy() for name in buffers.dtype.names or ()}

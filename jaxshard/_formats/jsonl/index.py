@@ -11,8 +11,8 @@ from jaxshard._formats import spans
 from jaxshard._formats.jsonl import fields, scan
 from jaxshard._formats.jsonl.parsing import parse
 from jaxshard._indexes.file import Index
-from jaxshard._storage.file import File
 from jaxshard._storage.compression import is_compressed
+from jaxshard._storage.file import File
 from jaxshard._storage.unpacking import unpacked
 
 BLOCK = np.dtype([*spans.BLOCK, ("line", "<i8"), ("checksum", "<u8")])

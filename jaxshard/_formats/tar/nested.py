@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from jaxshard._errors import Error
 from jaxshard._formats.tar import scan
 from jaxshard._formats.tar.scan import UNIT, Member, Scan
+from jaxshard._storage.compression import is_compressed
 from jaxshard._storage.file import File
 from jaxshard._storage.remote import PIECE
-from jaxshard._storage.compression import is_compressed
 
 _INNER = re.compile(rb"(?:\./+)*((?:.*/)?[^./][^/]*)\.(?:tar(?:\.\w+)?|tgz|tbz2?|txz|tzst)", re.IGNORECASE | re.DOTALL)
 
