@@ -5,6 +5,7 @@ import pickle
 
 import pyarrow.compute as pc
 import pytest
+import s3fs
 
 import jaxshard as js
 from jaxshard.shuffle import Stratified
@@ -65,3 +66,11 @@ def test_refusals_name_the_url_and_no_credential(tmp_path, s3):
     with pytest.raises(js.Error, match=f"Access to {url}/000.tar was refused") as caught:
         js.open(f"{url}/000.tar", storage_options=options | {"secret": "the-wrong-secret"})
     assert "the-wrong-secret" not in str(caught.value)
+
+
+def test_packed_keeps_its_counts_with_its_sources_credentials(tmp_path, s3):
+    options, upload = s3
+    url = upload(write_parquet(tmp_path / "rows", [20]))
+    source = js.open(f"{url}/000.parquet", storage_options=options)
+    js.Packed(source, "text", length=8, tokenize=lambda text: [1], index_dir=f"{url}/counts")
+    assert s3fs.S3FileSystem(**options, skip_instance_cache=True).glob(f"{url}/counts/packed-*")

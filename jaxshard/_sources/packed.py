@@ -93,8 +93,8 @@ class Packed(Source):
         _check_names([*_arguments.names("field", [field]), *aligned])
         store = None
         if view.origin.lasting:  # Otherwise nothing would tell when the counts had gone stale.
-            store = view.origin.indexes if index_dir is None else None
-            store = store or IndexStore(index_dir, Stores())
+            store = view.origin.indexes or IndexStore(None, Stores())
+            store = store if index_dir is None else store.elsewhere(index_dir)
 
         documents, first = _documents(view, field, aligned, end_token, tokenize)
         if block_documents and view.records:

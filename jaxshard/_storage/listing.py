@@ -155,6 +155,8 @@ def _root(patterns: Sequence[str], expanded: Sequence[str], first: Listed) -> st
 def listing(paths: "Paths | Listing", stores: Stores) -> Listing:
     """A list keeps its order; a folder, a glob or a set is sorted by name."""
     if isinstance(paths, Listing):
+        for file, _ in paths.named[:1]:
+            stores.store(file.path)  # The first store to be made is the one that storage_options are for.
         return paths
     several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
     patterns = [absolute(path) for path in (paths if several else [paths])]  # type: ignore[union-attr]

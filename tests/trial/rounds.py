@@ -99,6 +99,7 @@ def draw(seed, number, *, minio):
         place = "faulty S3"
     views = [view for view in [deal("view", [*VIEWS, None, None])] if view]
     views += rng.sample([view for view in VIEWS if view not in views], rng.randint(0, 2) if views else 0)
+    small_cache = "512KiB" if {"ArrayRecord", "TFDS"} & set(formats) else "128KiB"  # It must hold such a file twice.
     return Round(
         seed=rng.getrandbits(64),
         formats=formats,
@@ -114,7 +115,7 @@ def draw(seed, number, *, minio):
         place=place,
         # One source has one set of storage options, so its files and its indexes are on one server or on disk.
         outputs="MinIO" if minio and place in ("local", "MinIO") and rng.random() < 0.5 else "local",
-        cache_bytes=None if place == "local" else rng.choice([None, "128KiB", "1GiB"]),
+        cache_bytes=None if place == "local" else rng.choice([None, small_cache, "1GiB"]),
         manifest=deal("manifest", [False, True]),
         dask=deal("dask", [False, False, True]),
         distributed=deal("distributed", [False, False, False, True]),
