@@ -47,6 +47,16 @@ def test_index(run, tmp_path):
     assert len(list(tmp_path.glob("index/*.jsidx"))) == 2
 
 
+def test_index_reads_the_lengths_for_a_configs_buckets(run, tmp_path):
+    pq.write_table(pa.table({"tokens": [[1] * (n % 7 + 1) for n in range(50)]}), tmp_path / "rows.parquet")
+    config = tmp_path / "config.yaml"
+    config.write_text("{source: rows.parquet, index_dir: kept, batch_size: 4, buckets: {fields: tokens, lengths: 8}}")
+    run("index", config)
+    built = sorted(tmp_path.glob("kept/lengths-*"))
+    js.Loader.from_config(config).read(0)
+    assert built and built == sorted(tmp_path.glob("kept/*"))
+
+
 def test_index_writes_a_manifest_that_the_other_commands_take(run, tmp_path):
     write_tars(tmp_path / "tars", [3, 4])
     assert "7 records in 2 files" in run("index", "tars", "--fields", "cls", "--manifest", "m")

@@ -15,6 +15,7 @@ import pytest
 import jaxshard as js
 import servers
 from jaxshard._indexes.task import IndexTask
+from jaxshard._manifest.format import Pinned
 from jaxshard._sources.source import view_of
 from jaxshard._storage.local import Disk
 from jaxshard.shuffle import Global, Stratified
@@ -434,3 +435,13 @@ def test_worker_processes_read_it(tmp_path):
     source = js.prepare(write_tars(tmp_path / "tars", [9, 11]), tmp_path / "m")
     options = {"batch_size": 4, "shuffle": True}
     assert_same(take(js.Loader(source, processes=1, **options)), take(js.Loader(js.open(tmp_path / "tars"), **options)))
+
+
+def test_a_true_shuffle_is_not_advised_over_more_files_than_stay_open(tmp_path, monkeypatch):
+    js.prepare(write_tars(tmp_path / "tars", [4] * 6), tmp_path / "m")
+    for most, schedule in [(6, "Global"), (5, "Stratified")]:
+        monkeypatch.setattr(Pinned, "most_open_files", most)
+        source = js.open(tmp_path / "m")
+        with pytest.warns(UserWarning, match=f"pass shuffle=js.shuffle.{schedule}"):
+            js.Loader(source, batch_size=4, shuffle=Stratified(2))
+        assert type(js.analysis.recommend(source, batch_size=4).schedule).__name__ == schedule

@@ -1,5 +1,7 @@
 """What each command does. The short ones are here, and the others have files of their own."""
 
+from typing import Any
+
 import jaxshard as js
 from jaxshard._arguments import show_size
 from jaxshard._cli.bench import bench as bench
@@ -8,11 +10,21 @@ from jaxshard._cli.output import Result
 from jaxshard._cli.plan import plan as plan
 from jaxshard._cli.show import show as show
 from jaxshard._cli.target import Target
+from jaxshard._loader.buckets.order import put_in_buckets
+from jaxshard._loader.job import Job
 from jaxshard._sources.source import view_of
 from jaxshard._storage.file import redact
 
 
+def _read_lengths(arguments: dict[str, Any]) -> None:
+    """The pass that a loader with buckets makes. No loader is made, since this machine may have less memory."""
+    job = Job(arguments["source"], True, seed=0, batch_size=arguments.get("batch_size", 1), epochs=1, pad=True)
+    put_in_buckets(job, arguments["buckets"], masking=arguments.get("on_error") == "mask")
+
+
 def index(target: Target, manifest: str | None) -> Result:
+    if "buckets" in target.arguments:
+        _read_lengths(target.arguments)
     rows = [
         {
             "source": name,

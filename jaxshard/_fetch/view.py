@@ -220,6 +220,8 @@ class Costs(NamedTuple):
 class Stored(View):
     """Records as they are stored. If `cached`, whole blocks are read and held; otherwise records are read singly."""
 
+    all_open = True  # Whether all its files stay open. If not, even single records are best read a few files at a time.
+
     def __init__(self, block_sizes: np.ndarray, costs: Costs, *, cached: bool, remote: bool = False) -> None:
         self.block_sizes = block_sizes.astype(np.int64, copy=False)
         self.costs = Costs(*(np.broadcast_to(np.asarray(cost, np.int64), len(block_sizes)) for cost in costs))

@@ -78,6 +78,7 @@ class Files(Stored):
         self._number_in_file = used - (np.cumsum(counts) - counts)[self.file_of_block]
         costs = Costs(*(cost[used] for cost in format.costs(contents, fields)))
         super().__init__(sizes[used], costs, cached=contents.cached, remote=contents.remote)
+        self.all_open = len(contents.files) <= format.most_open_files
         self.label = format.label
         self.identity = contents.identity
         self.forms = {field: contents.forms[field] for field in fields}

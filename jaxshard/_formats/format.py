@@ -4,6 +4,7 @@ import abc
 import collections
 import copy
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -107,6 +108,7 @@ class FullFormat(Format):
     plural: str  # As in "files that are not tars".
     suffix: re.Pattern[str]
     decode: Callable[[dict[str, Any]], Any] | None = None  # As in `View`.
+    most_open_files: float = math.inf
     page_bytes = 128 << 20  # The most that it holds of its indexes' pages.
 
     @abc.abstractmethod

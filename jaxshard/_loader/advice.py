@@ -51,6 +51,8 @@ def _poor_mixing(job: Job, part: Part, order: Order, memory: float, readers: int
     remedies = []
     if part.footprint.cached:
         remedies = _remedies_for_blocks(part, width, memory, readers) if width < _ENOUGH_LANES else []
+    elif not part.footprint.all_open:
+        remedies = [f"pass {_argument(part, f'Stratified({MOST_LANES})')}"] if width < _ENOUGH_LANES else []
     elif not part.footprint.remote and (width < _ENOUGH_LANES or job.batch_size >= 2 * width):
         remedies = [f"pass {_argument(part, 'Global()')}, which costs little since its records are read singly"]
     if not remedies:

@@ -64,6 +64,8 @@ class Pinned(FullFormat):
       shares: By field, its share of each of those costs.
     """
 
+    most_open_files: int = _OPEN_BYTES // _FILE_BYTES
+
     def __init__(
         self,
         format: FullFormat,
@@ -110,7 +112,7 @@ class Pinned(FullFormat):
 
     def _open_and_check(self, number: int, file: File) -> OpenFile:
         format = self._format.for_file(self._files.details(number))
-        format.page_bytes //= min(len(self._files), _OPEN_BYTES // _FILE_BYTES)
+        format.page_bytes //= min(len(self._files), self.most_open_files)
         present = file if isinstance(format, Folder) else file.as_it_is()  # A folder checks each of its own files.
         contents = format.open([present], "", self._store)
         has_digest = short_digest(format.pin_file(contents, 0)) == self._files.digest(number)

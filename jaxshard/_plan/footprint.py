@@ -78,3 +78,8 @@ class Footprint:
     @property
     def remote(self) -> bool:
         return any(stored.remote for stored in self.used)
+
+    @property
+    def all_open(self) -> bool:
+        """As in `Stored`."""
+        return all(stored.all_open for stored in self.used)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxshard._arguments import show_size
 from jaxshard._loader.job import Job
-from jaxshard._loader.memory import HEADROOM, finer_blocks, floor_power
+from jaxshard._loader.memory import HEADROOM, MOST_LANES, finer_blocks, floor_power
 from jaxshard._plan import by_source
 from jaxshard._plan.footprint import cached_bytes, union
 from jaxshard.analysis._trace import first_host
@@ -36,6 +36,9 @@ def best(job: Job, hosts: int, memory: int | str | None) -> Pick:
     """A true shuffle where that is cheap, and otherwise `Stratified` with the lanes that `memory` allows."""
     memory = first_host(job, hosts, memory, 0, 1)[0].memory
     cached = [part.footprint for part in job.parts if part.footprint.cached]
+    if not cached and not all(part.footprint.all_open for part in job.parts):
+        lanes = max(MOST_LANES, floor_power(2 * hosts - 1))
+        return Pick(Stratified(lanes), True, f"Use Stratified({lanes}): a manifest holds only so many files open.")
     if not cached:
         return Pick(Global(), True, "Use Global(): these records can be read singly, so a true shuffle needs no cache.")
     # The memory of each block, for each source and each side of a join. A lane holds one block of each.

@@ -99,7 +99,7 @@ def draw(seed, number, *, minio):
         place = "faulty S3"
     views = [view for view in [deal("view", [*VIEWS, None, None])] if view]
     views += rng.sample([view for view in VIEWS if view not in views], rng.randint(0, 2) if views else 0)
-    small_cache = "512KiB" if {"ArrayRecord", "TFDS"} & set(formats) else "128KiB"  # It must hold such a file twice.
+    small_cache = "512KiB" if "ArrayRecord" in formats else "128KiB"  # It must hold such a file twice.
     return Round(
         seed=rng.getrandbits(64),
         formats=formats,

@@ -10,7 +10,7 @@ from jaxshard._formats.folder.walk import Entry, Tree
 
 _LITTER = re.compile(
     r"^\.|^(ehthumbs\.db|thumbs\.db|desktop\.ini|icon\r|_success|(readme|licen[cs]e)(\.(txt|md|rst))?)$"
-    r"|(:zone\.identifier|_\$folder\$|~)$",
+    r"|(\.manifest|:zone\.identifier|_\$folder\$|~)$",
     re.IGNORECASE,
 )
 _IMAGES = ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "avif", "jp2"]
