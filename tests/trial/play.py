@@ -15,11 +15,11 @@ def uninterrupted(round, folder, counts):
     """Writes the data, and loads it on one host, with no manifest. Gives each step's rows and state."""
     round = dataclasses.replace(round, manifest=False)
     sites.write_data(round, folder / "data/bucket")
-    site = sites.site(round, folder / "data/bucket", folder / "uninterrupted", {})
     batches = []
     steps = []
     with (
         mock.patch.dict(os.environ, JAXSHARD_CACHE=str(folder / "uninterrupted/user-cache")),
+        sites.calm(round, folder / "data/bucket", folder / "uninterrupted") as site,
         iter(job.loader(round, site, sharding=shard(0, 1), threads=1)) as iterator,
     ):
         for batch in iterator:

@@ -38,6 +38,17 @@ def site(round, root, outputs, network):
 
 
 @contextlib.contextmanager
+def calm(round, data, outputs):
+    """On disk; or, since js.write cuts its files elsewhere when it reads by block, behind a server that never fails."""
+    if round.place == "local" or not round.written:
+        yield site(round, data, outputs, {})
+        return
+    with servers.Faulty(data.parent) as server:
+        url, options = server.place("s3")
+        yield site(round, url, outputs, {"storage_options": options})
+
+
+@contextlib.contextmanager
 def troubled(round, data, folder, minio, counts):
     """The site that the round has drawn, with a copy of `data` or a server in front of it."""
     network = {}
