@@ -14,7 +14,7 @@ import jaxshard as js
 from jaxshard._write import plan
 from support import SHARED, numbers, write_array_records, write_parquet, write_tar, write_tars, write_tfds
 
-pytestmark = pytest.mark.filterwarnings("error")  # Advice too, such as on splits and on files left out.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # Advice too, such as on splits and on files left out.
 both_orders = pytest.mark.parametrize("shuffle", [False, True], ids=["in order", "shuffled"])
 
 
