@@ -260,6 +260,18 @@ def test_another_filler_under_a_view_is_another_write(tmp_path, view):
         write(7)
 
 
+def test_another_filler_under_packed_rows_is_another_write_and_another_pass(tmp_path):
+    pq.write_table(pa.table({"tokens": [[1, 2], [3, None]]}), tmp_path / "a.parquet")
+
+    def rows(filler):
+        return js.Packed(js.open(tmp_path / "a.parquet", fill_null={"tokens": filler}), "tokens", length=4)
+
+    assert [rows(filler).column("tokens").tolist() for filler in (0, 7)] == [[[1, 2, 3, 0]], [[1, 2, 3, 7]]]
+    js.write(rows(0), tmp_path / "out")
+    with pytest.raises(js.Error, match="already holds files"):
+        js.write(rows(7), tmp_path / "out")
+
+
 @pytest.mark.parametrize("name", ["notes.txt", "part-00000.parquet", "part-00003.parquet", "_jaxshard-work/mine"])
 @pytest.mark.parametrize("begun", [False, True], ids=["new", "begun"])
 def test_a_users_file_is_never_overwritten(tmp_path, name, begun):

@@ -70,7 +70,12 @@ class PackedRows(Stored):
         shortened = self.counts.tally("shortened")
         self.skipped = {reason: shortened} if reason and shortened else {}
         self.notes = self._notes()
-        self.origin = dataclasses.replace(source.origin, indexes=store, notes=[*source.origin.notes, *self.notes])
+        self.origin = dataclasses.replace(
+            source.origin,
+            indexes=store,
+            notes=[*source.origin.notes, *self.notes],
+            settings=digest(source.origin.settings, *source.field_settings()),  # Such as fill_null.
+        )
 
     def _held_bytes(self) -> int:
         """Of a row, with an outline in place of its marks."""
