@@ -9,12 +9,13 @@ from typing import Any
 from jaxshard import _arguments
 from jaxshard import shuffle as schedules
 from jaxshard._config import build, schema
-from jaxshard._config.prepare import is_config, prepare
+from jaxshard._config.prepare import prepare
 from jaxshard._errors import Error, require
 from jaxshard._fetch.view import View
 from jaxshard._sources import opening
 from jaxshard._sources.mixture import mix_of
 from jaxshard._sources.recipe import VIEWS
+from jaxshard._sources.recognising import is_config
 from jaxshard._sources.source import view_of
 from jaxshard._storage.file import redact
 

@@ -51,12 +51,12 @@ def prepare(config_or_paths: Paths, manifest: PathLike, *, executor: Any = None,
     default_index_dir = functools.partial(places.default_index_dir, path)
     if opening.is_own_source(config_or_paths):
         raise Error("js.prepare takes paths or a config, not a source. Apply views to the source that it returns.")
-    if not is_config(config_or_paths):
+    if not recognising.is_config(config_or_paths):
         paths = _arguments.listed(config_or_paths)
         index_dir = options.get("index_dir") or default_index_dir(paths, options.get("data_dir"))
         options = options | {"index_dir": index_dir, "executor": executor}
-        job = _Job(path, options)
-        return job.run([opening.open(paths, **options)], {"files": 0}, "")
+        preparation = _Preparation(path, options)
+        return preparation.run([opening.open(paths, **options)], {"files": 0}, "")
     if options:
         raise Error(f"A config stands alone: put {', '.join(options)} in the file.")
 
@@ -64,15 +64,11 @@ def prepare(config_or_paths: Paths, manifest: PathLike, *, executor: Any = None,
 
     config = ConfigSources(os.fspath(config_or_paths), executor, default_index_dir)  # type: ignore[arg-type]
     steps = config.recipe()
-    job = _Job(path, config.storage_of_all())
-    return job.run(config.open_files(), steps, config.name)
+    preparation = _Preparation(path, config.storage_of_all())
+    return preparation.run(config.open_files(), steps, config.name)
 
 
-def is_config(path: Any) -> bool:
-    return isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith((".yaml", ".yml"))
-
-
-class _Job:
+class _Preparation:
     """The writing of one manifest. Making it checks the place, before any long work."""
 
     def __init__(self, path: str, options: dict[str, Any]) -> None:

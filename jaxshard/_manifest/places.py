@@ -5,7 +5,6 @@ import functools
 import os
 import posixpath
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxshard._digest import digest
@@ -15,8 +14,8 @@ from jaxshard._indexes.store import IndexStore
 from jaxshard._indexes.task import IndexTask
 from jaxshard._storage.file import redact
 from jaxshard._storage.folders import cache_folder
-from jaxshard._storage.listing import Paths
-from jaxshard._storage.stores import Stores, absolute, is_url
+from jaxshard._storage.listing import Paths, absolute_paths
+from jaxshard._storage.stores import Stores, is_url
 
 _INDEX_FOLDER = ".jaxshard-indexes"  # Listings pass over it.
 _HOST_AND_PATH = re.compile(r"([^/]+://[^/]*)?(.*)", re.DOTALL)
@@ -39,8 +38,7 @@ def default_index_dir(manifest: str, paths: Paths, data_dir: str | None = None) 
 
     Within one `index_dir`, an edited copy of a file can pass for it. A manifest would pin that mistake for good.
     """
-    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
-    patterns = [absolute(path) for path in (paths if several else [paths])]  # type: ignore[union-attr]
+    patterns = absolute_paths(paths)
     start = re.split(r"[*?\[{]", os.path.commonprefix(patterns))[0]  # noqa: RUF071
     data = start if [start] == patterns else start.rpartition("/")[0]  # It stays the same as files are added.
     return f"{folder_of(manifest)}/{_INDEX_FOLDER}/{digest(redact(data).rstrip('/'), data_dir)[:16]}"

@@ -84,9 +84,13 @@ def is_manifest(found: Listing) -> bool:
     return manifest_file.has_magic(file)
 
 
+def is_config(path: Any) -> bool:
+    return isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith((".yaml", ".yml"))
+
+
 def check_manifest_name(path: str) -> None:
     name = path.rpartition("/")[2]
-    if _says_data(name) or name.lower().endswith((".yaml", ".yml")):
+    if _says_data(name) or is_config(name):
         raise Error(f"A manifest named {name} would be taken for data or a config. Name it like train.manifest.")
 
 

@@ -53,6 +53,12 @@ class Listing:
         return taken, left
 
 
+def absolute_paths(paths: Paths) -> list[str]:
+    """One path or several, each in full. Patterns are not expanded."""
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    return [absolute(path) for path in (paths if several else [paths])]  # type: ignore[union-attr]
+
+
 def _fixed_folder(pattern: str) -> str:
     """The folders before the first wildcard or brace. One that exists is meant literally, whatever its name."""
     literal = ""
@@ -158,8 +164,7 @@ def listing(paths: "Paths | Listing", stores: Stores) -> Listing:
         for file, _ in paths.named[:1]:
             stores.store(file.path)  # The first store to be made is the one that storage_options are for.
         return paths
-    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
-    patterns = [absolute(path) for path in (paths if several else [paths])]  # type: ignore[union-attr]
+    patterns = absolute_paths(paths)
     if not patterns:
         raise Error("No file matches: the list of paths is empty.")
     if isinstance(paths, set | frozenset):
