@@ -6,6 +6,8 @@
 import dataclasses
 import functools
 import itertools
+import math
+import numbers
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -44,6 +46,8 @@ class Buckets(GroupingArgument):
         longest of them is in the source, before those transforms.
       lengths: Ascending. A training step compiles once for each.
       by: A field of the source that holds each record's length, to be read in place of `fields`.
+      rate: With it, `by` holds seconds, and this is the length of one, after the transforms. Durations are rounded,
+        so 0.1 seconds are added to each, or 1.1 if all are whole.
       value: What to pad with, or a dict of that by field, where it is not 0.
       cut: Whether a value loses what lies past the last of `lengths`. Otherwise it is an error.
       window: The records that are sorted together, over all hosts. A larger one pads less, and holds more blocks.
@@ -63,6 +67,7 @@ class Buckets(GroupingArgument):
         lengths: Iterable[int],
         *,
         by: str | None = None,
+        rate: float | None = None,
         value: float | Mapping[str, float] = 0,
         cut: bool = False,
         window: int | None = None,
@@ -76,6 +81,7 @@ class Buckets(GroupingArgument):
         if not isinstance(by, str | None):
             raise Error(f"Buckets' by must be one field's name, not {by!r}.")
         self.by = by
+        self.rate = None if rate is None else _checked_rate(rate, by)
         given = value if isinstance(value, Mapping) else dict.fromkeys(self.fields, value)
         for field in given.keys() - set(self.fields):
             raise Error(unknown("field in Buckets' value:", field, self.fields))
@@ -87,7 +93,7 @@ class Buckets(GroupingArgument):
         return _Bucketing(self)
 
     def __repr__(self) -> str:
-        options = f"by={self.by!r}, value={self.value}, cut={self.cut}, window={self.window}"
+        options = f"by={self.by!r}, rate={self.rate}, value={self.value}, cut={self.cut}, window={self.window}"
         return f"Buckets({list(self.fields)}, {list(self.lengths)}, {options})"
 
 
@@ -102,6 +108,14 @@ def _checked_lengths(given: Iterable[int]) -> tuple[int, ...]:
         if shorter >= longer:
             raise Error(f"Buckets' lengths must ascend, but {longer:,} comes after {shorter:,}.")
     return lengths
+
+
+def _checked_rate(rate: Any, by: str | None) -> float:
+    if not isinstance(rate, numbers.Real) or isinstance(rate, bool) or not 0 < float(rate) < math.inf:
+        raise Error(f"Buckets' rate must be the samples or frames in a second, such as 16_000, not {rate!r}.")
+    if by is None:
+        raise Error("Buckets' rate turns seconds into lengths. Name the field that holds the seconds with by=.")
+    return float(rate)
 
 
 def _default_window(job: Job) -> int:
@@ -122,7 +136,8 @@ def put_in_buckets(job: Job, buckets: Buckets, masking: bool) -> None:
         )
     drawn = job.drawn_parts
     fields = buckets.fields if buckets.by is None else (buckets.by,)
-    measure = functools.partial(Lengths, stated=buckets.by is not None, cut=buckets.cut, masking=masking)
+    stated = buckets.by is not None
+    measure = functools.partial(Lengths, stated=stated, rate=buckets.rate, cut=buckets.cut, masking=masking)
     tables = [measure(part, fields, buckets.lengths) if n in drawn else None for n, part in enumerate(job.parts)]
     job.stream = BucketedStream(
         **{field.name: getattr(job.stream, field.name) for field in dataclasses.fields(job.stream)},
@@ -250,6 +265,12 @@ def _fitted(buckets: Buckets, field: str, value: Any, spec: Spec) -> np.ndarray:
         array = conform(field, value, Spec(spec.dtype, array.shape))
     if len(array) <= length:
         return array
+    if length < buckets.lengths[-1] and buckets.rate:
+        raise Outgrown(
+            f"the field {field!r} has the length {len(array):,}, but its step has {length:,}, which would hold the "
+            f"seconds in {buckets.by!r} at rate={buckets.rate:g}. Give Buckets the rate that the field has after the "
+            "transforms, or put the duration right in source.map()"
+        )
     if length < buckets.lengths[-1]:
         measured = "it" if buckets.by is None else repr(buckets.by)
         raise Outgrown(

@@ -3,8 +3,11 @@
 One pass over the data finds the lengths, and caches them as indexes. docs/formats.md gives their layout.
 """
 
+import contextlib
 import dataclasses
+import decimal
 import functools
+import math
 import numbers
 import zlib
 from collections.abc import Mapping
@@ -35,6 +38,7 @@ _UNKNOWN = 2**32 - 1  # The length of a bad record. It goes in the last bucket.
 _PAGE_RECORDS = 1 << 14
 _PAGE = np.dtype([("records", "<u4"), ("size", "<u4"), ("checksum", "<u4")])
 _HELD_BYTES = 64 << 20  # For the buckets of the latest pages, at one byte a record.
+_TICKS = 100  # In a second. Durations are cached in these, so that one pass serves every rate.
 
 
 def _decoded(field: str, value: Any) -> Any:
@@ -60,8 +64,23 @@ def _stated_length(field: str, value: Any) -> int:
     if isinstance(value, bytes) and value.strip().isdigit():  # A tar's member.
         value = int(value)
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not 0 <= int(value) <= MAX_LENGTH:
-        raise Error(f"the field {field!r}, which by= names, must be a whole number from 0 on, not {repr(value)[:60]}")
+        raise Error(
+            f"the field {field!r}, which by= names, must be a whole number from 0 on, not {repr(value)[:60]}. "
+            "If it holds seconds, give Buckets the samples in one, such as rate=16_000"
+        )
     return int(value)
+
+
+def _stated_ticks(field: str, value: Any) -> int:
+    """Returns the duration that the field in `by=` holds."""
+    value = _decoded(field, value)
+    if isinstance(value, bytes | str):  # A tar's member.
+        with contextlib.suppress(ValueError):
+            value = float(value)
+    is_number = isinstance(value, numbers.Real | decimal.Decimal) and not isinstance(value, bool)
+    if not is_number or not 0 <= float(value) <= MAX_LENGTH // _TICKS:
+        raise Error(f"the field {field!r}, which by= names, must be some seconds from 0 on, not {repr(value)[:60]}")
+    return round(float(value) * _TICKS)
 
 
 class _NoSuchField(Error):
@@ -89,16 +108,21 @@ class _Measurer:
     fields: tuple[str, ...]
     stated: bool  # Whether the one field holds the length itself.
     masking: bool
+    timed: bool = False  # Whether it holds seconds instead. The lengths are then in ticks.
 
     def _record_length(self, stored: dict[str, Any]) -> int:
         record = self.view.decode(stored) if self.view.decode else stored
         record = record if isinstance(record, Mapping) else {"record": record}
         _check_fields(self.fields, record, self.label)
-        measure = _stated_length if self.stated else _length_of
+        measure = _stated_ticks if self.timed else _stated_length if self.stated else _length_of
         return max(measure(field, record[field]) for field in self.fields)
 
     def _column_lengths(self, column: np.ndarray) -> np.ndarray | None:
         """Returns a whole column's lengths at once, or None if any value may be bad and must be looked at alone."""
+        if self.timed:
+            sound = column.dtype.kind in "iuf" and column.ndim == 1
+            ticks = np.rint(column.astype(np.float64) * _TICKS) if sound else np.array(-1)
+            return ticks if ticks.min() >= 0 and ticks.max() <= MAX_LENGTH // _TICKS * _TICKS else None
         if self.stated:
             sound = column.dtype.kind in "iu" and column.ndim == 1 and column.min() >= 0 and column.max() <= MAX_LENGTH
             return column if sound else None
@@ -144,6 +168,8 @@ class _Measurer:
             "bad": int((lengths == _UNKNOWN).sum()),
             "checksum": zlib.crc32(lengths.tobytes()),
         }
+        if self.timed:
+            summary["fractions"] = int(np.count_nonzero(known % _TICKS))
         pieces = np.split(lengths, range(_PAGE_RECORDS, len(lengths), _PAGE_RECORDS))
         pages = [zlib.compress(piece.tobytes()) for piece in pieces]
         table = [(len(piece), len(page), zlib.crc32(page)) for piece, page in zip(pieces, pages, strict=True)]
@@ -157,11 +183,20 @@ def _changed(label: str) -> StorageError:
 class Lengths:
     """Gives the buckets of one part's records. Making it runs the pass, unless that is cached.
 
-    `limits` are the buckets' lengths, and `stated` is whether the one field holds the length itself.
+    `limits` are the buckets' lengths, and `stated` is whether the one field holds the length itself. With a
+    `rate`, it holds seconds.
     """
 
     def __init__(
-        self, part: Part, fields: tuple[str, ...], limits: tuple[int, ...], *, stated: bool, cut: bool, masking: bool
+        self,
+        part: Part,
+        fields: tuple[str, ...],
+        limits: tuple[int, ...],
+        *,
+        stated: bool,
+        rate: float | None,
+        cut: bool,
+        masking: bool,
     ) -> None:
         view = part.view
         self._weighted = None
@@ -169,9 +204,9 @@ class Lengths:
             self._weighted, view = drawn_from(view)
         if view.specs:
             _check_fields(fields, view.specs, part.label)
-        measurer = _Measurer(view.narrowed(fields), part.label, fields, stated, masking)
+        measurer = _Measurer(view.narrowed(fields), part.label, fields, stated, masking, timed=rate is not None)
         store = passes.store_of(measurer.view)
-        name = passes.name_of(measurer.view, VERSION, stated, masking, *fields)
+        name = passes.name_of(measurer.view, VERSION, "seconds" if rate else stated, masking, *fields)
         indexes = passes.run(measurer.view, f"lengths-{name}", measurer, store, "Reading the lengths in")
         self._limits = limits
         self._threads = REMOTE_THREADS if store and store.remote else 1
@@ -188,10 +223,18 @@ class Lengths:
                 index.discard()
             dataclasses.replace(measurer, masking=False)(range(1))
         longest, record = max((summary["longest"], summary["longest_record"]) for summary in summaries)
-        if longest > limits[-1] and not cut:
+        found = f"has the length {longest:,}"
+        if rate:
+            # Durations are rounded, and a codec pads its last frame. Whole seconds may have lost nearly one more.
+            spare = _TICKS // 10 + (0 if any(summary["fractions"] for summary in summaries) else _TICKS)
+            self._limits = tuple(math.floor(limit * _TICKS / rate) - spare for limit in limits)
+            self.identity = digest(self.identity, rate)
+            most = math.ceil((longest + spare) * rate / _TICKS)
+            found = f"lasts {longest / _TICKS:g} seconds, and may have the length {most:,} if that is rounded"
+        if longest > self._limits[-1] and not cut:
             place = dataclasses.replace(view.locate(record), source=part.name)
             raise Error(
-                f"The last of Buckets' lengths is {limits[-1]:,}, but {place} has the length {longest:,}. "
+                f"The last of Buckets' lengths is {limits[-1]:,}, but {place} {found}. "
                 "Add a length that holds it, pass cut=True, or leave such records out with source.filter()."
             )
 

@@ -456,3 +456,50 @@ def test_a_config_and_the_command(tmp_path, capsys, monkeypatch):
         "source: a.parquet\nbatch_size: 4\ntransforms: {type: pad, field: x, length: 12, value: -1}"
     )
     assert_padded(take(js.Loader.from_config(tmp_path / "pad.yaml")), [12], value=-1)
+
+
+SAMPLES = [*range(900, 5000, 37), 1001, 2001, 2049]
+
+
+def spoken(record):
+    return {"audio": np.ones(SAMPLES[record["id"]], np.int8)}
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda n: np.float32(round(n / 1000, 2)),
+        lambda n: n // 100 / 10,  # Cut off, not rounded.
+        lambda n: n // 1000,
+        lambda n: f"{n / 1000:.1f}",
+    ],
+)
+def test_rounded_durations_hold_their_samples(tmp_path, stored):
+    table = {"id": range(len(SAMPLES)), "seconds": list(map(stored, SAMPLES)), "clip": [b""] * len(SAMPLES)}
+    pq.write_table(pa.table(table), tmp_path / "a.parquet")
+    lengths = [1000, 2000, 3000, 4000, 5100]
+    buckets = js.Buckets("audio", lengths, by="seconds", rate=1000)
+    batches = take(js.Loader(js.open(tmp_path / "a.parquet"), batch_size=1, transforms=[spoken], buckets=buckets))
+    found = sorted((int(batch["audio"].sum()), batch["audio"].shape[1]) for batch in batches)
+    assert [samples for samples, _ in found] == sorted(SAMPLES)
+    spare = 1100 if isinstance(stored(0), int) else 150
+    assert all(length <= min(n for n in lengths if n >= min(samples + spare, 5100)) for samples, length in found)
+
+
+def test_durations_that_cannot_work_are_refused():
+    def loader(seconds=2.05, lengths=(500, 3000), **options):
+        records = [{"id": 0, "seconds": 0.25}, {"id": 1, "seconds": seconds}]
+        buckets = js.Buckets("audio", lengths, **{"by": "seconds", "rate": 1000} | options)
+        return js.Loader(records, batch_size=1, transforms=[spoken], buckets=buckets)
+
+    for make, message in [
+        (lambda: loader(rate=None), "If it holds seconds.*rate="),
+        (lambda: loader(rate=0), "samples or frames in a second"),
+        (lambda: loader(by=None), "with by="),
+        (lambda: loader(float("nan")), "record 1.*some seconds from 0 on, not nan"),
+        (lambda: loader(3.0), r"lasts 3 seconds, and may have the length 3,100.*cut=True"),
+        (lambda: take(loader()), "has the length 900, but its step has 500.*rate=1000"),
+    ]:
+        with pytest.raises(js.Error, match=message):
+            make()
+    assert len(take(loader(3.0, [1000, 3000], cut=True))) == 2
