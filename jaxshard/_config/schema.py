@@ -259,6 +259,7 @@ class Config(Storage):
     memory: Size | None = None
     on_error: str | None = None
     max_masked: float | None = None
+    id_field: str | None = None
     nested: bool | None = None
     buckets: Buckets | None = None
 

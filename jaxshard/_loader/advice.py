@@ -18,6 +18,7 @@ MOST_LANES = 1024
 HEADROOM = 1.5  # Read-ahead needs memory beside the open blocks.
 _CLEARLY_MORE = 4  # `shuffle=True` is suggested if a batch would draw from this many times the blocks.
 MUCH_DATA = 64 << 20  # With less, reading it several times is not worth a warning.
+_OTHER_PASSES = 0.1  # How far a source's passes may be from `epochs`, as a share, before the user is told.
 _CLEARLY_FEWER = 1.5  # A layout is suggested if it divides the reads by this much.
 
 
@@ -68,6 +69,42 @@ def _small_window(job: Job, part: Part, schedule: Block | Sliding | Buffer) -> s
             "with their neighbours in storage, and each lane gives one block at a time. Raise size."
         )
     return None
+
+
+def advise_on_passes(job: Job) -> None:
+    """Warns if a mixture's weights make `epochs` mean something else for a source, and no `length` was chosen."""
+    mix, end = job.mix, job.stream.end
+    if mix is None or end is None or mix.length_is_given or mix.temperature == 1:
+        return
+    epochs = end // mix.length
+    cursors = job.stream.cursors(end)
+    passes = {job.parts[part].name: cursors[part] / job.parts[part].view.records for part in job.drawn_parts}
+    if any(abs(each / epochs - 1) > _OTHER_PASSES for each in passes.values()):
+        ranked = sorted(passes.items(), key=lambda pair: -pair[1])
+        shown = ranked if len(ranked) <= 6 else ranked[:3] + ranked[-3:]
+        told = [f"{n:.3g} passes over {name!r}" if n >= 1 else f"{100 * n:.2g}% of {name!r}" for name, n in shown]
+        advise(
+            f"With these weights, epochs={epochs} ends after {end:,} records, which is {', '.join(told)}. To choose "
+            "where the run ends, give the Mixture a length=, or pass epochs=None and count the steps yourself."
+        )
+
+
+class Detour:
+    """Knows whether a loader's iterator has left the steps of a fresh run, which `records` and `read` count."""
+
+    def __init__(self) -> None:
+        self._taken = self._told = False
+
+    def note(self) -> None:
+        self._taken = True
+
+    def advise(self) -> None:
+        if self._taken and not self._told:
+            self._told = True
+            advise(
+                "This counts the steps of a fresh run, but the loader's iterator has skipped some, or has other "
+                "weights or had another batch size. To trace its batches, pass state=, or make it with id_field=."
+            )
 
 
 def _advise_on_layout(job: Job, readers: int) -> None:

@@ -20,6 +20,7 @@ from jaxshard._loader import trees
 from jaxshard._loader.grouping import Grouping, GroupingArgument, grouping_of
 from jaxshard._loader.job import Job
 from jaxshard._loader.specs import MASK, RowWriter, SpecMismatch, TooNarrow, conform_column
+from jaxshard._plan.stream import Rows
 from jaxshard._transforms.calls import Call, columnwise, generator
 from jaxshard._views.user_source import check_draws_anew, indexes_per_epoch
 from jaxshard._views.view import ColumnDecode
@@ -110,6 +111,7 @@ class Collator:
     masking: bool
     nested: bool | None = None  # None nests only the fields that hold arrays.
     buckets: GroupingArgument | None = None
+    id_field: str | None = None
 
     @functools.cached_property
     def grouping(self) -> Grouping | None:
@@ -124,6 +126,26 @@ class Collator:
     @property
     def has_mask(self) -> bool:
         return self.masking or (self.job.stream.pad and self.job.stream.end is not None)
+
+    @property
+    def own_specs(self) -> dict[str, Spec]:
+        """Returns the specs of the fields that the loader adds to a finished batch."""
+        specs = {self.id_field: self._id_spec} if self.id_field else {}
+        return specs | ({MASK: Spec(np.dtype(bool), ())} if self.has_mask else {})
+
+    @functools.cached_property
+    def _id_spec(self) -> Spec:
+        """Returns one int32 if every id fits, and else two. A weighted source's ids grow with every epoch."""
+        views = [part.view for part in self.job.parts]
+        fit = sum(view.records for view in views) <= 2**31 and not any(view.redrawn for view in views)
+        return Spec(np.dtype(np.int32), () if fit else (2,))
+
+    def id_column(self, rows: Rows) -> Columns:
+        """Returns the rows' record ids under `id_field`, if there is one."""
+        if not self.id_field:
+            return {}
+        ids = self.job.ids(rows).astype(np.int64, copy=False)
+        return {self.id_field: ids.view(np.int32).reshape(-1, 2) if self._id_spec.shape else ids.astype(np.int32)}
 
     @functools.cached_property
     def added_specs(self) -> dict[str, Spec]:
@@ -200,6 +222,8 @@ class Collator:
                 )
         if MASK in first:
             raise Error(f"A field is named {MASK!r}, which is the loader's own. Rename it, or leave it out.")
+        if final and self.id_field in {*first, *self.added_specs}:
+            raise Error(f"id_field={self.id_field!r} is already a field of the batch. Choose another name.")
         for field in self.ragged if final else ():
             if field not in first and field not in self.added_specs:
                 raise Error(unknown("field in ragged:", field, first))

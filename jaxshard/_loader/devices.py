@@ -81,8 +81,14 @@ class Placement:
     """
 
     def __init__(
-        self, sharding: Any, batch_size: int, nested: bool | None = None, measured: Callable[[], Collection[str]] = set
+        self,
+        sharding: Any,
+        batch_size: int,
+        nested: bool | None = None,
+        measured: Callable[[], Collection[str]] = set,
+        own_fields: Collection[str] = (MASK,),
     ) -> None:
+        self._own_fields = own_fields  # The loader adds these, so a dict of shardings need not name them.
         self._sharding = sharding
         self._by_field = sharding if isinstance(sharding, Mapping) else None  # Until `spread_over` gives it by leaf.
         self._narrower = Narrower(measured)
@@ -146,7 +152,7 @@ class Placement:
     def _sharding_of(self, field: str) -> Any:
         if self._by_field is None:
             return self._sharding
-        if field == MASK and field not in self._by_field:
+        if field in self._own_fields and field not in self._by_field:
             return self._shardings[0]
         if field not in self._by_field:
             raise Error(f"sharding has no entry for the field {field!r}. Give it one, or None to keep it on the host.")

@@ -93,7 +93,7 @@ def finish(collator: Collator, columns: Columns, rows: Rows, failures: dict[int,
         given = filler.unmasked(columns, ~rows.real)
         columns = _without_failures(collator, given, rows, failures, specs)
         columns = filler.padded(collator.job, columns, rows, list(failures))
-    columns = filler.unmasked(columns, ~rows.real)
+    columns = filler.unmasked(columns, ~rows.real) | collator.id_column(rows)
     if collator.has_mask:
         columns[MASK] = rows.real.copy()
         columns[MASK][list(failures)] = False

@@ -11,7 +11,7 @@ import os
 import resource
 import time
 import weakref
-from collections.abc import Awaitable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ import grain
 import jax
 
 from jaxshard._common import arguments
+from jaxshard._common.columns import Columns
 from jaxshard._common.errors import Error
 from jaxshard._common.threads import Stopped, ThreadPool, deferring_ctrl_c, shut_down
 from jaxshard._loader import trees
@@ -26,9 +27,9 @@ from jaxshard._loader.collate import Collator, Specs
 from jaxshard._loader.devices import Placement
 from jaxshard._loader.job import MAX_POSITION, Job
 from jaxshard._loader.memory import Allowance
-from jaxshard._loader.reader import Assignment, Reader, Step, Usage, jpeg_kernel, span
-from jaxshard._loader.specs import MASK
-from jaxshard._loader.state import STATE_FILE, Start, State, read_state_file, resume, state_at
+from jaxshard._loader.pinning import check_same_records
+from jaxshard._loader.reader import Assignment, Reader, Spare, Step, Usage, jpeg_kernel, span
+from jaxshard._loader.state import STATE_FILE, Start, State, read_state_file, resume, reweighted, state_at
 from jaxshard._loader.steering import restart_names
 from jaxshard._loader.workers import Workers
 from jaxshard._plan.stream import Stream
@@ -50,6 +51,7 @@ class Settings:
     processes: int
     memory: Allowance
     max_masked: float
+    maps: tuple[Callable[[Any], Any], ...] = ()  # From `Loader.map`.
     specs: Specs | None = None  # Cached from one pipeline for the next, so that the first record is probed once.
 
     def for_job(self, job: Job) -> "Settings":
@@ -62,6 +64,24 @@ class Settings:
         """Returns this host's rows of `steps` steps (None: for ever) from `position`."""
         rows = self.placement.rows
         return Assignment(self.collator, stream, position, steps, rows, self.threads, self.memory.share(), self.specs)
+
+    def placed(self, batch: Columns, specs: Specs, x64: bool, locate: Callable[[int], object]) -> Columns:
+        """Returns a step's columns on the devices. `locate` names the record in a row, for an error."""
+        tree = specs.batch_tree or {field: field for field in batch}
+        self.placement.spread_over(tree | {field: field for field in self.collator.own_specs})
+        return self.placement.arrays(batch, x64, locate)
+
+    def nested(self, batch: Columns, specs: Specs) -> dict[str, Any]:
+        """Returns a step's columns in the tree that its records have."""
+        if specs.batch_tree is None:
+            return batch
+        return dict(trees.built(specs.batch_tree | {field: field for field in self.collator.own_specs}, batch))
+
+    def mapped(self, batch: Any) -> Any:
+        try:
+            return functools.reduce(lambda value, function: function(value), self.maps, batch)
+        except StopIteration as error:  # It would end the user's loop in silence.
+            raise Error("A function of Loader.map raised StopIteration.") from error
 
 
 @contextlib.contextmanager
@@ -84,7 +104,7 @@ class Pipeline:
     No thread refers to the iterator, so one that is dropped can be collected, which closes its pipeline.
     """
 
-    def __init__(self, settings: Settings, assignment: Assignment, processes: int) -> None:
+    def __init__(self, settings: Settings, assignment: Assignment, processes: int, spare: Spare | None = None) -> None:
         self._settings = settings
         self._assignment = assignment
         self.memory = assignment.memory
@@ -94,7 +114,7 @@ class Pipeline:
         self._step_numbers = itertools.islice(itertools.count(), assignment.steps)
         self._ahead: collections.deque[Future[Step]] = collections.deque()
         with _explaining_file_limit():
-            self.reader = Workers(assignment, processes) if processes else Reader(assignment)
+            self.reader = Workers(assignment, processes) if processes else Reader(assignment, spare)
         try:
             settings.memory.claim(self, self.memory, assignment.threads)
             for _ in range(_TRANSFERS_AHEAD):
@@ -116,34 +136,32 @@ class Pipeline:
         """Returns the reader's next step, on the devices. Its `number` is only for naming a record in an error."""
         step = self.reader.next()
         if self._settings.placement.on_devices:
-            self._settings.placement.spread_over(self._tree or {field: field for field in step.batch})
+            assert self.reader.specs
             locate = functools.partial(self._assignment.locate, number)
             with span("transfer"):
-                step.batch = self._settings.placement.arrays(step.batch, self._x64, locate)
+                step.batch = self._settings.placed(step.batch, self.reader.specs, self._x64, locate)
         return step
-
-    @property
-    def _tree(self) -> trees.Tree:
-        assert self.reader.specs
-        return self.reader.specs.batch_tree
 
     def next(self) -> Step:
         with _explaining_file_limit():
             step = self.reader.next() if self._transfers is None else self._ahead.popleft().result()
         self._start_transfer()
-        if (tree := self._tree) is not None:
-            step.batch = trees.built(tree | ({MASK: MASK} if self._settings.collator.has_mask else {}), step.batch)
+        assert self.reader.specs
+        step.batch = self._settings.nested(step.batch, self.reader.specs)
         return step
 
-    def close(self) -> None:
+    def close(self) -> Spare:
+        """Ends the threads and workers, and returns the blocks that were held in this process."""
+        spare = None
         if not self.is_inherited:
             if self._transfers:
                 self._transfers.stop()
-            self.reader.close()
+            spare = self.reader.close()
             if self._transfers:  # Only now can its thread end, since it may have been waiting for the reader.
                 shut_down(self._transfers)
         self._settings.memory.release(self)
         self._settings.specs = self.reader.specs
+        return spare or {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,9 +201,11 @@ class Iterator(grain.DatasetIterator):
       array([0, 1])
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_detour: Callable[[], None]) -> None:
         super().__init__()
         self._pipeline: Pipeline | None = None
+        self._spare: Spare = {}
+        self._on_detour = on_detour  # Called once this run's steps are no longer those of a fresh one.
         self._settings = settings
         self._fresh = settings  # Every restore starts from the loader's own.
         self._rows_per_step = len(settings.placement.rows)
@@ -207,12 +227,15 @@ class Iterator(grain.DatasetIterator):
         self._steps_left = start.stream.steps(start.position)
         self._hosts_agree = False
 
-    def _halt(self) -> None:
+    def _halt(self) -> Spare:
+        """Ends the pipeline, and returns the blocks that it held."""
+        spare, self._spare = self._spare, {}
         if pipeline := self._pipeline:
             with deferring_ctrl_c():
                 self._pipeline = None
-                pipeline.close()
+                spare = pipeline.close()
                 self._usage += pipeline.reader.usage()
+        return spare
 
     def start_prefetch(self) -> None:
         """Starts reading now rather than at the first `next`, such as while a model compiles.
@@ -227,7 +250,8 @@ class Iterator(grain.DatasetIterator):
             assignment = self._settings.assignment(self._start.stream, self._position, self._steps_left)
             try:
                 with deferring_ctrl_c():
-                    self._pipeline = Pipeline(self._settings, assignment, self._settings.processes)
+                    spare, self._spare = self._spare, {}
+                    self._pipeline = Pipeline(self._settings, assignment, self._settings.processes, spare)
                     _running.add(self)
             except BaseException:
                 self._halt()
@@ -258,7 +282,7 @@ class Iterator(grain.DatasetIterator):
         if self._closed:
             raise Error("The iterator is closed. Call iter(loader) for a new one, and set_state() to continue.")
 
-    def __next__(self) -> dict[str, Any]:
+    def __next__(self) -> Any:
         self._check_open()
         if not self._hosts_agree:
             self._check_hosts_agree()
@@ -271,6 +295,7 @@ class Iterator(grain.DatasetIterator):
             with span("wait"):
                 step = self._pipeline.next()
             self._count_waits(step, began)
+            batch = self._settings.mapped(step.batch)
             self._count_rows(step)
             self._advise_on_memory(self._pipeline)
             if self._steps_left is not None:
@@ -284,7 +309,7 @@ class Iterator(grain.DatasetIterator):
             raise
         if self._steps_left == 0:
             self._halt()
-        return step.batch
+        return batch
 
     def _count_waits(self, step: Step, began: float) -> None:
         """Splits the time since `began` at the moments when the step had been read, and made into a batch."""
@@ -338,6 +363,30 @@ class Iterator(grain.DatasetIterator):
             raise Error(f"Skipping {steps:,} steps would pass the last position that there is, {MAX_POSITION:,}.")
         if steps:
             self._seek(dataclasses.replace(self._start, position=position))
+            self._on_detour()
+
+    def reweight(self, weights: Mapping[str, float]) -> None:
+        """Gives a mixture other weights from the next step on, with nothing repeated. Call it on every host.
+
+        The state has them, so they outlast a restore, unless the program's own weights have changed. They hold until
+        the next call, or a curriculum's next phase. With `js.Buckets` they begin where the present window ends.
+
+        Args:
+          weights: By name, for every source. They may be JAX's scalars, and must be the same on all hosts.
+
+        Example:
+          >>> mixture = js.Mixture({"a": js.ArraySource({"x": [0, 0]}), "b": js.ArraySource({"x": [1, 1]})})
+          >>> batches = iter(js.Loader(mixture, batch_size=4, epochs=None))
+          >>> batches.reweight({"a": 0, "b": 1})
+          >>> next(batches)["x"]
+          array([1, 1, 1, 1])
+        """
+        self._check_open()
+        start = reweighted(self._start, self._position, weights)
+        spare = self._halt()
+        self._seek(start)
+        self._spare = spare
+        self._on_detour()
 
     def get_state(self) -> State:
         """Returns plain JSON for the place after the last batch that was delivered. It is the same on every host.
@@ -358,7 +407,7 @@ class Iterator(grain.DatasetIterator):
             taken from it. It is refused if the data, the seed or a given setting differ. A single source's state
             also fits a `Mixture` that holds that data.
           restart: Sources of a `Mixture` that start afresh if their data or schedule has changed, while the others go
-            on. One that is unchanged goes on too.
+            on. One that is unchanged goes on too, unless it also has a new name.
 
         Example:
           >>> loader = js.Loader(js.ArraySource({"x": range(4)}), batch_size=2)
@@ -368,7 +417,13 @@ class Iterator(grain.DatasetIterator):
           >>> next(after)["x"]
           array([2, 3])
         """
-        self._seek(resume(self._fresh.collator.job, {} if state is None else state, restart_names(restart)))
+        fresh = self._fresh.collator
+        start = resume(fresh.job, {} if state is None else state, restart_names(restart))
+        if fresh.id_field:
+            check_same_records(fresh.job, start.job, "so id_field would name other records of `loader.source`")
+        self._seek(start)
+        if start.is_detour:
+            self._on_detour()
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """Writes the state, for Orbax's v1 API."""

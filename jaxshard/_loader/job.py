@@ -40,6 +40,7 @@ class Part:
     offset: int  # What its record ids are raised by, as users see them.
     data: Mapping[str, Any]  # Its counts and digest, by which a state recognises it.
     making: Making  # Its choices are what else a state needs to get the same data under other defaults.
+    first_name: str | None = None  # If it was renamed: the name that its seed and its place come from.
     with_ids: frozenset[str] = frozenset()  # The fields that its view makes ids of, in place of `js.Categories`.
 
     def locate(self, record: int) -> Location:
@@ -55,6 +56,7 @@ class Pins(NamedTuple):
 
     schedules: Mapping[str | None, Schedule] = {}  # By the part's name.
     layout: str | None = None
+    first_names: Mapping[str, str] = {}  # Of the parts that were renamed, by their present names.
 
 
 _NO_PINS = Pins()
@@ -104,7 +106,8 @@ def _parts(source: Any, mix: MixtureSpec | None, shuffle: Any, seed: int, pins: 
             footprint,
             named or pins.schedules.get(name) or pick(ours, data),
             is_default=named is None,
-            seed=seed if name is None else _keyed.key("source", seed, name),
+            seed=seed if name is None else _keyed.key("source", seed, pins.first_names.get(name, name)),
+            first_name=pins.first_names.get(name),
             offset=mix.offsets[name] if mix else 0,
         )
         parts.append(part)
@@ -135,7 +138,8 @@ class Job:
         self._arrangements: list[Callable[[Job], None]] = []
         self.seed = arguments.seed(seed)
         self.batch_size = arguments.whole("batch_size", batch_size, 1, 2**26)
-        self.mix = mix = mix_of(source)
+        mix = mix_of(source)
+        self.mix = mix = mix and mix.sorted_by(pins.first_names)
         self.parts = _parts(source, mix, shuffle, self.seed, pins)
         self.epoch_length = mix.length if mix else self.parts[0].view.records
         end = None

@@ -1,6 +1,8 @@
 """`js.Loader`: its arguments, and the questions that it answers without iterating."""
 
 import contextlib
+import copy
+import dataclasses
 import functools
 import inspect
 from collections.abc import Iterable, Mapping
@@ -17,13 +19,15 @@ from jaxshard._common.threads import deferring_ctrl_c
 from jaxshard._loader import advice
 from jaxshard._loader.collate import Collator
 from jaxshard._loader.devices import Placement
+from jaxshard._loader.element_spec import element_spec, merged
 from jaxshard._loader.iterator import Iterator, Pipeline, Settings
 from jaxshard._loader.job import Job
 from jaxshard._loader.memory import Allowance, check_memory
 from jaxshard._loader.pinning import check_same_records
 from jaxshard._loader.probe import fields_with_fractions
 from jaxshard._loader.pushdown import push_down, with_stacked_types
-from jaxshard._loader.state import State, seek
+from jaxshard._loader.specs import MASK
+from jaxshard._loader.state import Start, State, seek
 from jaxshard._loader.workers import divide
 from jaxshard._storage.stores import PathLike
 from jaxshard._transforms.calls import calls
@@ -60,6 +64,9 @@ class Loader(grain.IterDataset, Previewed):
         default, those that hold arrays. `sharding` may then be a prefix of the batch, and `ragged` may name paths
         such as `"meta/boxes"`.
       buckets: A `js.Buckets`, to put records of like length in one step.
+      id_field: Adds an int32 field of this name with each row's record id, for `source.locate`, and -1 for filler.
+        Past 2**31 records, or with a `weighted` source, it has two columns, which `np.asarray(ids).view(np.int64)`
+        joins.
 
     Example:
       >>> loader = js.Loader(js.ArraySource({"x": range(5)}), batch_size=2, remainder="drop")
@@ -87,6 +94,7 @@ class Loader(grain.IterDataset, Previewed):
         max_masked: float = 0.25,
         nested: bool | None = None,
         buckets: "Buckets | None" = None,
+        id_field: str | None = None,
     ) -> None:
         super().__init__()
         self._source = source
@@ -95,6 +103,8 @@ class Loader(grain.IterDataset, Previewed):
         allowance = Allowance(None if memory is None else arguments.size("memory", memory))
         if not isinstance(max_masked, int | float) or not 0 <= max_masked <= 1:
             raise Error(f"max_masked must be a share from 0 to 1, not {max_masked!r}.")
+        if not isinstance(id_field, str | None) or id_field in ("", MASK):
+            raise Error(f"id_field must be a name for the new field, not {id_field!r}.")
         pad = arguments.choice("remainder", remainder, ("pad", "drop")) == "pad"
         self._job = Job(source, shuffle, seed, batch_size, epochs, pad)
         collator = Collator(
@@ -105,6 +115,7 @@ class Loader(grain.IterDataset, Previewed):
             masking=arguments.choice("on_error", on_error, ("raise", "mask")) == "mask",
             nested=None if nested is None else arguments.flag("nested", nested),
             buckets=buckets,
+            id_field=id_field,
         )
         collator.check_early()
         check_pads(collator.transforms, collator.batch_transforms, [part.view.specs for part in self._job.parts])
@@ -113,18 +124,20 @@ class Loader(grain.IterDataset, Previewed):
 
             check_masks(collator.transforms)
         measured = functools.partial(fields_with_fractions, collator)
-        placement = Placement(sharding, self._job.batch_size, collator.nested, measured)
+        placement = Placement(sharding, self._job.batch_size, collator.nested, measured, collator.own_specs)
         if collator.grouping:
             self._job.arrange(functools.partial(collator.grouping.arrange, masking=collator.masking))
         self._job.arrange(functools.partial(push_down, transforms=collator.transforms))
         self._settings = Settings(collator, placement, threads, processes, allowance, max_masked)
         self._checked = False
+        self._detour = advice.Detour()
         collator.check_random_maps()
         if placement.rows_are_known:
             self._check_for_this_host()
         else:  # Whatever rows this host gets, it needs at least the blocks of one.
             check_memory(self._job, self._job.host_plan(self._job.stream, np.arange(1), allowance.most), 0, allowance)
         advice.advise_on_mixing(self._job)
+        advice.advise_on_passes(self._job)
 
     @classmethod
     def from_config(cls, path: PathLike, **overrides: Any) -> "Loader":
@@ -167,7 +180,60 @@ class Loader(grain.IterDataset, Previewed):
 
     def __iter__(self) -> Iterator:
         self._check_for_this_host()
-        return Iterator(self._settings)
+        return Iterator(self._settings, self._detour.note)
+
+    def map(self, transform: Any) -> "Loader":
+        """Returns the same loader, with a function applied to each finished batch, in the thread that asks for it.
+
+        Its iterator has the same state and methods, so it resumes on any number of hosts.
+
+        Args:
+          transform: A function or a Grain `Map`. It gets global arrays if there is a `sharding`, and may return
+            anything. For work on rows, `transforms` and `batch_transforms` are faster, since they run ahead.
+
+        Example:
+          >>> loader = js.Loader(js.ArraySource({"x": range(4)}), batch_size=2).map(lambda batch: batch["x"] + 1)
+          >>> loader.read(1)
+          array([3, 4])
+        """
+        function = transform.map if isinstance(transform, grain.transforms.Map) else transform
+        if not callable(function):
+            raise Error(f"Loader.map takes a function or a Grain Map, not {transform!r}.")
+        mapped = copy.copy(self)
+        maps = *self._settings.maps, function
+        mapped._settings = dataclasses.replace(self._settings, maps=maps)  # noqa: SLF001
+        return mapped
+
+    def mp_prefetch(self, options: Any = None, *_: Any, **__: Any) -> "Loader":
+        """Refuses Grain's workers, since `processes` does their work. With none, it returns the loader."""
+        if options is None or options.num_workers:
+            self.set_slice(slice(None))
+        return self
+
+    def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
+        """Refuses to be divided, as Grain's `mp_prefetch` and `ElasticIterator` would have it."""
+        raise Error(
+            "A js.Loader needs neither mp_prefetch nor ElasticIterator, and cannot be sliced for them. It batches, "
+            "divides rows among hosts and resumes on any number of them itself. For workers, pass processes=."
+        )
+
+    @property
+    def element_spec(self) -> Any:
+        """Returns a batch's tree with a `jax.ShapeDtypeStruct` for each array, so that a step can be compiled first.
+
+        They have their shardings. A field of objects has just a `shape` and a `dtype`. With `buckets`, it is a dict of
+        such trees by key. It reads the first record at most or, after `map`, the first batch.
+
+        Example:
+          >>> js.Loader(js.ArraySource({"x": np.ones((8, 3), np.float32)}), batch_size=2).element_spec["x"]
+          ShapeDtypeStruct(shape=(2, 3), dtype=float32)
+        """
+        return element_spec(self._settings, functools.partial(self._read, Start(self._job, self._job.stream)))
+
+    @property
+    def _element_spec(self) -> Any:
+        """Returns what `grain.experimental.get_element_spec` gives, which is one tree with None for varying sizes."""
+        return merged(self.element_spec.values()) if self._settings.collator.grouping else self.element_spec
 
     def __len__(self) -> int:
         """Returns the number of steps, which is the same on every host."""
@@ -191,6 +257,11 @@ class Loader(grain.IterDataset, Previewed):
         """Returns the schedule in use. Where a mixture's sources got different ones, a dict of them by name."""
         return self._job.shuffle
 
+    def _seek(self, step: int, state: State | None) -> Start:
+        if state is None:
+            self._detour.advise()
+        return seek(self._job, step, state)
+
     def records(self, step: int, *, state: State | None = None) -> np.ndarray:
         """Returns the record ids of a global batch, with -1 for padding. It reads no records.
 
@@ -202,11 +273,11 @@ class Loader(grain.IterDataset, Previewed):
           >>> js.Loader(js.ArraySource({"x": range(5)}), batch_size=2).records(2)
           array([ 4, -1])
         """
-        start = seek(self._job, step, state)
+        start = self._seek(step, state)
         check_same_records(self._job, start.job, "so its ids would name other records of `loader.source`")
         return start.job.ids(start.stream.rows(start.position, 1, np.arange(start.job.batch_size)))
 
-    def read(self, step: int, *, state: State | None = None) -> dict[str, Any]:
+    def read(self, step: int, *, state: State | None = None) -> Any:
         """Returns one step's batch, as the iterator would give it on this host. It reads only the blocks of that step.
 
         Args:
@@ -217,7 +288,9 @@ class Loader(grain.IterDataset, Previewed):
           >>> js.Loader(js.ArraySource({"x": range(5)}), batch_size=2).read(1)["x"]
           array([2, 3])
         """
-        start = seek(self._job, step, state)
+        return self._settings.mapped(self._read(self._seek(step, state)))
+
+    def _read(self, start: Start) -> dict[str, Any]:
         settings = self._settings.for_job(start.job)
         assignment = settings.assignment(start.stream, start.position, steps=1)
         with contextlib.ExitStack() as stack:

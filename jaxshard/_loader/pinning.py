@@ -31,24 +31,31 @@ def pinned(job: Job, saved: Mapping[str | None, SavedSource], layout: str | None
         ours = saved[part.name]
         if ours.has_data_of(part):
             _check_wrappers(part, sources[part.name], ours)
-        else:
-            try:
-                source = remade(sources[part.name], ours.choices)
-            except (StorageError, UnknownChoice):
-                raise
-            except Error:  # The user's other arguments fit only today's rows. The state's check names the settings.
-                continue
-            if source is sources[part.name] or not ours.has_data(view_of(source)):
-                continue
+        elif (source := with_data_of(ours, sources[part.name])) is not None:
             changed[part.name] = source
+        else:
+            continue
         if schedule := _pinned_schedule(part, ours):
             schedules[part.name] = schedule
     same_schedules = all(schedules.get(part.name, part.schedule) == part.schedule for part in job.parts)
     same_layout = not job.mix or job.mix.layout or layout in (None, job.layout)
-    if not changed and same_schedules and same_layout:
+    first_names = {name: each.first_name for name, each in saved.items() if name and each.first_name is not None}
+    same_names = all(part.first_name == first_names.get(str(part.name)) for part in job.parts)
+    if not changed and same_schedules and same_layout and same_names:
         return job
     source = with_sources(job.source, {**sources, **changed}) if job.mix else changed.get(None, job.source)
-    return job.again(source, Pins(schedules, layout))
+    return job.again(source, Pins(schedules, layout, first_names))
+
+
+def with_data_of(saved: SavedSource, source: Any) -> Any:
+    """Returns the source, made again with a state's choices, if it then has that state's data. Otherwise None."""
+    try:
+        again = remade(source, saved.choices)
+    except (StorageError, UnknownChoice):
+        raise
+    except Error:  # The user's other arguments fit only today's rows. The state's check names the settings.
+        return None
+    return again if again is not source and saved.has_data(view_of(again)) else None
 
 
 def _check_wrappers(part: Part, source: Any, saved: SavedSource) -> None:
@@ -60,7 +67,9 @@ def _check_wrappers(part: Part, source: Any, saved: SavedSource) -> None:
 
 def check_same_records(fresh: Job, restored: Job, consequence: str) -> None:
     """Refuses a restore in which record ids stand for other rows than in the sources that the user holds."""
-    for now, then in zip(fresh.parts, restored.parts, strict=True):
+    by_name = {part.name: part for part in restored.parts}
+    for now in fresh.parts:
+        then = by_name[now.name]
         if not _same_records(now.view, then.view):
             raise _other_rows(now, SavedSource.of(then, 0, 0), consequence)
 

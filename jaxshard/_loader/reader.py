@@ -38,6 +38,7 @@ from jaxshard._loader.specs import MASK, RowWriter
 from jaxshard._plan.stream import Rows, Stream
 from jaxshard._storage.file import Meter
 from jaxshard._views.fetch import BlockCache
+from jaxshard._views.gather import RowMajor
 from jaxshard._views.view import Block, Location
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ _FIRST_CHUNKS = 5  # At work before any is consumed. More would only delay the f
 _MEASURED_BLOCKS = 48
 _CLEARLY_LARGER = 1.25  # If the first blocks are this many times their stated size, the read-ahead is planned anew.
 _MEASURED = "measured"  # Holds those first blocks in the cache until the first chunk does.
+Spare = dict[Block, RowMajor]  # Blocks that an earlier reader has left, which need not be read again.
 Fetched = list[tuple[int, np.ndarray, Columns]]  # For each part: its number, its rows, ascending, and their columns.
 
 
@@ -168,6 +170,8 @@ class Batcher:
                 chunk,
                 [functools.partial(work, _sliced(columns, where), chunk.rows[where], {}, read_at) for where in spans],
             )
+        if self.collator.id_field:  # Some chunks never work out their rows otherwise.
+            columns |= self.collator.id_column(chunk.rows)
         if self.collator.has_mask:
             columns[MASK] = real
         made_at = time.monotonic()
@@ -317,8 +321,9 @@ class Usage:
 class _Feeder:
     """The planning thread's work: it has each chunk's blocks fetched, starts work on it, and lets the blocks go."""
 
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, spare: Spare) -> None:
         self._assignment = assignment
+        self.spare = spare
         self._plan = assignment.collator.job.host_plan(assignment.stream, assignment.rows, assignment.memory)
         self._read_threads = self._plan.read_threads(assignment.threads)
         self.read_pool = ThreadPool("read", self._read_threads, on_the_cpu)
@@ -365,6 +370,7 @@ class _Feeder:
         if position is not None:
             self._await_consumer(self._fed)
             self.cache.clear()
+            self.spare.clear()
             self._read_ahead = self._plan_read_ahead(specs)
             self._feed_excerpts(position)
         while self._waiting:
@@ -378,6 +384,10 @@ class _Feeder:
 
     def _measure_blocks(self, chunk: Chunk) -> list[tuple[Block, int]]:
         """Reads a few blocks before a chunk asks for many, since they may be far larger than their files say."""
+        for block, rows in self.spare.items():
+            self._plan.measures.note_block(block.memory_bytes, rows.memory_bytes)
+        if self.spare:
+            return []
         blocks = [Block(stored, number) for stored, numbers in chunk.blocks.items() for number in numbers.tolist()]
         count = min(self._read_threads, _MEASURED_BLOCKS)
         if len(blocks) <= count:
@@ -416,6 +426,7 @@ class _Feeder:
             self.cache.release(dropped)
             self.cache.hold(fetched)
             self.cache.release(plan=_MEASURED)
+            sizes += self._use_spare(fetched)
             for block in fetched:
                 self.cache.prefetch(block, self.read_pool)
             self._feed(chunk)
@@ -423,6 +434,15 @@ class _Feeder:
                 residency.resize(block, size)
             sizes = []
         return None
+
+    def _use_spare(self, blocks: list[Block]) -> list[tuple[Block, int]]:
+        """Puts those of the blocks that are spare in the cache, and returns their sizes. Each other displaces one."""
+        found = {block: self.spare.pop(block) for block in blocks if block in self.spare}
+        for block, rows in found.items():
+            self.cache.put(block, rows)
+        for block in list(itertools.islice(self.spare, len(blocks) - len(found))):
+            del self.spare[block]
+        return [(block, rows.memory_bytes) for block, rows in found.items()]
 
     def _feed_excerpts(self, position: int) -> None:
         """Feeds the chunks from `position` on, stage by stage."""
@@ -493,10 +513,10 @@ class _BlockLoader:
 class Reader:
     """Starts on its assignment as soon as it is made. `next` gives the steps in order."""
 
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, spare: Spare | None = None) -> None:
         self._collator = assignment.collator
         self.specs = assignment.specs
-        self._feeder = _Feeder(assignment)
+        self._feeder = _Feeder(assignment, spare or {})
         self._ready: collections.deque[Coming] = collections.deque()  # The rest of the chunk that is being consumed.
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # For the consumer.
         self._plan_pool = ThreadPool("plan", 1, on_the_cpu)
@@ -540,11 +560,15 @@ class Reader:
             feeder.progress.set()
         return step
 
-    def close(self) -> None:
+    def close(self) -> Spare:
+        """Ends the threads, and returns the blocks that are now spare."""
         feeder = self._feeder
         self._plan_pool.stop()
         self._wakeups.put(None)
         feeder.progress.set()
         feeder.started.put(failed(Stopped()))
         shut_down(self._plan_pool, feeder.read_pool, feeder.work_pool)
+        spare = feeder.spare | feeder.cache.loaded()
+        feeder.spare = {}
         feeder.cache.clear()
+        return spare

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxshard._common import migrations
@@ -42,6 +42,7 @@ class SavedSource:
     data: Mapping[str, Any]
     seed: int | None = None  # Only if it began as a single source. Other seeds come from the sources' names.
     choices: StoredChoices = dataclasses.field(default_factory=dict)
+    first_name: str | None = None  # As in `Part`.
 
     @classmethod
     def read(cls, entry: Any, cursor: int, share: int, seed: int | None = None) -> "SavedSource":
@@ -53,11 +54,13 @@ class SavedSource:
         if newer := choices.keys() - migrations.CHOICES_BEFORE_3.keys():
             raise Error(f"The state has the choice {min(newer)!r:.80}, from a newer jaxshard. Upgrade it to restore.")
         choices = {name: get(choices, name, list) for name in choices}
-        return cls(cursor, share, get(entry, "schedule", str), data, seed, choices)
+        first_name = get(entry, "first_name", str) if "first_name" in entry else None
+        return cls(cursor, share, get(entry, "schedule", str), data, seed, choices, first_name)
 
     @classmethod
     def of(cls, part: Part, cursor: int, share: int, seed: int | None = None) -> "SavedSource":
-        return cls(cursor, share, repr(part.schedule), part.data, seed, to_stored(part.making.all_choices()))
+        choices = to_stored(part.making.all_choices())
+        return cls(cursor, share, repr(part.schedule), part.data, seed, choices, part.first_name)
 
     def order_to_json(self) -> dict[str, Any]:
         """Returns the keys that a single source's state has too."""
@@ -66,7 +69,8 @@ class SavedSource:
 
     def to_json(self) -> dict[str, Any]:
         entry = {"cursor": self.cursor, "share": self.share, **self.order_to_json()}
-        return entry if self.seed is None else entry | {"seed": self.seed}
+        optional = {"seed": self.seed, "first_name": self.first_name}
+        return entry | {key: value for key, value in optional.items() if value is not None}
 
     def has_data_of(self, part: Part) -> bool:
         return migrations.is_same_data(self.data, part.data, lambda: part.view.state_data(bare=True))
@@ -117,6 +121,22 @@ def show_counts(data: Mapping[str, Any]) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
+class Reweight:
+    """One call of `reweight`. Its fields are stored by name, and its shares are those above 0, by source."""
+
+    position: int
+    shares: Mapping[str, int]
+    replaces: Mapping[str, int]  # The program's own there. A restore into others takes those instead.
+
+    @classmethod
+    def read(cls, entry: Any) -> "Reweight":
+        shares, replaces = (get(entry, key, Mapping) for key in ("shares", "replaces"))
+        if not shares or not all(get(shares, name, int) for name in shares):
+            raise Error("The state is damaged: its 'reweights' have no shares, or one of 0.")
+        return cls(get(entry, "position", int), dict(shares), dict(replaces))
+
+
+@dataclasses.dataclass(frozen=True)
 class SavedMixture:
     """What a state says of a mixture."""
 
@@ -127,6 +147,7 @@ class SavedMixture:
     retired: int = 0  # The positions that sources had given before they were restarted.
     remaining: EpochEnd | None = None  # Where `weights="remaining"` has the sources finish their epochs.
     rounded: bool = False  # Whether it began before weights were exact, and so may have `migrations.rounded_shares`.
+    reweights: Sequence[Reweight] = ()  # The one that is in force, and any that waits for a sort window's end.
 
     @classmethod
     def read(cls, state: Mapping[str, Any], position: int) -> "SavedMixture":
@@ -143,6 +164,7 @@ class SavedMixture:
             retired=get(state, "retired", int) if "retired" in state else 0,
             remaining=_read_epoch_end(state["remaining"]) if "remaining" in state else None,
             rounded=state.get("rounded") is True,
+            reweights=tuple(map(Reweight.read, get(state, "reweights", list) if "reweights" in state else ())),
         )
         saved._check()
         return saved
@@ -177,7 +199,27 @@ class SavedMixture:
             state["retired"] = self.retired
         if self.remaining:
             state["remaining"] = dataclasses.asdict(self.remaining)
+        if self.reweights:
+            state["reweights"] = list(map(dataclasses.asdict, self.reweights))
         return state
+
+    def renamed(self, names: Mapping[str, str]) -> "SavedMixture":
+        """Returns it with new names for these sources, each of which keeps the name that it first had."""
+
+        def by_new_name(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {names.get(name, name): value for name, value in values.items()}
+
+        sources = dict(self.sources)
+        for old, new in names.items():
+            first = old if sources[old].first_name is None else sources[old].first_name
+            sources[old] = dataclasses.replace(sources[old], first_name=None if first == new else first)
+        end = self.remaining
+        return dataclasses.replace(
+            self,
+            sources=by_new_name(sources),
+            remaining=end and dataclasses.replace(end, cursors=by_new_name(end.cursors)),
+            reweights=[Reweight(r.position, by_new_name(r.shares), by_new_name(r.replaces)) for r in self.reweights],
+        )
 
     @property
     def shares(self) -> dict[str, int]:

@@ -33,6 +33,17 @@ class Start:
     position: int = 0
     carried: SavedMixture | None = None  # What later states must repeat, such as the cursors of removed sources.
 
+    @property
+    def is_detour(self) -> bool:
+        """Tells whether the steps from here on are other than those of a fresh run."""
+        fresh, position = self.job.stream, self.position
+        if fresh.steps(position) != 0 and fresh.sorting is None and position % fresh.batch_size:
+            return True
+        if not (fresh.blend and self.stream.blend):
+            return False
+        same_shares = fresh.blend.phase(position).shares == self.stream.blend.phase(position).shares
+        return not same_shares or fresh.cursors(position) != self.stream.cursors(position)
+
 
 def state_at(start: Start, position: int) -> State:
     """Returns the state of an iterator that began at `start` and has reached `position`."""
@@ -54,8 +65,23 @@ def _plain_state_at(start: Start, position: int) -> State:
         name = str(part.name)
         seed = sources[name].seed if name in sources else None
         sources[name] = SavedSource.of(part, cursor, share, seed)
-    saved = dataclasses.replace(carried, position=position, origin=phase.start, sources=sources)
+    latest = max(begins for begins, _ in blend.curriculum if begins <= position)
+    reweights = [each for each in carried.reweights if each.position >= latest]
+    saved = dataclasses.replace(carried, position=position, origin=phase.start, sources=sources, reweights=reweights)
     return state | {"mixture": saved.to_json()}
+
+
+def reweighted(start: Start, position: int, weights: Any) -> Start:
+    """Returns where an iterator at `position` goes on with other weights. It restores a state that has them."""
+    if start.job.mix is None:
+        raise Error("reweight changes the weights of a js.Mixture, and this loader has a single source.")
+    state = state_at(start, position)
+    plain = state["buckets"]["start"] if "buckets" in state else state
+    if plain["position"] < position:
+        position = start.stream.after(position, state["buckets"]["steps_left"])
+    saved = SavedMixture.read(plain["mixture"], plain["position"])
+    plain["mixture"] = steering.with_weights(start.job, saved, weights, position).to_json()
+    return resume(start.job, state)
 
 
 def seek(job: Job, step: int, state: State | None) -> Start:
@@ -124,7 +150,7 @@ def _resume_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) 
         job = pinned(job, {part.name: single for part in holders})
         saved = steering.as_mixture(job, single, restart)
     else:
-        saved = SavedMixture.read(get(state, "mixture", Mapping), position)
+        saved = steering.with_new_names(job, SavedMixture.read(get(state, "mixture", Mapping), position), restart)
         job = pinned(job, dict(saved.sources.items()), saved.layout)
     assert job.mix
     stream, carried = steering.steer(job, job.mix, saved, restart)
@@ -134,11 +160,13 @@ def _resume_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) 
 
 
 def read_state_file(directory: Any) -> Any:
+    """Returns the state in a checkpoint. Grain's handlers write the same one once for each process."""
+    path = directory / STATE_FILE
+    if not path.exists():
+        path = next(iter(directory.glob("process_0-of-*.json")), path)
     try:
-        return json.loads((directory / STATE_FILE).read_bytes())
+        return json.loads(path.read_bytes())
     except FileNotFoundError:
         raise Error(f"{directory} has no {STATE_FILE}, so it was not saved from a jaxshard iterator.") from None
     except (ValueError, RecursionError) as error:
-        raise Error(
-            f"The state in {directory / STATE_FILE} is damaged: {error}. Restore an earlier checkpoint."
-        ) from error
+        raise Error(f"The state in {path} is damaged: {error}. Restore an earlier checkpoint.") from error

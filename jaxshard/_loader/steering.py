@@ -1,4 +1,4 @@
-"""Carries a state over to a mixture whose sources, weights or layout may have changed. docs/steering.md tells how."""
+"""Carries a state over to a mixture whose sources, names, weights or layout have changed. docs/steering.md tells how."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -7,10 +7,11 @@ from typing import Any
 from jaxshard._common import migrations
 from jaxshard._common.errors import Error, log, unknown
 from jaxshard._loader.job import Job
-from jaxshard._loader.saved import SavedMixture, SavedSource, show_counts
+from jaxshard._loader.pinning import with_data_of
+from jaxshard._loader.saved import Reweight, SavedMixture, SavedSource, show_counts
 from jaxshard._plan.mixture import Blend, EpochEnd, Shares, from_sizes, settle
 from jaxshard._plan.stream import Stream
-from jaxshard._views.mixture import MixtureSpec
+from jaxshard._views.mixture import Mixture, MixtureSpec, mix_of, sources_of
 from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._schedules import order_of
 
@@ -66,12 +67,13 @@ def steer(job: Job, mix: MixtureSpec, saved: SavedMixture, restart: Collection[s
     sources = {name: source for name, source in saved.sources.items() if name not in restarted}
     cursors = {name: sources[name].cursor if name in sources else 0 for name in mix.names}
     remaining = rounded = None
+    reweights: Sequence[Reweight] = ()
     if mix.remaining:
         curriculum, remaining = _by_remaining(job, mix, saved, cursors, restarted)
     else:
         _check_layout(job, mix, saved, restarted)
         rounded = _rounded_curriculum(mix, saved)
-        curriculum = rounded or mix.curriculum
+        reweights, curriculum = _with_reweights(mix, rounded or mix.curriculum, saved)
     shares = _in_force(mix, curriculum, saved.position)
     _log_changes(saved, shares, job.layout, restart, restarted)
 
@@ -86,7 +88,68 @@ def steer(job: Job, mix: MixtureSpec, saved: SavedMixture, restart: Collection[s
         end = remaining.end_of_run(end // mix.length, mix.length)
     stream = dataclasses.replace(job.stream, orders=_orders(job, sources), end=end, blend=blend)
     retired = saved.retired + sum(saved.sources[name].cursor for name in restarted)
-    return stream, SavedMixture(saved.position, origin, sources, job.layout, retired, remaining, bool(rounded))
+    carried = SavedMixture(saved.position, origin, sources, job.layout, retired, remaining, bool(rounded), reweights)
+    return stream, carried
+
+
+def _with_reweights(mix: MixtureSpec, given: Curriculum, saved: SavedMixture) -> tuple[list[Reweight], Curriculum]:
+    """Returns those of a state's reweights that stand, and the program's curriculum with them in it."""
+    standing = [
+        each
+        for each in saved.reweights
+        if each.replaces == _in_force(mix, given, each.position) and each.shares.keys() <= set(mix.names)
+    ]
+    phases = {each.position: tuple(each.shares.get(name, 0) for name in mix.names) for each in standing}
+    return standing, sorted((dict(given) | phases).items())
+
+
+def with_weights(job: Job, saved: SavedMixture, weights: Any, position: int) -> SavedMixture:
+    """Returns a mixture's state with other weights from `position` on, which is its own or a later one.
+
+    Its `origin` stays. If the turns began anew at each change, frequent ones would never reach a rare source's turn.
+    """
+    assert job.mix
+    if job.mix.remaining:
+        raise Error("With weights='remaining' the sources run out together, so reweight needs a Mixture without it.")
+    if not isinstance(weights, Mapping) or any(isinstance(weight, Mapping) for weight in weights.values()):
+        raise Error(f"reweight takes a dict of weights by source name, not {weights!r}.")
+    numbers = {name: each.item() if getattr(each, "shape", None) == () else each for name, each in weights.items()}
+    new = mix_of(Mixture(sources_of(job.source), numbers))
+    assert new
+    shares = _in_force(new, new.curriculum, 0)
+    replaces = _in_force(job.mix, _rounded_curriculum(job.mix, saved) or job.mix.curriculum, position)
+    reweight = Reweight(position, shares, replaces)
+    if position > saved.position:
+        earlier = [each for each in saved.reweights if each.position < position]
+        return dataclasses.replace(saved, reweights=(*earlier, reweight))
+    sources = {name: dataclasses.replace(each, share=shares.get(name, 0)) for name, each in saved.sources.items()}
+    return dataclasses.replace(saved, sources=sources, reweights=(reweight,))
+
+
+def with_new_names(job: Job, saved: SavedMixture, restart: Collection[str]) -> SavedMixture:
+    """Returns a state in which each source that the mixture lacks has the name of a new one with its data, if any."""
+    assert job.mix
+    gone = {name: each for name, each in saved.sources.items() if name not in job.mix.views}
+    sources = sources_of(job.source)
+    pairs = [
+        (old, str(part.name))
+        for part in job.parts
+        if part.name not in saved.sources and part.name not in restart
+        for old, each in gone.items()
+        if each.has_data_of(part) or with_data_of(each, sources[str(part.name)]) is not None
+    ]
+    in_use = {new for old, new in pairs if gone[old].share}
+    pairs = [(old, new) for old, new in pairs if gone[old].share or new not in in_use]
+    names = dict(pairs)
+    if not len(pairs) == len(names) == len(set(names.values())):
+        raise Error(
+            f"The Mixture's new sources {sorted({new for _, new in pairs})} have the data of the state's "
+            f"{sorted(names)}, but which was which is not clear. Keep the old names for those that go on, or name "
+            "those that start afresh in restart=."
+        )
+    for old, new in pairs:
+        log.warning("The source %r has the data of the state's %r, and goes on from there.", new, old)
+    return saved.renamed(names)
 
 
 def has_other_weights(mix: MixtureSpec, stream: Stream, saved: SavedMixture) -> bool:
@@ -129,7 +192,7 @@ def _rounded_curriculum(mix: MixtureSpec, saved: SavedMixture) -> Curriculum | N
     old = [(start, migrations.rounded_shares(weights, of_sizes=of_sizes)) for start, weights in mix.weights]
     phases = zip(old, mix.curriculum, strict=True)
     loses_a_source = any(then.count(0) > now.count(0) for (_, then), (_, now) in phases) and mix.temperature is None
-    unchanged = _in_force(mix, old, saved.position) == saved.shares
+    unchanged = _in_force(mix, _with_reweights(mix, old, saved)[1], saved.position) == saved.shares
     return old if unchanged and not loses_a_source and old != list(mix.curriculum) else None
 
 
@@ -143,7 +206,7 @@ def _check_layout(job: Job, mix: MixtureSpec, saved: SavedMixture, restarted: Co
     """Refuses another layout where it would spoil an epoch that holds every record once."""
     if mix.temperature != 1:
         return
-    same_sources = not restarted and len(mix.names) > 1 and list(saved.shares) == mix.names
+    same_sources = not restarted and len(mix.names) > 1 and saved.shares.keys() == set(mix.names)
     if job.layout != saved.layout and same_sources and saved.position and saved.epoch_end:
         raise Error(
             f"The state has another layout: {saved.layout!r}, where this Mixture has {job.layout!r}. Pass that one, or "

@@ -350,7 +350,7 @@ class Blend:
             chosen, earlier = _DRAWS[self.layout](phase.shares, positions[where] - phase.start)
             source[where] = chosen
             cursor[where] = phase.cursors[chosen] + earlier
-        return source, cursor
+        return source, np.maximum(cursor, 0)  # Filler may repeat a position from before the shares were changed.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -290,6 +290,18 @@ class BlockCache:
             for plan in list(self._plans):
                 self.release(plan=plan)
 
+    def loaded(self) -> dict[Block, RowMajor]:
+        """Returns the held blocks that have been read."""
+        with self._lock:
+            done = {block: load for block, load in self._loads.items() if load.done() and not load.cancelled()}
+            return {block: load.result() for block, load in done.items() if not load.exception()}
+
+    def put(self, block: Block, rows: RowMajor) -> None:
+        """Takes the rows of a held block from whoever has read them already."""
+        with self._lock:
+            self._loads[block] = Future()
+            self._loads[block].set_result(rows)
+
     def hold_excerpts(self, block: Block, rows: dict[int, np.ndarray], pool: ThreadPool | None) -> Excerpts:
         """Holds only these rows of a block, as in `Excerpts`. With a pool, it starts to read them."""
         excerpts = Excerpts(block, rows, self._read, pool)

@@ -88,6 +88,7 @@ class Mixture(Previewed):
             curriculum=curriculum,
             remaining=remaining,
             length=length,
+            length_is_given=given_length is not None,
             layout=None if layout is None else arguments.choice("layout", layout, LAYOUTS),
             source_field=source_field,
             source_id_field=source_id_field,
@@ -178,11 +179,22 @@ class MixtureSpec:
     curriculum: Sequence[tuple[int, Shares]]  # From each position on, the shares of `names`.
     remaining: bool  # Whether a restore weighs the sources by what is left of them. Until then, by size.
     length: int
+    length_is_given: bool
     layout: str | None  # None until a job has picked one.
     source_field: str | None
     source_id_field: str | None
     weights: Sequence[tuple[int, Sequence[float]]]  # Those that `curriculum` was made from.
     temperature: float | None  # None unless the weights come from the sizes.
+
+    def sorted_by(self, first_names: Mapping[str, str]) -> "MixtureSpec":
+        """Returns it with its sources in the order of the names that they first had, which keeps the stream."""
+        order = sorted(range(len(self.names)), key=lambda n: first_names.get(self.names[n], self.names[n]))
+        return dataclasses.replace(
+            self,
+            names=[self.names[n] for n in order],
+            curriculum=[(start, tuple(shares[n] for n in order)) for start, shares in self.curriculum],
+            weights=[(start, [weights[n] for n in order]) for start, weights in self.weights],
+        )
 
     @property
     def added_specs(self) -> dict[str, Spec]:
