@@ -1,4 +1,4 @@
-"""Carries a state over to a mixture whose sources, names, weights or layout have changed. docs/steering.md tells how."""
+"""Carries a state over to a mixture whose sources, names, weights or layout have changed. See docs/steering.md."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
