@@ -124,6 +124,7 @@ class Buckets(Section):
     fields: Names
     lengths: Annotated[list[Count], BeforeValidator(_listed)]
     by: str | None = None
+    rate: float | None = None
     value: int | float | dict[str, int | float] | None = None
     cut: bool | None = None
     window: Count | None = None
