@@ -114,6 +114,7 @@ class Transform(Call):
     length: Count | None = None
     value: int | float | None = None
     cut: bool | None = None
+    side: str | None = None
     into: str | None = None
     dtype: str | None = None
     buckets: Count | dict[str, Count] | None = None

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import numbers
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import grain
 import numpy as np
@@ -62,25 +62,29 @@ def filler(field: str, value: Any, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-def stacked(arrays: Sequence[np.ndarray], shape: tuple[int, ...], fill: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns rows of `shape` that start with these arrays, and their masks. No array is longer than a row."""
+def stacked(
+    arrays: Sequence[np.ndarray], shape: tuple[int, ...], fill: np.ndarray, left: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns rows of `shape` that start with these arrays, or end if `left`, and their masks. None is too long."""
     rows = np.full((len(arrays), *shape), fill)
     lengths = list(map(len, arrays))
     masks = np.zeros((len(arrays), shape[0]), bool)
     for row, mask, array, length in zip(rows, masks, arrays, lengths, strict=True):
-        row[:length] = array
-        mask[:length] = True
+        real = slice(shape[0] - length, None) if left else slice(length)
+        row[real] = array
+        mask[real] = True
     return rows, masks
 
 
 class Pad(grain.transforms.Map):
-    """Pads a field's first axis at its end, and adds `FIELD_mask`, which is true where the values are real.
+    """Pads a field's first axis, and adds `FIELD_mask`, which is true where the values are real.
 
     Args:
         field: It holds lists or arrays of numbers. An array keeps its type and its other axes.
         length: Of the result.
         value: What to pad with.
-        cut: Whether a longer value loses its end. Otherwise it is an error.
+        cut: Whether a longer value is cut, on the same side. Otherwise it is an error.
+        side: Where the padding goes: `"right"` is the end, and `"left"` the start, as prompts need.
 
     Example:
         >>> record = js.Pad("tokens", 4, value=-1).map({"tokens": [7, 8]})
@@ -88,16 +92,20 @@ class Pad(grain.transforms.Map):
         ([7, 8, -1, -1], [True, True, False, False])
     """
 
-    def __init__(self, field: str, length: int, *, value: float = 0, cut: bool = False) -> None:
+    def __init__(
+        self, field: str, length: int, *, value: float = 0, cut: bool = False, side: Literal["right", "left"] = "right"
+    ) -> None:
         if not isinstance(field, str):
             raise Error(f"Pad's field must be one field's name, not {field!r}. Use one Pad for each field.")
         self._field = field
         self._length = arguments.whole("Pad's length", length, 1, MAX_LENGTH)
         self._value = checked_value("Pad's value", value)
         self._cut = arguments.flag("Pad's cut", cut)
+        self._left = arguments.choice("Pad's side", side, ("right", "left")) == "left"
 
     def __repr__(self) -> str:
-        return f"Pad({self._field!r}, {self._length}, value={self._value!r}, cut={self._cut})"
+        side = ", side='left'" if self._left else ""
+        return f"Pad({self._field!r}, {self._length}, value={self._value!r}, cut={self._cut}{side})"
 
     def _check_fields(self, fields: Collection[str]) -> None:
         if self._field not in fields:
@@ -114,12 +122,12 @@ class Pad(grain.transforms.Map):
                 f"the field {self._field!r} has the length {len(array):,}, which is more than {self._length:,}. "
                 "Raise the length, pass cut=True, or leave such records out with source.filter()"
             )
-        return array[: self._length]
+        return array[-self._length :] if self._left else array[: self._length]
 
     def _stacked(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the padded rows, and their masks."""
         fill = filler(self._field, self._value, arrays[0].dtype)
-        return stacked(arrays, (self._length, *arrays[0].shape[1:]), fill)
+        return stacked(arrays, (self._length, *arrays[0].shape[1:]), fill, self._left)
 
     def map(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a copy of the record with the field padded, and with its mask.
@@ -165,10 +173,15 @@ class Pad(grain.transforms.Map):
         lengths = np.diff(bounds)
         if lengths.max() > self._length and not self._cut:
             raise Error(f"The field {self._field!r} has a value that is too long, which only `map` can name.")
-        masks = np.arange(self._length, dtype=np.int32) < np.minimum(lengths, self._length).astype(np.int32)[:, None]
-        # A row is first the values from its start on, of which those past its end are then overwritten.
-        extended = np.concatenate([values, np.zeros(self._length, values.dtype)])
-        rows = np.lib.stride_tricks.sliding_window_view(extended, self._length)[bounds[:-1]]
+        places = np.arange(self._length, dtype=np.int32)
+        room = np.zeros(self._length, values.dtype)
+        # A row is first the values from its start on, or up to its end, of which its neighbours' are then overwritten.
+        if self._left:
+            extended, starts, places = np.concatenate([room, values]), bounds[1:], places[::-1].copy()
+        else:
+            extended, starts = np.concatenate([values, room]), bounds[:-1]
+        masks = places < np.minimum(lengths, self._length).astype(np.int32)[:, None]
+        rows = np.lib.stride_tricks.sliding_window_view(extended, self._length)[starts]
         return np.where(masks, rows, filler(self._field, self._value, values.dtype)), masks
 
 

@@ -26,6 +26,16 @@ def test_it_pads_as_numpy_does_and_keeps_the_type(lists, length, cut):
     np.testing.assert_array_equal(batch["x_mask"], expected != -1, strict=True)
 
 
+@pytest.mark.parametrize("by_record", [[], [dict]])
+@pytest.mark.parametrize(("length", "cut"), [(6, False), (9, False), (3, True)])
+def test_on_the_left_it_pads_and_cuts_the_start(lists, length, cut, by_record):
+    pad = js.Pad("x", length, value=-1, cut=cut, side="left")
+    (batch,) = js.Loader(lists, batch_size=30, transforms=[pad, *by_record])
+    expected = np.array([np.pad(np.int16(x), (9, 0), constant_values=-1)[-length:] for x in LISTS])
+    np.testing.assert_array_equal(batch["x"], expected, strict=True)
+    np.testing.assert_array_equal(batch["x_mask"], expected != -1, strict=True)
+
+
 def test_columns_give_what_records_do(lists, monkeypatch):
     pad = js.Pad("x", 6)
     by_records = take(js.Loader(lists, batch_size=4, shuffle=True, transforms=[pad, dict]))
@@ -82,6 +92,7 @@ def test_mistakes_show_at_construction(lists):
         (lambda: js.Pad("x", 0), "length"),
         (lambda: js.Pad("x", 4, value="0"), "must be a number"),
         (lambda: js.Pad("x", 4, cut="no"), "True or False"),
+        (lambda: js.Pad("x", 4, side="start"), "side"),
         (lambda: js.Loader(lists, batch_size=2, transforms=[js.Pad("X", 4)]), "Did you mean 'x'"),
         (lambda: js.Loader(lists, batch_size=2, batch_transforms=[js.Pad("x", 2)]), "Put it in transforms="),
     ]:
