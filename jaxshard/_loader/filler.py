@@ -10,7 +10,7 @@ import numpy as np
 from jaxshard._common.columns import Columns, mask_name
 from jaxshard._loader.job import Job
 from jaxshard._plan.stream import Rows
-from jaxshard._views.packed.rows import MARKS, PackedRows
+from jaxshard._views.packed.rows import MARKS
 from jaxshard._views.view import Derived, View
 from jaxshard._views.windows import Windows
 
@@ -49,10 +49,11 @@ def padded(job: Job, columns: Columns, rows: Rows, blank: Sequence[int]) -> Colu
 
 def _padding_of(view: View) -> dict[str, float]:
     """Returns, by field, what a row of padding holds, for the fields that have such a value."""
-    if isinstance(view, PackedRows):
-        return view.padding
-    masks = dict.fromkeys(map(mask_name, view.offsets), 0.0) if isinstance(view, Windows) else {}
-    return _padding_of(view.source) | masks if isinstance(view, Derived) else {}
+    padding = dict(view.packing.padding) if view.packing else {}
+    while isinstance(view, Derived):
+        padding |= dict.fromkeys(map(mask_name, view.offsets), 0.0) if isinstance(view, Windows) else {}
+        view = view.source
+    return padding
 
 
 def _filled(columns: Columns, where: np.ndarray, values: Mapping[str, float]) -> Columns:

@@ -15,7 +15,8 @@ from jaxshard._common.columns import HOST, Spec
 from jaxshard._common.errors import Error, OutOfRange, unknown
 from jaxshard._common.notebook import Previewed
 from jaxshard._plan.mixture import LAYOUTS, Shares, from_sizes, shares_of, tempered
-from jaxshard._views.source import Source, as_source, view_of
+from jaxshard._views.packed.mixing import alike
+from jaxshard._views.source import Source, as_source, cache_of, view_of
 from jaxshard._views.view import Location, View
 
 Weights = Mapping[str, float]
@@ -28,7 +29,8 @@ class Mixture(Previewed):
     the sources in the order given.
 
     Args:
-      sources: By name. They may have different formats, and need the same fields after the transforms.
+      sources: By name. They may have different formats, and need the same fields after the transforms. Beside
+        packed chats, packed plain text gets their name for the tokens, and a loss mask of ones.
       weights: By name; or `{position: weights}`, starting at 0, for a curriculum. By default, the sources' exact
         sizes, so that an epoch holds every record once. `"remaining"` is the same until a restore changes the sources;
         then it weighs each by what is left of its present epoch, so that they run out together.
@@ -80,9 +82,15 @@ class Mixture(Previewed):
         else:
             phases = self._phases(weights)
             curriculum = [(start, shares_of(each)) for start, each in phases]
+        given = {name: view_of(source) for name, source in self._sources.items()}
+        views = alike(given)
+        self._readable = {
+            name: source if views[name] is given[name] else Source(views[name], cache_of(source))
+            for name, source in self._sources.items()
+        }
         self._options = {"weights": weights, "temperature": temperature, "length": given_length}
         self._mix = MixtureSpec(
-            views={name: view_of(source) for name, source in self._sources.items()},
+            views=views,
             offsets=dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False)),
             names=self._names,
             curriculum=curriculum,
@@ -146,7 +154,7 @@ class Mixture(Previewed):
                 "record up by its id, use js.Mixture(sources)[id]."
             )
         name, inside = self._find(record)
-        return self._sources[name][inside]
+        return self._readable[name][inside]
 
     @functools.cached_property
     def _holds_each_record_once(self) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxshard._common.columns import Columns, Spec, check_fields
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error
+from jaxshard._common.integers import ranges
 
 if TYPE_CHECKING:
     from jaxshard._indexes.store import IndexStore
@@ -65,6 +66,15 @@ class Origin:
         return [file.place + file.stamp if with_places else file.stamp for file in self.files]
 
 
+class Packing(NamedTuple):
+    """What is known of rows that `js.Packed` has made."""
+
+    token_field: str
+    padding: Mapping[str, float]  # By field, what it holds where there is no token.
+    tokens_per_row: float  # On average, without the padding.
+    has_examples: bool  # Whether its documents have values for each token, such as a loss mask.
+
+
 class Need(NamedTuple):
     """Some records of a view, each with the epoch in which it is wanted."""
 
@@ -105,6 +115,10 @@ class View:
     decode: Callable[[dict[str, Any]], Any] | None = None
     # The stored blocks that so many of its own blocks need that a plan should hold them, while memory allows.
     shared_blocks: Mapping["Stored", np.ndarray] = {}
+    slow_to_make: bool = (
+        False  # Whether making a record costs far more than gathering it, so that none should be early.
+    )
+    packing: Packing | None = None
 
     def with_fields(self, fields: Sequence[str]) -> "View":
         """Returns the same records, at the cost of reading only these fields if the format allows it."""
@@ -136,6 +150,10 @@ class View:
     def locate(self, record: int) -> Location:
         """Returns where a record is stored."""
         return Location(None, record)
+
+    def uneven_records(self) -> list[int]:
+        """Returns a few records that the indexes know to have nulls among their numbers, or unlike shapes."""
+        return []
 
     def stored_specs(self) -> Mapping[str, Spec | None]:
         """Returns `specs` or, over a `map`, those of the numbers that it leaves alone. That may take a read."""
@@ -254,6 +272,20 @@ class Derived(View):
     def locate(self, record: int) -> Location:
         home = self._home(np.array([record]))
         return home.view.locate(int(home.ids[0]))
+
+    def uneven_records(self) -> list[int]:
+        """Returns the first record that is made from each of the source's, if any is."""
+        theirs = self.source.uneven_records()
+        if self._keeps_blocks or not theirs:
+            return theirs
+        view, firsts = self.home_blocks(np.arange(len(self.block_sizes)))
+        lasts = np.maximum(firsts, np.append(firsts[1:], len(view.block_sizes)))  # A block may reach the next one's.
+        wanted = np.sort(view.blocks_of(theirs))
+        blocks = np.flatnonzero(wanted.searchsorted(firsts) < wanted.searchsorted(lasts, "right"))
+        ids = ranges(self.block_starts[blocks], self.block_sizes[blocks])
+        homes = self._home(ids).ids if len(ids) else ids
+        is_uneven = np.isin(homes, theirs)
+        return sorted(ids[is_uneven][np.unique(homes[is_uneven], return_index=True)[1]].tolist())
 
     def stored_specs(self) -> Mapping[str, Spec | None]:
         return self.source.stored_specs() if self._keeps_values else self.specs

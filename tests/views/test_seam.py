@@ -56,6 +56,7 @@ QUESTIONS = {
     "unchanged_from": lambda view: view.unchanged_from(),
     "rebuilt_on": lambda view: (stored := view.unchanged_from()) and view.rebuilt_on(stored) is view,
     "lengths": lambda view: view.lengths("x", IDS),
+    "uneven_records": lambda view: view.uneven_records(),
     "locate": lambda view: view.locate(3),
     "stored_specs": lambda view: view.stored_specs(),
     "type_name": lambda view: [view.type_name(field) for field in view.specs],

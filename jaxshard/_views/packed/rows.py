@@ -26,7 +26,7 @@ from jaxshard._views.packed.documents import Documents, Tokenize, Tokens
 from jaxshard._views.packed.layout import MODES, OVERFLOWS, Layout, marks
 from jaxshard._views.source import Source, view_of
 from jaxshard._views.user_source import with_small_blocks
-from jaxshard._views.view import Costs, Derived, Location, Stored, View
+from jaxshard._views.view import Costs, Derived, Location, Packing, Stored, View
 
 MARKS = ("segment_ids", "positions")
 SEGMENT = np.dtype([("row", "<i8"), ("record", "<i8"), ("start", "<i4"), ("stop", "<i4")])
@@ -263,6 +263,9 @@ class PackedRows(Stored):
         self.data_bytes = self.records * self.length * _TOKEN_BYTES
 
         self.padding_share = 1 - int(entries["tokens"].sum()) / (self.records * self.length) if self.records else 0.0
+        tokens_per_row = int(entries["tokens"].sum()) / max(self.records, 1)
+        has_examples = bool(packer.documents.other_fields)
+        self.packing = Packing(packer.documents.token_field, self.padding, tokens_per_row, has_examples)
         reason = OVERFLOWS[packer.overflow]
         shortened = self.counts.tally("shortened")
         self.skipped = {reason: shortened} if reason and shortened else {}
