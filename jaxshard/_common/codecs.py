@@ -68,6 +68,7 @@ def _gunzip(data: bytes) -> bytes:
 
 
 IMAGE_EXTENSIONS = {"jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "pbm", "avif", "jp2"}
+_SOUND_EXTENSIONS = {"wav", "flac", "mp3", "ogg", "oga", "opus"}
 _BY_EXTENSION: dict[str, Codec] = {
     **dict.fromkeys(["cls", "cls2", "class", "count", "index", "inx", "id"], integer),
     **dict.fromkeys(["txt", "text", "transcript"], text),
@@ -80,6 +81,11 @@ _BY_EXTENSION: dict[str, Codec] = {
 def names_image(name: str) -> bool:
     """Tells whether the name of a field or a file ends in an image's extension."""
     return name.lower().rpartition(".")[2] in IMAGE_EXTENSIONS
+
+
+def names_sound(name: str) -> bool:
+    """Tells whether the name of a field or a file ends in the extension of a sound that can be decoded."""
+    return name.lower().removesuffix(".gz").rpartition(".")[2] in _SOUND_EXTENSIONS
 
 
 def codec(field: str, images: Codec | None = None, unknown: Codec | None = None) -> Codec | None:

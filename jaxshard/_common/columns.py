@@ -30,6 +30,7 @@ class Spec:
     shape: tuple[int, ...] | None = ()
     # A struct is one object a row. These are its fields' specs, which their Python values no longer tell.
     inner: Mapping[str, "Spec"] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    rate: int | None = dataclasses.field(default=None, repr=False)  # The one value of a field that holds a `Rate`.
 
     @property
     def on_host(self) -> bool:
@@ -253,6 +254,14 @@ def merge(pieces: Sequence[tuple[Any, Columns]], count: int) -> Columns:
 
 class OnlyPadding(np.ndarray):
     """An empty list, padded. It tells neither a type nor further axes, so the loader gives it those of its field."""
+
+
+class Rate(int):
+    """A sound's samples a second, or 0 where there is no sound. The loader refuses a field that has several."""
+
+
+class Rates(list[Any]):
+    """The rate of each sound in a list, where they differ."""
 
 
 def mask_name(field: str) -> str:

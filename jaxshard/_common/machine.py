@@ -11,6 +11,7 @@ import math
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -166,3 +167,11 @@ def _mounts(controller: str) -> Iterator[tuple[str, Path]]:
 def _unescaped(path: str) -> str:
     """Restores the spaces and backslashes that the list of mounts has as octal codes."""
     return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)
+
+
+def unnamed_file(label: str) -> int:
+    """Returns the descriptor of a new file that has no name, so that no kill can leave it behind."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(label)
+    with tempfile.TemporaryFile() as file:  # macOS.
+        return os.dup(file.fileno())

@@ -129,6 +129,10 @@ class FileFormat(Generic[S]):
         """Returns, for fields whose names do not tell, whether they hold encoded images."""
         return {}
 
+    def media_fields(self, catalog: Catalog[S]) -> dict[str, str | None]:
+        """Returns, for fields whose names do not tell, whether they hold "images", "sounds" or other files."""
+        return {}
+
     def for_manifest(self, catalog: Catalog[S]) -> Self:
         """Returns the format with what only a manifest needs, if that is too costly for `settle`."""
         return self

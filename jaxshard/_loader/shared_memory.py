@@ -9,7 +9,6 @@ import dataclasses
 import math
 import mmap
 import os
-import tempfile
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard._common.columns import allocate
+from jaxshard._common.machine import unnamed_file
 
 SLOTS = 12  # Those that are never needed take no memory.
 # Smaller arrays are pickled. Training loops often keep labels and ids, and each would tie up a slot.
@@ -65,13 +65,6 @@ def _write_all(descriptor: int, data: np.ndarray, offset: int) -> None:
         done += os.pwrite(descriptor, data[done:].data, offset + done)
 
 
-def _unnamed_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("jaxshard-batch")
-    with tempfile.TemporaryFile() as file:  # macOS.
-        return os.dup(file.fileno())
-
-
 class Slots:
     """The parent's side. A slot is written again only when nothing refers to its last batch."""
 
@@ -80,7 +73,7 @@ class Slots:
         self._maps: dict[int, mmap.mmap] = {}
         try:
             for _ in range(SLOTS):
-                self.descriptors.append(_unnamed_file())
+                self.descriptors.append(unnamed_file("jaxshard-batch"))
         except OSError:
             self.close()
             raise

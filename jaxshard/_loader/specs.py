@@ -13,7 +13,19 @@ from typing import Any
 import numpy as np
 
 from jaxshard._common.casts import exact_cast
-from jaxshard._common.columns import HOST, Columns, OnlyPadding, Spec, is_numeric, objects, owned, unrounded, values_of
+from jaxshard._common.columns import (
+    HOST,
+    Columns,
+    OnlyPadding,
+    Rate,
+    Rates,
+    Spec,
+    is_numeric,
+    objects,
+    owned,
+    unrounded,
+    values_of,
+)
 from jaxshard._common.errors import Error
 
 MASK = "__mask__"
@@ -44,6 +56,10 @@ def spec_of(value: Any, declared: Spec | None) -> Spec | None:
     """Returns a field's spec, from its value in the first record, or None if that does not tell."""
     if declared and declared.shape is not None:
         return declared
+    if type(value) is Rates:  # The record's own sounds differ, which `conform` then refuses.
+        value = Rate(max(filter(None, value)))
+    if type(value) is Rate:
+        return Spec(np.dtype(np.int64), rate=int(value)) if value else None
     array = _numbers(value)
     if declared:
         return None if array is None else dataclasses.replace(declared, shape=array.shape)
@@ -65,11 +81,22 @@ def _shaped_padding(padding: OnlyPadding, spec: Spec) -> Any:
     return array if array.dtype == spec.dtype else array.tolist()
 
 
+def _check_rate(field: str, value: Any, rate: int) -> None:
+    """Refuses another rate, even where bad records are masked, since that would drop all the sounds that have it."""
+    if not np.array_equal(value, rate):
+        raise TooNarrow(
+            f"the field {field!r} is {value}, but {rate} in the first record, and a batch's sounds need one rate. "
+            f"Add js.audio.Resample({field.removesuffix('_rate')!r}, {rate}), or pass ragged=[{field!r}]"
+        )
+
+
 def conform(field: str, value: Any, spec: Spec) -> Any:
     """Returns the value, ready for a row of the field's array. Raises `SpecMismatch` if that would change it."""
     if type(value) is OnlyPadding:
         value = _shaped_padding(value, spec)
     kind = type(value)
+    if spec.rate and not (kind is Rate and value in (spec.rate, 0)):
+        _check_rate(field, value, spec.rate)
     if kind is np.ndarray and value.dtype == spec.dtype and value.shape == spec.shape:
         return value
     if spec.shape == () and kind is int and spec.dtype == np.int64 and -(2**63) <= value < 2**63:
@@ -153,10 +180,13 @@ def blank(value: Any) -> Any:
 def common_spec(field: str, specs: Mapping[str | None, Spec]) -> Spec:
     """Returns the one spec of a field in all sources of a mixture. Scalars of one kind take the widest type."""
     distinct = set(specs.values())
+    if len({spec.rate for spec in distinct} - {None}) > 1:
+        found = ", ".join(f"{spec.rate} in {name!r}" for name, spec in specs.items() if spec.rate)
+        raise Error(f"The field {field!r} differs between the sources: {found}. Add js.audio.Resample.")
     if len(distinct) > 1 and (len({spec.dtype.kind for spec in distinct}) > 1 or any(spec.shape for spec in distinct)):
         found = ", ".join(f"{spec} in {name!r}" for name, spec in specs.items())
         raise Error(f"The field {field!r} differs between the sources: {found}. Make them alike, or pass ragged=.")
-    return max(distinct, key=lambda spec: spec.dtype.itemsize)
+    return max(distinct, key=lambda spec: (spec.dtype.itemsize, spec.rate or 0))
 
 
 def empty(specs: Mapping[str, Spec], count: int) -> Columns:
@@ -167,7 +197,7 @@ def empty(specs: Mapping[str, Spec], count: int) -> Columns:
 @functools.cache
 def _safe_range(spec: Spec) -> tuple[Any, float, float]:
     """Returns the type of Python number that a spec surely holds, and the least and the most that it holds."""
-    if spec.shape != ():
+    if spec.shape != () or spec.rate:
         return _NO_RANGE
     if spec.dtype.kind == "b":
         return bool, False, True
