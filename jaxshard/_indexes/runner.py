@@ -124,15 +124,22 @@ def index_files(
     A portable index is named for its file's `content`, and any other for the file's place.
     """
 
-    def task(file: File) -> IndexTask:
-        name = digest(file.base_name, file.size, content(file)) if store.portable else file.place
-        return IndexTask(
-            f"{kind}-{name}", functools.partial(_build, build, file), functools.partial(_fits, file), file.name
-        )
-
+    task = functools.partial(file_task, kind, build, store=store, content=content)
     remote = any(file.store.remote for file in files)
     tasks = parallel(task, files, REMOTE_THREADS if remote and store.portable else 1)
     return run(tasks, store, f"Indexing {len(files):,} {plural}", remote=remote)
+
+
+def file_task(
+    kind: str,
+    build: Callable[[File], Index],
+    file: File,
+    store: IndexStore,
+    content: Callable[[File], str | bytes] = _samples_and_tail,
+) -> IndexTask:
+    """Returns the task that `index_files` runs for one file."""
+    name = digest(file.base_name, file.size, content(file)) if store.portable else file.place
+    return IndexTask(f"{kind}-{name}", functools.partial(_build, build, file), functools.partial(_fits, file), file.name)
 
 
 def _build(build: Callable[[File], Index], file: File) -> Index:
