@@ -67,6 +67,17 @@ class Advice(UserWarning):
     """The run is correct, but shuffles worse or reads more than its owner probably expects."""
 
 
+def is_io(error: BaseException | None) -> bool:
+    """Returns whether an error lies with this machine rather than with the record."""
+    while error is not None:
+        if isinstance(error, StorageError | MissingExtra | MemoryError | ImportError | ConnectionError | TimeoutError):
+            return True
+        if isinstance(error, OSError) and (error.errno or isinstance(error, FileNotFoundError | PermissionError)):
+            return True
+        error = error.__cause__
+    return False
+
+
 def advise(message: str) -> None:
     """Warns, pointing at the user's line."""
     level = 1

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard._common.columns import Columns, Spec
-from jaxshard._common.errors import Error, MissingExtra, StorageError, unknown
+from jaxshard._common.errors import Error, StorageError, is_io, unknown
 from jaxshard._common.threads import Stopped
 from jaxshard._loader import trees
 from jaxshard._loader.grouping import Grouping, GroupingArgument, grouping_of
@@ -68,17 +68,6 @@ class PartlyTransformed:
     places_left: list[int]
     record: Any = None
     error: BaseException | None = None  # It is raised in the record's turn.
-
-
-def is_io(error: BaseException | None) -> bool:
-    """Returns whether an error lies with this machine rather than with the record."""
-    while error is not None:
-        if isinstance(error, StorageError | MissingExtra | MemoryError | ImportError | ConnectionError | TimeoutError):
-            return True
-        if isinstance(error, OSError) and (error.errno or isinstance(error, FileNotFoundError | PermissionError)):
-            return True
-        error = error.__cause__
-    return False
 
 
 def as_fields(record: Any) -> Mapping[str, Any]:

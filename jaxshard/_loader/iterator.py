@@ -169,7 +169,8 @@ class Stats:
     """What this host's iterator has done so far, read-ahead included.
 
     The three kinds of wait add up to `wait_seconds`, the time that the loop spent inside `next`. `source_records` and
-    `source_epochs` are for a mixture, over all hosts and since the start of the run.
+    `source_epochs` are for a mixture, over all hosts and since the start of the run. So is `source_tokens`, for its
+    packed sources: their rows times the real tokens in an average row, which is exact at the end of each one's epoch.
     """
 
     blocks_read: int
@@ -183,6 +184,7 @@ class Stats:
     masked_records: int
     source_records: dict[str, int]
     source_epochs: dict[str, float]
+    source_tokens: dict[str, int]
 
 
 @atexit.register
@@ -465,6 +467,11 @@ class Iterator(grain.DatasetIterator):
             masked_records=self._masked_rows,
             source_records={name: cursor for name, (cursor, _) in given.items()},
             source_epochs={name: cursor / records for name, (cursor, records) in given.items()},
+            source_tokens={
+                part.name: round(given[part.name][0] * part.view.packing.tokens_per_row)
+                for part in self._job.parts
+                if part.name is not None and part.view.packing
+            },
         )
 
     def close(self) -> None:

@@ -17,13 +17,12 @@ import numpy as np
 
 from jaxshard._common.columns import Columns, records_of, values_of
 from jaxshard._common.digest import digest
-from jaxshard._common.errors import Error, StorageError, unknown
+from jaxshard._common.errors import Error, StorageError, is_io, unknown
 from jaxshard._common.integers import groups
 from jaxshard._common.lru import LruCache
 from jaxshard._common.threads import Stopped, parallel
 from jaxshard._indexes.index import Index
 from jaxshard._indexes.store import Pages
-from jaxshard._loader.collate import is_io
 from jaxshard._loader.job import Part
 from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._transforms import pixels

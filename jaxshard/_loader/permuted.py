@@ -42,7 +42,7 @@ def chunk_maker(stream: Stream, footprints: Sequence[Footprint]) -> Callable[...
     view = footprints[0].view
     if stream.blend or not isinstance(order, StratifiedOrder) or not footprints[0].reads_blocks:
         return Chunk
-    if view.record_bytes > _WIDEST_RECORD or view.block_sizes.mean() < _LEAST_BLOCK:
+    if view.slow_to_make or view.record_bytes > _WIDEST_RECORD or view.block_sizes.mean() < _LEAST_BLOCK:
         return Chunk
     stored, homes = footprints[0].homes(np.arange(len(view.block_sizes)))
     if view.record_bytes > stored.record_bytes or not _can_stand_in(footprints[0], stored, homes):

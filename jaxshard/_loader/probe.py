@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxshard._common.columns import HOST, Columns, OnlyPadding, Spec, memory_of, objects, owned, records_of, take
 from jaxshard._common.errors import Error
-from jaxshard._formats.files import Files
 from jaxshard._loader import trees
 from jaxshard._loader.collate import BadRecord, Collator, Failed, Specs, as_fields
 from jaxshard._loader.finish import batch_columns, batch_transformed
@@ -28,7 +27,7 @@ def probe(collator: Collator) -> Specs:
     specs = first_specs(collator)
     for part in () if collator.masking else collator.job.drawn_parts:
         view = collator.job.parts[part].view
-        if isinstance(view, Files) and (ids := view.uneven_records()[:_MOST_TRIED]):
+        if ids := view.uneven_records()[:_MOST_TRIED]:
             rows = records_of(Request(view, np.array(ids)).fetch(), len(ids))
             for number, stored in zip(ids, rows, strict=True):
                 collator.fill(RowWriter(specs.records, 1), 0, specs, part, stored, 0, number)

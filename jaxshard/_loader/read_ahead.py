@@ -35,6 +35,7 @@ _ROWS_PER_BLOCK = 8
 _PLANNED_POSITIONS = 1 << 17
 _MANY_LANES = 1024
 _UNEVEN = 2  # Records are uneven if those of some block take this many times the average.
+_SLOW_START = 8  # Where records are slow to make, a chunk has one step, and one more for every so many before it.
 _FIRST_ROWS = 64  # In the first chunk of single reads, which tells what they take.
 
 MADE_BYTES = 128 << 20  # Of finished steps that wait for the consumer, unless the threads need more to stay busy.
@@ -119,6 +120,7 @@ class HostPlan:
         self.measures = Measures()
         self._seen_lanes = [np.zeros(order.lanes, bool) for order in stream.orders]
         self._last_uses: _LastUses | None = None  # In the latest sort window.
+        self._planned_steps = 0
 
     def open_blocks(self, part: int) -> BlockSet:
         """Returns the stored blocks of a part that these rows need at once, in the middle of an epoch."""
@@ -141,6 +143,11 @@ class HostPlan:
     def reads_singly(self) -> bool:
         """Whether any records are read one by one, and so are in no block that could be measured."""
         return any(not stored.reads_blocks for footprint in self.footprints for stored in footprint.used)
+
+    @functools.cached_property
+    def starts_slowly(self) -> bool:
+        """Whether the first batch would wait for the rows that are gathered with it, or beside it."""
+        return any(self.footprints[part].view.slow_to_make for part in self.drawn_parts)
 
     @functools.cached_property
     def _open(self) -> np.ndarray:
@@ -307,6 +314,7 @@ class HostPlan:
         planned: Rows | None = None  # The rows from `position` on, where they are planned further than one chunk.
         while steps is None or steps > 0:
             trusted = max(_FIRST_ROWS / len(self.rows), 1) if self.measures.awaits_rows else math.inf
+            trusted = min(trusted, 1 + self._planned_steps // _SLOW_START) if self.starts_slowly else trusted
             count = int(min(most, trusted, math.inf if steps is None else steps))
             size = count * len(self.rows)
             if make_chunk is Chunk and len(planned or ()) < size:
@@ -327,6 +335,7 @@ class HostPlan:
                 most = min(2 * most, read_ahead.chunk_steps)
             for part, lanes in chunk.lanes.items():
                 self._seen_lanes[part][lanes] = True
+            self._planned_steps += count
             yield chunk
             position = chunk.end
             planned = planned[size:] if planned and len(planned) > size else None

@@ -472,7 +472,8 @@ class _Feeder:
         working = self._working
         while len(working) > self._begun - self.consumed:
             working.popleft()
-        while self._waiting and len(working) < min(self._read_ahead.working, _FIRST_CHUNKS + self.consumed):
+        at_first = 1 if self._plan.starts_slowly else _FIRST_CHUNKS
+        while self._waiting and len(working) < min(self._read_ahead.working, at_first + self.consumed):
             size = self._plan.row_bytes(self._waiting[0])
             if len(working) >= 2 and sum(working) + size > self._read_ahead.gathered_bytes:
                 return

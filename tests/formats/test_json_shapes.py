@@ -45,6 +45,24 @@ def test_a_late_record_is_refused_at_the_start(tmp_path, case, suffix, place):
     assert first_ids(js.open(path), ragged=["x"]) == [0, 1]
 
 
+VIEWS = {
+    "select": lambda source: source.select([3, 2, 1, 0, 699, 700, 5]),
+    "filter": lambda source: source.filter(lambda record: record["id"] % 2 == 0, version=1),
+    "map": lambda source: source.select(range(0, 701, 7)).map(dict),
+    "join": lambda source: source.join(js.ArraySource({"id": range(2000), "y": range(2000)}), on="id"),
+    "windows": lambda source: source.windows({"id": [0, 1]}),
+    "weighted": lambda source: source.weighted(np.ones(len(source))),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_late_record_is_refused_at_the_start_behind_a_view(tmp_path, monkeypatch, view):
+    monkeypatch.setattr("jaxshard._formats.jsonl.index.BLOCK_BYTES", 1024)
+    source = VIEWS[view](js.open(write(tmp_path / "a.jsonl", *CASES["null"])))
+    with pytest.raises(js.Error, match=r"line 701.*'x'"):
+        js.Loader(source, batch_size=2).read(0)
+
+
 @pytest.mark.parametrize("case", ["absent", "length"])
 def test_a_later_file_that_is_even_in_itself(tmp_path, case):
     (folder := tmp_path / "data").mkdir()
