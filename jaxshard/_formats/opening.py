@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxshard._common import arguments
+from jaxshard._common import arguments, videos
 from jaxshard._common.errors import Error, unknown
 from jaxshard._formats import delimited, tfds
 from jaxshard._formats.custom import CustomSource, Format
@@ -24,7 +24,7 @@ from jaxshard._storage.local import DISK
 from jaxshard._storage.stores import Network, Stores, absolute, network_among
 from jaxshard._views.source import Source, as_source
 
-_TABLES = ("metadata.jsonl", "metadata.parquet")  # Beside images or sounds, these may be their rows, and not the data.
+_TABLES = ("metadata.jsonl", "metadata.parquet")  # Beside media, these may be their rows, and not the data.
 
 
 def open(paths: Paths | Any, **options: Any) -> Source:
@@ -123,10 +123,11 @@ def format_of(found: Listing, options: Mapping[str, Any]) -> str:
     if not _is_one_folder(found) and all(name.endswith(".idx") for name in names):  # Megatron's, named alone.
         return "tokens"
     media = len(names) - len(others)
-    for table in _TABLES if media and _is_one_folder(found) else ():
+    has_videos = any(name.rpartition(".")[2].lower() in videos.EXTENSIONS for name in others)
+    for table in _TABLES if (media or has_videos) and _is_one_folder(found) else ():
         if all(metadata.describes_files(file) for file, _ in found.named if file.base_name == table):
             others = [name for name in others if name != table]
-    formats = formats_among(others, media)
+    formats = formats_among(others, media) or ({"folder": "videos"} if has_videos else {})
     if len(formats) > 1:
         listed = ", ".join(f"{kind} ({name})" for kind, name in formats.items())
         raise Error(
@@ -142,7 +143,7 @@ def format_of(found: Listing, options: Mapping[str, Any]) -> str:
         _check_split_is_given(found, options)
         return "tfds"
     if kind == "folder" and not _is_one_folder(found):
-        raise Error(f"{found.given} names images or sounds. Give the one folder that holds them, and maybe suffixes=.")
+        raise Error(f"{found.given} names {example}. Give the one folder that holds them, and maybe suffixes=.")
     says_tokens = options.keys() & {"length", "dtype"} or any(name.endswith(".idx") for name in names)
     if kind == "tokens" and _is_one_folder(found) and not says_tokens:
         raise Error(
