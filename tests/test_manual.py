@@ -30,6 +30,7 @@ from support import (
     write_tfds,
 )
 from tfrecords import write_tfrecords
+from videos import numbered_video
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # These make their own data, and run as pasted. A guide may ask the reader for a tokenizer.
@@ -89,6 +90,7 @@ def samples(tmp_path_factory):
         write_files(folder / "data/pets", {path: picture})
     classes = [(f"{name}.tar", tar_bytes([(f"{name}_{n}.JPEG", picture) for n in range(4)])) for name in ("n01", "n02")]
     write_tar(folder / "data/imagenet/ILSVRC2012_img_train.tar", classes)
+    write_tar(folder / "data/videos.tar", [(f"{n}.mp4", numbered_video(30)) for n in range(2)])
     write_array_records(folder / "data/records", [5])
     write_tfrecords(folder / "data/examples", [20, 20])
     write_tfds(folder / "data/tfds").parent.rename(folder / "data/tfds/cifar10")
@@ -145,7 +147,7 @@ def test_a_pages_code_runs_and_prints_what_it_shows(page, samples, warm_python, 
 def public_objects():
     """Every class, function and method that users can reach by a public name."""
     found = {"iterator": type(iter(js.Loader([1], batch_size=1)))}
-    for module in (js, js.analysis, js.checkpoint, js.image, js.shuffle):
+    for module in (js, js.analysis, js.checkpoint, js.image, js.shuffle, js.video):
         found |= {name: getattr(module, name) for name in module.__all__ if not inspect.ismodule(getattr(module, name))}
     methods = [
         getattr(kind, name)
@@ -186,7 +188,7 @@ def test_the_site_builds_and_its_reference_has_every_public_name(tmp_path):
     entries = set(re.findall(r'<h[34] id="([\w.]+)"', reference))
     words = set(re.findall(r"\w+", html.unescape(re.sub(r"<[^>]*>", " ", reference))))
 
-    modules = (js, js.analysis, js.checkpoint, js.image, js.shuffle)
+    modules = (js, js.analysis, js.checkpoint, js.image, js.shuffle, js.video)
     kinds = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     for private in (type(iter(js.Loader([1], batch_size=1))), js.ArraySource.__base__):
         kinds[f"{private.__module__}.{private.__name__}"] = private

@@ -24,7 +24,8 @@ _TFDS_NAME = re.compile(r"\w+(/[\w.=,-]+)?(/[\d.]+|:[\d.*]+)?")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SCHEDULES = [name for name in shuffle.__all__ if name != "Schedule"]
 _IMAGE_TRANSFORMS = ["CenterCrop", "RandomFlip", "RandomResizedCrop", "Resize"]
-_TRANSFORMS = ["Categories", "Decode", "Pad", "Stack", *_IMAGE_TRANSFORMS]
+_VIDEO_TRANSFORMS = ["EvenClip", "RandomClip"]
+_TRANSFORMS = ["Categories", "Decode", "Pad", "Stack", *_IMAGE_TRANSFORMS, *_VIDEO_TRANSFORMS]
 
 
 def _plain(section: schema.Section, *without: str) -> dict[str, Any]:
@@ -173,6 +174,8 @@ def _transform(entry: schema.Transform) -> Any:
     arguments = entry.given("type")
     if entry.size:
         arguments["size"] = entry.size[0] if len(entry.size) == 1 else tuple(entry.size)
+    if name in _VIDEO_TRANSFORMS:
+        return _made(getattr(jaxshard.video, name), arguments)
     return _made(getattr(jaxshard.image if name in _IMAGE_TRANSFORMS else jaxshard, name), arguments)
 
 

@@ -111,6 +111,8 @@ class Transform(Call):
     alpha: str | None = None
     probability: float | None = None
     masks: Names | None = None
+    frames: Count | None = None
+    stride: Count | None = None
     length: Count | None = None
     value: int | float | None = None
     cut: bool | None = None
