@@ -1,8 +1,10 @@
 """Image transforms. Each takes a field of encoded bytes or an array, and leaves uint8 RGB, rows by columns by 3.
 
-A JPEG is decoded at a half, a quarter or an eighth of its size where that still has the pixels that the output needs.
 An image is turned upright as its EXIF orientation says, and put on white where it is transparent. Resizing is
-bilinear and antialiased, as in Pillow. The fields in `masks=` are cropped and flipped with it, by nearest pixel.
+bilinear and antialiased, as in Pillow, and a JPEG is decoded at a half, a quarter or an eighth of its size where that
+still has the pixels that the output needs. The fields in `masks=` are cropped and flipped with it, by nearest pixel.
+
+A field may also hold a list of images or a clip, or be a pattern such as "*.jpg". All its images get the same draws.
 """
 
 import dataclasses
@@ -20,6 +22,7 @@ from jaxshard._transforms import resizing
 from jaxshard._transforms.frames import each_frame, label_maps
 from jaxshard._transforms.orientation import Box, Size
 from jaxshard._transforms.pixels import Alpha, Decoding, Picture, library, turned
+from jaxshard._transforms.resizing import Interpolation
 
 __all__ = ["CenterCrop", "RandomFlip", "RandomResizedCrop", "Resize"]
 
@@ -60,12 +63,14 @@ def _cropped(crop: _Crop, record: _Record, rng: Any = None) -> dict[str, Any]:
     turn = picture.orientation
     box, size = crop._box_and_size(*picture.size, rng)  # noqa: SLF001
     top, _, height, _ = stored_box = turn.stored_box(box, picture.size)
-    pixels, factor = picture.pixels(resizing.reduction(box, size), bottom=math.ceil(top + height))
+    bicubic = crop.interpolation == "bicubic"  # It is chosen to match others' pixels, which come from the whole JPEG.
+    pixels, factor = picture.pixels(1 if bicubic else resizing.reduction(box, size), bottom=math.ceil(top + height))
     region = resizing.region_of(stored_box, picture.stored_size, factor, crop.antialias)
     if maps:
         shown = box if crop.antialias else turn.upright_box(region.box, picture.stored_size)
         maps = {field: resizing.nearest(values, shown, size) for field, values in maps.items()}
-    return {crop.field: turned(resizing.bilinear(pixels, region, turn.size(size), crop.antialias), turn), **maps}
+    pixels = resizing.resized(pixels, region, turn.size(size), crop.antialias, bicubic)
+    return {crop.field: turned(pixels, turn), **maps}
 
 
 def sides(crop: _Crop) -> Size:
@@ -98,6 +103,7 @@ class _OfField:
             if hasattr(self, name):
                 object.__setattr__(self, name, arguments.listed(getattr(self, name)))
         _pair(getattr(self, "size", 1))
+        arguments.choice("interpolation", getattr(self, "interpolation", "bilinear"), ("bilinear", "bicubic"))
         masks = arguments.names("masks", getattr(self, "masks", ()))
         if self.field in masks:
             raise Error(f"masks names {self.field!r}, which is the image itself. Name only the fields that go with it.")
@@ -110,16 +116,22 @@ class _OfField:
     def _sides(self) -> Size:
         return _pair(getattr(self, "size", 1))
 
+    @property
+    def _fixed_size(self) -> Size | None:
+        """Returns the size of every result, or None if it depends on the picture."""
+        return self._sides if hasattr(self, "size") else None
+
 
 @dataclasses.dataclass(frozen=True)
 class RandomResizedCrop(_OfField, grain.transforms.RandomMap):
     """Cuts a random box out of the image and resizes it. In a loader, the box depends on the seed, epoch and record.
 
     Args:
-        field: The field that holds the image.
+        field: The field that holds the image or images, or a pattern of fields.
         size: The result's (height, width), or one number for a square.
         scale: The least and the most of the image's area that the box covers.
         ratio: The least and the most of the box's width over its height.
+        interpolation: `"bilinear"`, or `"bicubic"`, which CLIP's weights expect.
         antialias: Whether to smooth an image that shrinks, as Pillow does. False resizes as OpenCV does.
         masks: Fields that get the same crop, by nearest pixel and with their values kept, such as class numbers.
         upright: Whether to apply EXIF orientation. False takes the pixels as they are stored.
@@ -136,6 +148,7 @@ class RandomResizedCrop(_OfField, grain.transforms.RandomMap):
     _: dataclasses.KW_ONLY
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    interpolation: Interpolation = "bilinear"
     antialias: bool = True
     masks: Iterable[str] = ()
     upright: bool = True
@@ -185,8 +198,9 @@ class Resize(_OfField, grain.transforms.Map):
     """Resizes the whole image, cutting nothing off.
 
     Args:
-        field: The field that holds the image.
+        field: The field that holds the image or images, or a pattern of fields.
         size: The result's (height, width); or one number for the shorter side, which keeps the proportions.
+        interpolation: `"bilinear"`, or `"bicubic"`, which CLIP's weights expect.
         antialias: Whether to smooth an image that shrinks, as Pillow does. False resizes as OpenCV does.
         masks: Fields that get the same size, by nearest pixel and with their values kept, such as class numbers.
         upright: Whether to apply EXIF orientation. False takes the pixels as they are stored.
@@ -201,15 +215,18 @@ class Resize(_OfField, grain.transforms.Map):
 
     size: _Size
     _: dataclasses.KW_ONLY
+    interpolation: Interpolation = "bilinear"
     antialias: bool = True
     masks: Iterable[str] = ()
     upright: bool = True
     alpha: Alpha = "white"
 
+    @property
+    def _fixed_size(self) -> Size | None:
+        return self._sides if isinstance(self.size, tuple | list) else None
+
     def _box_and_size(self, height: int, width: int, rng: None) -> tuple[Box, Size]:
-        size = self._sides
-        if not isinstance(self.size, tuple | list):
-            size = _pair([self.size * side // min(height, width) for side in (height, width)])
+        size = self._fixed_size or _pair([self._sides[0] * side // min(height, width) for side in (height, width)])
         return (0, 0, height, width), size
 
     @each_frame
@@ -231,9 +248,10 @@ class CenterCrop(_OfField, grain.transforms.Map):
     """Cuts out the middle of the image, with black around one that is too small, and zeros around its masks.
 
     Args:
-        field: The field that holds the image.
+        field: The field that holds the image or images, or a pattern of fields.
         size: The result's (height, width), or one number for a square.
-        resize: First brings the shorter side to this length, in the same step, as evaluation on ImageNet does.
+        resize: First brings the shorter side to this length, as evaluation on ImageNet does.
+        interpolation: `"bilinear"`, or `"bicubic"`, which CLIP's weights expect.
         antialias: Whether to smooth an image that shrinks, as Pillow does. False resizes as OpenCV does.
         masks: Fields that get the same crop, by nearest pixel and with their values kept, such as class numbers.
         upright: Whether to apply EXIF orientation. False takes the pixels as they are stored.
@@ -249,6 +267,7 @@ class CenterCrop(_OfField, grain.transforms.Map):
     size: _Size
     _: dataclasses.KW_ONLY
     resize: int | None = None
+    interpolation: Interpolation = "bilinear"
     antialias: bool = True
     masks: Iterable[str] = ()
     upright: bool = True
@@ -266,6 +285,14 @@ class CenterCrop(_OfField, grain.transforms.Map):
         rows, columns = (side * min(height, width) / self.resize for side in self._sides)
         return ((height - rows) / 2, (width - columns) / 2, rows, columns), self._sides
 
+    @functools.cached_property
+    def _steps(self) -> tuple[_Crop, ...]:
+        """Returns the crops to make in turn. CLIP's pixels come from two, which round the size and the corner."""
+        if self.resize is None or self.interpolation == "bilinear":
+            return (self,)
+        shared = {name: getattr(self, name) for name in ("interpolation", "antialias", "masks", "upright", "alpha")}
+        return Resize(self.field, self.resize, **shared), CenterCrop(self.field, self.size, masks=self.masks)
+
     @each_frame
     def map(self, record: _Record) -> dict[str, Any]:
         """Returns a copy of the record with its image cropped.
@@ -278,7 +305,9 @@ class CenterCrop(_OfField, grain.transforms.Map):
             >>> js.image.CenterCrop("image", 2).map(record)["image"][:, :, 0].tolist()
             [[5, 6], [9, 10]]
         """
-        cropped = _cropped(self, record)
+        cropped = record
+        for step in self._steps:
+            cropped = _cropped(step, cropped)
         return {**record, **{field: _padded(array, self._sides) for field, array in cropped.items()}}
 
 
@@ -287,7 +316,7 @@ class RandomFlip(_OfField, grain.transforms.RandomMap):
     """Swaps left and right at random. In a loader, the choice depends on the seed, epoch and record.
 
     Args:
-        field: The field that holds the image.
+        field: The field that holds the image or images, or a pattern of fields.
         probability: The chance of a swap, from 0 to 1.
         masks: Fields that are swapped whenever the image is, with their values kept, such as class numbers.
         upright: Whether to apply EXIF orientation. False takes the pixels as they are stored.

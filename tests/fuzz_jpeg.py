@@ -127,7 +127,7 @@ def check(file, rng, is_sound):
         assert picture.size == (height, width)
         pixels, factor = picture.pixels(reduction, int(np.ceil(bottom)))  # It must not raise.
         if is_sound:  # Decoders make different things of damage.
-            plain = resizing.bilinear(pixels, region, size, antialias).astype(int)
+            plain = resizing.resized(pixels, region, size, antialias).astype(int)
             assert factor == region.factor
             assert np.abs(turn.upright(plain) - vector).max() <= 2
     return vector is not None

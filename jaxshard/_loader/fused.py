@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._common.columns import Columns, Spec, owned
+from jaxshard._common.columns import Columns, Spec, owned, stacked
 from jaxshard._common.threads import pause
 from jaxshard._loader.collate import Collator, PartlyTransformed, Specs
 from jaxshard._native import build, jpeg
 from jaxshard._plan.stream import Rows
 from jaxshard._transforms import pixels
 from jaxshard._transforms.calls import Call
+from jaxshard._transforms.frames import gathered, has_item_mask, is_pattern
 
 _Row = tuple[Any, int, int, int]  # A record, its row in the batch, its epoch and its number.
 
@@ -55,6 +56,8 @@ class Crop:
 
 def _recipe(image: Any, place: int, transform: Any) -> jpeg.Recipe | None:
     """Returns a transform in the kernel's terms, if the kernel draws the very same boxes."""
+    if transform.interpolation != "bilinear":
+        return None
     recipe = jpeg.Recipe(
         place=place,
         size=image.sides(transform),
@@ -83,7 +86,11 @@ def crops_in(transforms: Sequence[Call]) -> list[Crop]:
     by_field: dict[str, list[tuple[int, Any]]] = {}
     for place, call in enumerate(transforms):
         if type(call.transform) in (*kinds, image.RandomFlip):
-            for field in (call.transform.field, *call.transform.masks):
+            fields = call.transform.field, *call.transform.masks
+            # A pattern gathers other fields, so its turn among their transforms matters.
+            if by_field and by_field.keys() != set(fields) and any(map(is_pattern, (*by_field, *fields))):
+                break
+            for field in fields:
                 by_field.setdefault(field, []).append((place, call.transform))
         elif by_field:
             break
@@ -103,8 +110,23 @@ def status(transforms: Sequence[Call]) -> str | None:
     if crops_in(transforms):
         return jpeg.status()
     if any(type(call.transform).__module__ == "jaxshard.image" for call in transforms):
-        return "Python. The compiled kernel takes only a crop that comes before any flip, and has no masks."
+        return "Python. The compiled kernel takes only a bilinear crop that comes before any flip, and has no masks."
     return None
+
+
+def _crop_list(crop: Crop, key: int, partly: PartlyTransformed) -> None:
+    """Crops a record's list of images, all with the same draws, if the kernel takes every one. A window is left."""
+    if type(partly.record) is not dict:
+        return
+    record = gathered(partly.record, [crop.field])
+    if type(record.get(crop.field)) is not list or has_item_mask(record, crop.field):
+        return
+    files = list(map(_jpeg_in, record[crop.field]))
+    if files and all(files):
+        arrays = jpeg.Crops(crop.recipe, files, key, [partly.epoch] * len(files), [partly.number] * len(files)).arrays()
+        if all(array is not None for array in arrays):
+            partly.record = {**record, crop.field: stacked(arrays)}
+            partly.places_left = [place for place in partly.places_left if place not in crop.places]
 
 
 def fusion_of(collator: Collator) -> "Fusion | None":
@@ -221,6 +243,8 @@ class Fusion:
         try:
             for crop in self._crops:
                 self._run_kernel(crop, out, self._collator.keys[part], waiting)
+                for partly in waiting:
+                    _crop_list(crop, self._collator.keys[part], partly)
         except BaseException as error:  # Such as a MemoryError.
             for partly in waiting:
                 partly.error = error if partly.error is None else partly.error

@@ -1,16 +1,18 @@
-"""A box of a picture at a new size: bilinear for its pixels, and by nearest pixel for its label maps.
+"""A box of a picture at a new size: bilinear or bicubic for its pixels, and by nearest pixel for its label maps.
 
 A `Box` is in a file's pixels. A `Region` is where a box lies in the decoded ones, of which a JPEG may have fewer.
 Both give edges, so pixel `i` reaches from `i` to `i + 1`, and its centre is at `i + 0.5`.
 """
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from jaxshard._transforms.orientation import Box, Size
 from jaxshard._transforms.pixels import library
+
+Interpolation = Literal["bilinear", "bicubic"]
 
 
 class Region(NamedTuple):
@@ -55,17 +57,21 @@ def _edges(start: float, length: float, side: int, factor: int, antialias: bool)
     return start, min(stop, decoded)
 
 
-def bilinear(pixels: np.ndarray, region: Region, size: Size, antialias: bool) -> np.ndarray:
+def resized(pixels: np.ndarray, region: Region, size: Size, antialias: bool, bicubic: bool = False) -> np.ndarray:
     """Returns the region of the pixels, at a new size. OpenCV resizes it or, with `antialias`, Pillow."""
     _, top, left, bottom, right = region
     y = int(top)
     x = int(left)
     pixels = pixels[y : math.ceil(bottom), x : math.ceil(right)]
     if not antialias:
-        return np.asarray(library("cv2").resize(pixels, size[::-1]))
+        cv2 = library("cv2")
+        return np.asarray(
+            cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_CUBIC if bicubic else cv2.INTER_LINEAR)
+        )
     pillow = library("PIL.Image")
     inner = left - x, top - y, right - x, bottom - y
-    return np.array(pillow.fromarray(pixels).resize(size[::-1], pillow.Resampling.BILINEAR, inner))
+    kind = pillow.Resampling.BICUBIC if bicubic else pillow.Resampling.BILINEAR
+    return np.array(pillow.fromarray(pixels).resize(size[::-1], kind, inner))
 
 
 def nearest(values: np.ndarray, box: Box, size: Size) -> np.ndarray:

@@ -495,3 +495,19 @@ def test_a_lack_of_memory_is_raised_and_not_masked(tmp_path, monkeypatch):
     monkeypatch.setattr(jpeg.Crops, "run", lambda *_, **__: bytearray(2**62))
     with pytest.raises(MemoryError):
         take(js.Loader(tar_of(tmp_path, photos(2)), batch_size=2, transforms=[RANDOM], on_error="mask"))
+
+
+@pytest.mark.parametrize("field", ["images", "*.jpg"])
+def test_the_kernel_takes_a_list_of_jpegs_whole_or_not_at_all(made, field):
+    files = photos(9)
+    lists = [files[:3], [], files[3:4], [files[4], noise(0, 50, 50, format="PNG")], files[5:]]
+    if field == "images":
+        records = [{"images": [{"bytes": file, "path": None} for file in each]} for each in lists]
+    else:
+        records = [{f"{n}.jpg": each[n] if n < len(each) else None for n in range(4)} for each in lists]
+    transforms = [image.RandomResizedCrop(field, 24), image.RandomFlip(field), js.Pad(field, 4)]
+    loader = js.Loader(records, batch_size=5, epochs=2, transforms=transforms)
+    for batch, plain in zip(take(loader), in_python(take, loader), strict=True):
+        assert list(batch) == list(plain)
+        assert_near(batch[field], plain[field])
+    assert set(made) == set(files) - {files[4]}
