@@ -33,7 +33,7 @@ def bad_records(target: Target) -> list[str]:
         specs = first_specs(collator) if target.is_config else None
     blocks = []
     for number, part in enumerate(collator.job.parts):
-        checks = with_checks(collator.transforms, _image_fields(part), from_config=target.is_config)
+        checks = with_checks(collator.transforms, _media_fields(part), from_config=target.is_config)
         checking = dataclasses.replace(collator, transforms=checks)
         starts = part.view.block_starts
         blocks += [(checking, number, *span) for span in zip(starts, starts + part.view.block_sizes, strict=True)]
@@ -58,12 +58,12 @@ def _collator(target: Target) -> Collator:
     return Collator(job, calls("transforms", transforms), (), arguments.get("ragged", ()), masking=False, **shapes)
 
 
-def _image_fields(part: Part) -> dict[str, bool]:
-    """Tells, for each field that comes from a folder of files, whether it holds only images."""
-    known: dict[str, bool] = {}
+def _media_fields(part: Part) -> dict[str, str | None]:
+    """Tells, for each field that comes from a folder of files, whether it holds only images, or only sounds."""
+    known: dict[str, str | None] = {}
     for stored in part.footprint.used:
         if isinstance(stored, Files):
-            known |= stored.format.image_fields(stored.catalog)
+            known |= stored.format.media_fields(stored.catalog)
     return known
 
 

@@ -8,45 +8,49 @@ from typing import Any
 import numpy as np
 
 from jaxshard._common import codecs
+from jaxshard._common.codecs import Codec
 from jaxshard._common.errors import Error, MissingExtra
-from jaxshard._transforms import pixels
+from jaxshard._transforms import pixels, sound_files, sounds
 from jaxshard._transforms.calls import Call
 from jaxshard._transforms.pixels import Picture, is_struct, is_tiff, opened, starts_as_image, struct_bytes
 
 _IMAGE_WORDS = ("image", "images", "img")
 
 
-def with_checks(transforms: Sequence[Call], known: Mapping[str, bool], *, from_config: bool) -> tuple[Call, ...]:
-    """Returns a config's transforms, then a check of the images that they leave encoded.
+def with_checks(transforms: Sequence[Call], known: Mapping[str, str | None], *, from_config: bool) -> tuple[Call, ...]:
+    """Returns a config's transforms, then a check of the images and sounds that they leave encoded.
 
     Without a config, the only transform is the `Decode` that stands for a tar's extensions. A check takes its place.
     """
     check: Callable[[Any], Any]
-    check = check_fields if transforms and not from_config else functools.partial(check_images, known=known)
+    check = check_fields if transforms and not from_config else functools.partial(check_media, known=known)
     kept = transforms if from_config else ()
     return (*kept, Call("the check", check, check, random=False))
 
 
-def check_images(record: Any, known: Mapping[str, bool]) -> Any:
-    """Gives the record back if every encoded image in it is sound, in lists and structs too. An error names the field.
+def check_media(record: Any, known: Mapping[str, str | None]) -> Any:
+    """Gives the record back if every image and sound in it decodes, in lists and structs too. An error names the field.
 
     Bytes are an image if their field's name ends in an image's extension or in "image". A Hugging Face struct, which
-    may also hold sound or video, is one if its field's name, its path or its first bytes say so. `known` tells,
-    in place of their names, whether some fields hold only images; where one does not, the first bytes decide.
+    may also hold video, is one if its field's name, its path or its first bytes say so. A sound is told by its field's
+    extension, its path or its first bytes. `known` tells, in place of their names, whether some fields hold only
+    "images" or "sounds"; where one holds other files, the first bytes decide.
     """
     by_name = {field: value for field, value in record.items() if field not in known} if known else record
-    for place, value in _images(by_name, "", named=False):
-        _check(place, _decode_image, value)
-    for field, only_images in known.items():
-        for place, value in _images(record.get(field), field, only_images or starts_as_image(record.get(field))):
-            _check(place, _decode_image, value)
+    found = list(_media(by_name, "", None))
+    for field, kind in known.items():
+        value = record.get(field)
+        named = _decode_image if kind == "images" or starts_as_image(value) else None
+        found += _media(value, field, named or (sounds.decoded if kind == "sounds" else None))
+    for place, codec, value in found:
+        _check(place, codec, value)
     return record
 
 
 def check_fields(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """Gives a tar's record back if each field decodes as its extension says. An error names the field."""
     for field, value in record.items():
-        if isinstance(value, bytes) and (codec := codecs.codec(field, images=_decode_image)):
+        if isinstance(value, bytes) and (codec := sounds.codec(field) or codecs.codec(field, images=_decode_image)):
             _check(field, codec, value)
     return record
 
@@ -54,16 +58,15 @@ def check_fields(record: Mapping[str, Any]) -> Mapping[str, Any]:
 def _check(field: str, codec: Callable[[Any], Any], value: Any) -> None:
     """Decodes a value only to see whether that fails."""
     try:
-        codec(value)
+        codec(struct_bytes(value) if is_struct(value) else value)
     except MissingExtra:
         raise
     except Exception as error:
         raise Error(f"The field {field!r} cannot be decoded: {error}") from error
 
 
-def _decode_image(value: Any) -> None:
+def _decode_image(data: bytes) -> None:
     """Decodes an image in any way that suits it. A depth map is sound, though it cannot become RGB."""
-    data = struct_bytes(value) if is_struct(value) else value
     if is_tiff(data):
         pixels.values(data)
     elif data.startswith(pixels.START):
@@ -73,27 +76,32 @@ def _decode_image(value: Any) -> None:
 
 
 @functools.lru_cache(1024)
-def _names_an_image(name: str) -> bool:
+def _by_name(name: str) -> Codec | None:
+    """Returns the check that a field's name calls for."""
     last_word = re.split(r"[\W_]", name.lower())[-1]
-    return last_word in _IMAGE_WORDS or codecs.names_image(last_word)
+    return _decode_image if last_word in _IMAGE_WORDS or codecs.names_image(last_word) else sounds.codec(name)
 
 
-def _holds_an_image(struct: Mapping[str, Any]) -> bool:
-    path = struct.get("path")
-    return (isinstance(path, str) and codecs.names_image(path)) or starts_as_image(struct["bytes"])
+def _by_content(data: bytes | None) -> Codec | None:
+    return sounds.decoded if sound_files.is_sound(data) else None
 
 
-def _images(value: Any, place: str, named: bool) -> Iterator[tuple[str, Any]]:
-    """Yields each encoded image with its place, such as "frames[2]". `named` is whether the name means an image."""
+def _of_struct(struct: Mapping[str, Any]) -> Codec | None:
+    path = str(struct.get("path"))
+    return _decode_image if codecs.names_image(path) or starts_as_image(struct["bytes"]) else sounds.codec(path)
+
+
+def _media(value: Any, place: str, named: Codec | None) -> Iterator[tuple[str, Codec, Any]]:
+    """Yields each image and sound, after its place, such as "frames[2]", and its check. `named` is its name's check."""
     if isinstance(value, bytes):
-        if named:
-            yield place, value
+        if codec := _by_content(value) or named:
+            yield place, codec, value
     elif is_struct(value) and isinstance(value["bytes"], bytes | None):
-        if named or _holds_an_image(value):
-            yield place, value
+        if codec := _by_content(value["bytes"]) or named or _of_struct(value):
+            yield place, codec, value
     elif isinstance(value, Mapping):
         for name, item in value.items():
-            yield from _images(item, f"{place}.{name}" if place else str(name), _names_an_image(str(name)))
+            yield from _media(item, f"{place}.{name}" if place else str(name), _by_name(str(name)))
     elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
         for number, item in enumerate(value):
-            yield from _images(item, f"{place}[{number}]", named)
+            yield from _media(item, f"{place}[{number}]", named)

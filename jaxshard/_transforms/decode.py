@@ -12,17 +12,18 @@ import grain
 import numpy as np
 
 from jaxshard._common import arguments
-from jaxshard._common.codecs import Codec, integer, names_image, npy, text
+from jaxshard._common.codecs import Codec, integer, names_image, names_sound, npy, text
 from jaxshard._common.columns import Columns, mask_name, objects, stacked
 from jaxshard._common.errors import Error, MissingExtra, unknown
-from jaxshard._transforms import pixels
+from jaxshard._transforms import pixels, sound_files, sounds
 from jaxshard._transforms.calls import columnwise
 from jaxshard._transforms.frames import has_item_mask
 from jaxshard._transforms.pixels import Alpha, Decoding, is_struct, struct_bytes
 
 _IMAGE_FIELD = re.compile(r"(^|[\W_])images?$", re.IGNORECASE)
+_AUDIO_FIELD = re.compile(r"(^|[\W_])audio(s?)$", re.IGNORECASE)
 _NPY_SIGNATURE = b"\x93NUMPY"
-_SIGNATURE = re.compile(_NPY_SIGNATURE + b"|" + pixels.SIGNATURE.pattern, re.DOTALL)
+_SIGNATURE = re.compile(b"|".join([_NPY_SIGNATURE, pixels.SIGNATURE.pattern, sound_files.SIGNATURE.pattern]), re.DOTALL)
 _STRUCT_KEYS = {"bytes", "path"}
 _CONTAINERS = bytes, dict, list  # The only values that may be a file, or hold some.
 
@@ -60,18 +61,30 @@ class _Field:
     images: Codec
     is_named: bool  # By the user.
     holds_images: bool  # Whether the user or its name says so. Then a damaged image is an error, and not other bytes.
+    holds_sounds: bool = False  # Whether its name says so. Then a null or an empty list has a rate too, which is 0.
 
-    def decoded(self, record: Mapping[str, Any], field: str) -> Any:
+    def decoded(self, record: Mapping[str, Any], field: str) -> dict[str, Any]:
+        """Returns the decoded field and, if it holds sounds, that of their rate."""
+        value = self._value(record, field)
+        is_silent = self.holds_sounds and (
+            value is None or (isinstance(value, list) and all(item is None for item in value))
+        )
+        return sounds.as_fields(record, field, value) if sounds.rates_in(value) or is_silent else {field: value}
+
+    def _value(self, record: Mapping[str, Any], field: str) -> Any:
         """Returns the field's value, decoded. The frames of a window become one array if they have one shape."""
         value = record[field]
         if isinstance(value, bytes):
             return self._file(value)
         if isinstance(value, list) and has_item_mask(record, field):
             frames = [_each_file(frame, self._file) for frame in value]
+            if sounds.rates_in(frames):
+                return frames
             return stacked(frames) if self.codec or self.is_named or _holds_files(value) else value
         if self.is_named and is_struct(value):
             return self._file(value)
-        return _each_file(value, self._file) if self.is_named or self.holds_images or not self.codec else value
+        takes_files = self.is_named or self.holds_images or self.holds_sounds or not self.codec
+        return _each_file(value, self._file) if takes_files else value
 
     def _file(self, file: Any) -> Any:
         if self.codec:
@@ -84,6 +97,10 @@ class _Field:
         data, path = (file, None) if isinstance(file, bytes) else (file["bytes"], file.get("path"))
         if isinstance(data, bytes) and data.startswith(_NPY_SIGNATURE):
             return npy
+        if sound_files.is_sound(data):
+            return sounds.decoded
+        if isinstance(path, str) and names_sound(path):
+            return sounds.codec(path)
         if self.is_named or self.holds_images or (isinstance(path, str) and names_image(path)):
             return self._surely_an_image
         return self.images if pixels.is_image(data) else None
@@ -91,8 +108,8 @@ class _Field:
     def _surely_an_image(self, data: bytes) -> np.ndarray:
         if not pixels.starts_as_image(data):
             raise Error(
-                f"Its name has no known extension, and its bytes are not an image in a known format; they start "
-                f"{data[:8]!r}. To keep such bytes, name only the other fields, as in js.Decode(['cls'])."
+                "Its name has no known extension, and its bytes are not an image or a sound in a known format; they "
+                f"start {data[:12]!r}. To keep such bytes, name only the other fields, as in js.Decode(['cls'])."
             )
         return self.images(data)  # type: ignore[no-any-return]
 
@@ -105,7 +122,10 @@ def _fields_of(chosen: tuple[str, ...], named: bool, raw: tuple[str, ...], decod
     for field in chosen:
         name = str(field)
         holds_images = names_image(name) or bool(_IMAGE_FIELD.search(name))
-        fields[field] = _Field(pixels.codec(name, images), images, named, holds_images)
+        audio = _AUDIO_FIELD.search(name)  # Unless it is named, one called "audio" may as well hold paths or numbers.
+        holds_sounds = names_sound(name) or bool(audio and (named or audio[2]))
+        codec = sounds.codec(name) or pixels.codec(name, images)
+        fields[field] = _Field(codec, images, named, holds_images, holds_sounds)
     return fields | {field: _Field(pixels.raw_codec(field, decoding.upright), images, True, True) for field in raw}
 
 
@@ -113,8 +133,9 @@ class Decode(grain.transforms.Map):
     """Decodes the fields that hold bytes, by their extensions. Nothing is ever unpickled.
 
     cls, cls2, class, count, index, inx and id give an int; txt, text and transcript a str; json its value; npy an
-    array; npz a dict of arrays; images uint8 RGB. A final .gz is unpacked first. With no known extension, as in
-    a folder's files and Hugging Face's structs, images and arrays are told by their content, and the rest stays bytes.
+    array; npz a dict of arrays; images uint8 RGB; wav, flac, mp3, ogg, oga and opus float32 samples, with their rate
+    in `FIELD_rate`. A final .gz is unpacked first. With no known extension, as in a folder's files and Hugging Face's
+    structs, images, sounds and arrays are told by their content, and the rest stays bytes.
     Each value of a window is decoded, and those of one shape become one array.
 
     Args:
@@ -178,10 +199,10 @@ class Decode(grain.transforms.Map):
         try:
             for field, how in chosen.items():
                 value = record[field]
-                if how.codec and isinstance(value, bytes):
+                if how.codec and isinstance(value, bytes) and not how.holds_sounds:
                     decoded[field] = how.codec(value)
-                elif isinstance(value, _CONTAINERS):
-                    decoded[field] = how.decoded(record, field)
+                elif isinstance(value, _CONTAINERS) or how.holds_sounds:
+                    decoded |= how.decoded(record, field)
         except MissingExtra:
             raise
         except Exception as error:
@@ -201,7 +222,7 @@ class Decode(grain.transforms.Map):
             return None
         plain = (integer, text, json.loads) if self._left_out else (integer, text)
         for field, how in chosen.items():
-            is_plain = how.codec in plain if how.codec else not (how.is_named or how.holds_images)
+            is_plain = how.codec in plain if how.codec else not (how.is_named or how.holds_images or how.holds_sounds)
             if not is_plain or (how.codec and mask_name(field) in fields):  # With a mask, it may hold windows.
                 return None
         return self._map_columns
@@ -212,7 +233,7 @@ class Decode(grain.transforms.Map):
             values = columns[field].tolist() if columns[field].dtype.kind == "O" else []
             kinds = set(map(type, values))
             if _needs_map(how, values, kinds):
-                raise Error(f"The field {field!r} may hold images or structs, which only `map` decodes.")
+                raise Error(f"The field {field!r} may hold files or structs, which only `map` decodes.")
             if kinds == {bytes} and how.codec is integer:
                 decoded[field] = np.fromiter(map(int, values), np.int64, len(values))
             elif bytes in kinds and (codec := how.codec):

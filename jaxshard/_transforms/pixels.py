@@ -75,11 +75,11 @@ def struct_bytes(struct: Mapping[str, Any]) -> Any:
     """Returns the bytes in a Hugging Face struct. Its path is never opened."""
     if struct["bytes"] is None and struct.get("path"):
         raise Error(
-            f"The image has the path {struct['path']!r} but no bytes, and paths in the data are never opened. "
-            "Write the data with its images embedded, or read the file in a transform."
+            f"The file has the path {struct['path']!r} but no bytes, and paths in the data are never opened. "
+            "Write the data with its files embedded, or read the file in a transform."
         )
     if struct["bytes"] is None:
-        raise Error("The image has neither bytes nor a path.")
+        raise Error("The file has neither bytes nor a path.")
     return struct["bytes"]
 
 

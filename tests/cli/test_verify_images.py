@@ -1,4 +1,4 @@
-"""`inspect --verify` decodes the images of every format, and blames nothing else."""
+"""`inspect --verify` decodes the images and sounds of every format, and blames nothing else."""
 
 import io
 import json
@@ -96,3 +96,24 @@ def test_a_manifest_is_checked_as_its_files_are(tmp_path):
     assert blamed(tmp_path / "sounds.jsmanifest") == []
     js.prepare(write_tar(tmp_path / "a.tar", [("0.cls", b"1"), ("1.cls", b"?")]), tmp_path / "tar.jsmanifest")
     assert blamed(tmp_path / "tar.jsmanifest") == [("1", "cls")]
+
+
+@pytest.mark.parametrize(
+    ("name", "sound", "broken", "place"),
+    [
+        ("audio", struct(wav()), struct(wav()[:-2]), "audio"),
+        ("audio", struct(b"....ftypM4A ", "a.m4a"), struct(b"<html>", "b.mp3"), "audio"),
+        ("clips", [wav()], [wav(), wav()[:-2]], "clips[1]"),
+        ("wav", wav(), b"", "wav"),
+    ],
+    ids=range(4),
+)
+def test_a_broken_sound_in_a_table_is_listed(tmp_path, name, sound, broken, place):
+    assert blamed(table(tmp_path, **{name: [sound, broken, None, sound]})) == [("1", place)]
+
+
+def test_a_broken_sound_in_a_tar_or_a_folder_is_listed(tmp_path):
+    files = {"0.wav": wav(), "1.wav": wav()[:-2], "2.wav": b"<html>"}
+    assert blamed(write_tar(tmp_path / "a.tar", files.items())) == [("1", "wav"), ("2", "wav")]
+    write_files(tmp_path / "sounds", files)
+    assert blamed(tmp_path / "sounds") == [("1", "image"), ("2", "image")]

@@ -352,7 +352,7 @@ def test_what_is_no_image_stays_as_it_is():
     record = {
         "hash": b"\xff\xd8\xff" + bytes(range(13)),
         "note": b"GIF8 is a signature",
-        "audio": {"bytes": b"RIFF....WAVE", "path": "a.wav"},
+        "audio": {"bytes": b"....ftypM4A ", "path": "a.m4a"},
         "size": {"bytes": 1234, "path": "a.jpg"},
         "messages": [{"role": "user"}],
         "image_id": b"7",

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxshard._common import arguments, choices
+from jaxshard._common.codecs import names_sound
 from jaxshard._common.columns import HOST, KEY, Columns, Spec, objects
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error, StorageError
@@ -275,9 +276,11 @@ class Folder(FileFormat[FolderShard]):
         table = self.rows
         return {name: table[name].null_count if table is not None and name in self._types else 0 for name in fields}
 
-    def image_fields(self, catalog: Catalog[FolderShard]) -> dict[str, bool]:
+    def media_fields(self, catalog: Catalog[FolderShard]) -> dict[str, str | None]:
         names = [f"a.{suffix}" for suffix in self.suffixes] if self.suffixes else [catalog[0].entries(0)[0][0]]
-        return {self.field: all(map(is_image, names))}
+        return {
+            self.field: "images" if all(map(is_image, names)) else "sounds" if all(map(names_sound, names)) else None
+        }
 
 
 def _by_top_folder(counts: Mapping[str, int]) -> Labels:
