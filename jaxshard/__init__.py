@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxshard import analysis, checkpoint, image, shuffle, video
+    from jaxshard import analysis, audio, checkpoint, image, shuffle, video
     from jaxshard._common.errors import Error
     from jaxshard._config.prepare import prepare
     from jaxshard._formats.array_record import ArrayRecordSource
@@ -59,6 +59,7 @@ __all__ = [
     "TfdsSource",
     "TokenSource",
     "analysis",
+    "audio",
     "checkpoint",
     "explore",
     "image",

@@ -147,7 +147,7 @@ def test_a_pages_code_runs_and_prints_what_it_shows(page, samples, warm_python, 
 def public_objects():
     """Every class, function and method that users can reach by a public name."""
     found = {"iterator": type(iter(js.Loader([1], batch_size=1)))}
-    for module in (js, js.analysis, js.checkpoint, js.image, js.shuffle, js.video):
+    for module in (js, js.analysis, js.audio, js.checkpoint, js.image, js.shuffle, js.video):
         found |= {name: getattr(module, name) for name in module.__all__ if not inspect.ismodule(getattr(module, name))}
     methods = [
         getattr(kind, name)
@@ -188,7 +188,7 @@ def test_the_site_builds_and_its_reference_has_every_public_name(tmp_path):
     entries = set(re.findall(r'<h[34] id="([\w.]+)"', reference))
     words = set(re.findall(r"\w+", html.unescape(re.sub(r"<[^>]*>", " ", reference))))
 
-    modules = (js, js.analysis, js.checkpoint, js.image, js.shuffle, js.video)
+    modules = (js, js.analysis, js.audio, js.checkpoint, js.image, js.shuffle, js.video)
     kinds = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     for private in (type(iter(js.Loader([1], batch_size=1))), js.ArraySource.__base__):
         kinds[f"{private.__module__}.{private.__name__}"] = private

@@ -1,5 +1,6 @@
 """Turns a config into the arguments of `Loader`. Only jaxshard's own classes can be named."""
 
+import importlib
 import inspect
 import os
 import re
@@ -23,9 +24,12 @@ from jaxshard._views.source import Source
 _TFDS_NAME = re.compile(r"\w+(/[\w.=,-]+)?(/[\d.]+|:[\d.*]+)?")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SCHEDULES = [name for name in shuffle.__all__ if name != "Schedule"]
-_IMAGE_TRANSFORMS = ["CenterCrop", "RandomFlip", "RandomResizedCrop", "Resize"]
-_VIDEO_TRANSFORMS = ["EvenClip", "RandomClip"]
-_TRANSFORMS = ["Categories", "Decode", "Pad", "Stack", *_IMAGE_TRANSFORMS, *_VIDEO_TRANSFORMS]
+_TRANSFORMS = {  # Each with its module.
+    **dict.fromkeys(["Categories", "Decode", "Pad", "Stack"], "jaxshard"),
+    **dict.fromkeys(["CenterCrop", "RandomFlip", "RandomResizedCrop", "Resize"], "jaxshard.image"),
+    **dict.fromkeys(["EvenClip", "RandomClip"], "jaxshard.video"),
+    "Resample": "jaxshard.audio",
+}
 
 
 def _plain(section: schema.Section, *without: str) -> dict[str, Any]:
@@ -170,13 +174,11 @@ def schedule(entry: schema.Schedule) -> Any:
 
 
 def _transform(entry: schema.Transform) -> Any:
-    name = _named("transform", entry.type, _TRANSFORMS)
+    name = _named("transform", entry.type, list(_TRANSFORMS))
     arguments = entry.given("type")
     if entry.size:
         arguments["size"] = entry.size[0] if len(entry.size) == 1 else tuple(entry.size)
-    if name in _VIDEO_TRANSFORMS:
-        return _made(getattr(jaxshard.video, name), arguments)
-    return _made(getattr(jaxshard.image if name in _IMAGE_TRANSFORMS else jaxshard, name), arguments)
+    return _made(getattr(importlib.import_module(_TRANSFORMS[name]), name), arguments)
 
 
 def loader_arguments(path: PathLike, overrides: Mapping[str, Any], executor: Any = None) -> dict[str, Any]:

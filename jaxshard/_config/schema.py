@@ -106,6 +106,7 @@ class Transform(Call):
     resize: Count | None = None
     scale: tuple[float, float] | None = None
     ratio: tuple[float, float] | None = None
+    interpolation: str | None = None
     antialias: bool | None = None
     upright: bool | None = None
     alpha: str | None = None
@@ -113,6 +114,8 @@ class Transform(Call):
     masks: Names | None = None
     frames: Count | None = None
     stride: Count | None = None
+    rate: Count | None = None
+    channels: Count | None = None
     length: Count | None = None
     value: int | float | None = None
     cut: bool | None = None

@@ -125,10 +125,6 @@ class FileFormat(Generic[S]):
         """Returns a few records that the indexes know to have nulls among these fields' numbers, or unlike shapes."""
         return []
 
-    def image_fields(self, catalog: Catalog[S]) -> dict[str, bool]:
-        """Returns, for fields whose names do not tell, whether they hold encoded images."""
-        return {}
-
     def media_fields(self, catalog: Catalog[S]) -> dict[str, str | None]:
         """Returns, for fields whose names do not tell, whether they hold "images", "sounds" or other files."""
         return {}

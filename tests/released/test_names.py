@@ -86,6 +86,8 @@ def test_the_reference_has_every_public_name(tmp_path):
     ("module", "extra", "use"),
     [
         ("simplejpeg", "image", "js.image.Resize('jpg', 8)"),
+        ("soxr", "audio", "js.audio.Resample('wav', 8000)"),
+        ("soundfile", "audio", "js.Decode().map({'wav': b''})"),
         ("av", "video", "js.video.EvenClip('mp4', 8)"),
         ("s3fs", "s3", "js.open('s3://bucket/a.tar', storage_options={'endpoint_url': 'http://127.0.0.1:9'})"),
         ("tensorflow_datasets", "tfds", "js.TfdsSource('squares', split='train', data_dir='.')"),

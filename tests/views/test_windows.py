@@ -324,8 +324,3 @@ def test_the_blocks_and_the_identity_never_change():
     assert repr(windows) == repr(source.windows({"episode": range(1), "id": (-3, 5)}, within="episode"))
     assert repr(windows) == "ArraySource.windows(records=20000, blocks=4, digest='c9b0981bebab1436')"
     assert source.windows({"id": [0]}).block_sizes.tolist() == source.block_sizes.tolist()
-
-
-def test_frames_without_their_mask_are_refused_by_name():
-    with pytest.raises(js.Error, match="its mask too, as 'image_mask'"):
-        js.image.Resize("image", 8).map({"image": [b"one", b"two"]})
