@@ -12,7 +12,7 @@ import pytest
 import jaxshard as js
 from fixtures.v2.lines import Lines
 from released.test_formats_v2 import cuts_and_order, plain, unpacked, without_versions
-from support import ROOT, state_after, take
+from support import ROOT, Noise, numbers, state_after, take
 
 V3 = ROOT / "tests/fixtures/v3"
 RUNS = json.loads((V3 / "runs.json").read_text())
@@ -48,3 +48,16 @@ def test_the_fixture_has_the_new_versions_and_choices():
     assert {"growth", "parquet_blocks", "pack_mode"} <= {
         name for run in RUNS.values() for name in run["state"].get("choices", ())
     }
+
+
+def steered(first_name):
+    sources = {first_name: numbers(100), "b": numbers(53, 1000), "c": numbers(31, 2000)}
+    return js.Loader(js.Mixture(sources), batch_size=12, shuffle=True, epochs=2, transforms=[Noise()])
+
+
+def test_a_run_with_new_weights_and_a_renamed_source_continues():
+    expected = json.loads((V3 / "steered.json").read_text())
+    mixture = expected["state"]["mixture"]
+    assert mixture["reweights"] and mixture["sources"]["z"]["first_name"] == "a"
+    assert list(map(plain, take(steered("z"), 4, expected["state"]))) == expected["batches"]
+    assert without_versions(state_after(steered("z"), 0, expected["state"])) == without_versions(expected["state"])
