@@ -28,10 +28,10 @@ def calls(argument: str, transforms: Any) -> tuple[Call, ...]:
     """Checks what the user gave as `argument`, which is one transform or several."""
     if isinstance(transforms, str) or not isinstance(transforms, Iterable):
         transforms = [transforms]
-    return tuple(_call(f"{argument}[{place}]", transform) for place, transform in enumerate(transforms))
+    return tuple(call_of(f"{argument}[{place}]", transform) for place, transform in enumerate(transforms))
 
 
-def _call(place: str, transform: Any) -> Call:
+def call_of(place: str, transform: Any) -> Call:
     name = f"{place} ({getattr(transform, '__name__', type(transform).__name__)})"
     if isinstance(transform, type) and transform is not dict:
         raise Error(f"{name} is a class. Pass an instance: {transform.__name__}().")
