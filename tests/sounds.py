@@ -11,8 +11,8 @@ def tone(count, rate, pitch=440):
     return (np.sin(2 * np.pi * pitch * np.arange(count) / rate) / 2).astype(np.float32)
 
 
-def by_soundfile(samples, rate, format="WAV", subtype=None):
-    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=format)
+def by_soundfile(samples, rate, format="WAV", subtype=None, endian=None):
+    soundfile.write(file := io.BytesIO(), samples, rate, subtype, endian, format)
     return file.getvalue()
 
 

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from jaxshard._common.errors import Error
 
-SIGNATURE = re.compile(rb"(RIFF|RF64)....WAVE|fLaC[\0\x80]\0\0\x22|OggS\0\x02|ID3[\2-\4]|\xff[\xe2-\xfb]", re.DOTALL)
+SIGNATURE = re.compile(
+    rb"(RIFF|RIFX|RF64)....WAVE|fLaC[\0\x80]\0\0\x22|OggS\0\x02|ID3[\2-\4]|\xff[\xe2-\xfb]", re.DOTALL
+)
 _ID3 = re.compile(rb"ID3[\2-\4]..([\0-\x7f]{4})", re.DOTALL)
 _ZEROS = re.compile(rb"\0*")
 _MP3_TRAILERS = b"APETAGEX", b"LYRICSBEGIN"
@@ -33,17 +35,18 @@ def _cut_short(kind: str, how: str) -> Error:
 
 
 def _check_wav(data: bytes) -> None:
+    size_at = functools.partial(struct.unpack_from, ">I" if data.startswith(b"RIFX") else "<I", data)
     at = 12
     while at + 8 <= len(data) and not data.startswith(b"data", at):
-        size = int.from_bytes(data[at + 4 : at + 8], "little")
+        (size,) = size_at(at + 4)
         at += 8 + size + size % 2
     if at + 8 > len(data):
         raise _cut_short("WAV", "it ends before its samples start")
-    stated = int.from_bytes(data[28:36] if data.startswith(b"RF64") else data[at + 4 : at + 8], "little")
+    stated = int.from_bytes(data[28:36], "little") if data.startswith(b"RF64") else size_at(at + 4)[0]
     held = len(data) - at - 8
     if stated > held and not any(0 <= end - stated <= 1 << 16 for end in _OPEN_ENDS):
         raise _cut_short("WAV", f"it has {held:,} of its {stated:,} bytes of samples")
-    if not stated and held and int.from_bytes(data[4:8], "little") + 8 != len(data):
+    if not stated and held and size_at(4)[0] + 8 != len(data):
         raise Error(f"The WAV file was not finished: its header counts none of its {held:,} bytes of samples.")
 
 
@@ -145,7 +148,7 @@ def _counted_mp3(data: bytes, first: _Frame) -> bytes:
 
 
 def _kind(data: bytes) -> str | None:
-    if data[:4] in (b"RIFF", b"RF64"):
+    if data[:4] in (b"RIFF", b"RIFX", b"RF64"):
         return "WAV" if data.startswith(b"WAVE", 8) else None
     if data.startswith(b"OggS"):  # It may also hold video.
         return "Ogg" if data.startswith(_OGG_CODECS, _OGG_PAGE.size + 1) else None

@@ -16,6 +16,7 @@ import pytest
 import jaxshard as js
 from jaxshard._transforms import sound_files, sounds
 from jaxshard.audio import Resample
+from servers import Faulty
 from sounds import Pipe, by_ffmpeg, by_soundfile, tone
 from support import assert_same, job, state_after, take, write_files, write_tar
 
@@ -24,6 +25,7 @@ WRITERS = {
     "wav": lambda x: by_soundfile(x, 16_000),
     "float.wav": lambda x: by_soundfile(x, 16_000, "WAVEX", "FLOAT"),
     "rf64.wav": lambda x: by_soundfile(x, 16_000, "RF64"),
+    "rifx.wav": lambda x: by_soundfile(x, 16_000, endian="BIG"),
     "flac": lambda x: by_soundfile(x, 16_000, "FLAC"),
     "mp3": lambda x: by_soundfile(x, 16_000, "MP3"),
     "ogg": lambda x: by_soundfile(x, 16_000, "OGG"),
@@ -289,4 +291,6 @@ def test_sounds_are_the_same_on_any_hosts_and_workers_and_after_a_restore(tmp_pa
     assert_same(take(js.Loader.from_config(config, processes=2)), batches)
     transforms = [Resample("wav", 8000, channels=2), js.Pad("wav", 1700)]
     options = {"batch_size": 4, "shuffle": True, "epochs": 2, "transforms": transforms}
-    assert_same(job(js.open(tmp_path / "a.tar"), 2, state=state_after(loader, 1), **options), batches[1:])
+    with Faulty(tmp_path) as server:
+        remote = js.open(f"{server.url}/a.tar")
+        assert_same(job(remote, 2, state=state_after(loader, 1), **options), batches[1:])

@@ -9,7 +9,9 @@ from PIL import Image
 
 import jaxshard as js
 from jaxshard import image
+from servers import Faulty
 from support import assert_same, encoded, job, state_after, take, write_tar
+from videos import numbered_video
 
 COUNTS = 0, 2, 1, 0, 4, 3, 4, 1
 
@@ -99,6 +101,15 @@ def test_every_image_gets_the_draws_that_it_would_get_alone(transform):
                 np.testing.assert_array_equal(ours, apply(transform, {"x": frame}, seed)["x"], strict=True)
 
 
+@pytest.mark.parametrize("clip", [js.video.RandomClip("x", 6), js.video.EvenClip("x", 6)])
+def test_a_videos_clip_shares_a_crop_and_keeps_its_mask(clip):
+    taken = apply(clip, {"x": numbered_video(4)})
+    crop = image.RandomResizedCrop("x", 8, interpolation="bicubic")
+    record = apply(crop, taken)
+    np.testing.assert_array_equal(record["x"], [apply(crop, {"x": frame})["x"] for frame in taken["x"]])
+    assert record["x_mask"].sum() == 4
+
+
 def test_masks_go_with_their_images():
     clip = np.stack([picture(n) for n in range(3)])
     flip = image.RandomFlip("x", 1, masks=["m"])
@@ -129,7 +140,9 @@ def test_lists_are_the_same_on_any_hosts_and_workers_and_after_a_restore(lists):
     options = {"batch_size": 4, "shuffle": True, "epochs": 2, "transforms": transforms}
     loader = js.Loader(js.open(lists), **options)
     batches = take(loader)
-    assert_same(job(js.open(lists), 2, state=state_after(loader, 1), **options), batches[1:])
+    with Faulty(lists.parent) as server:
+        remote = js.open(f"{server.url}/{lists.name}")
+        assert_same(job(remote, 2, state=state_after(loader, 1), **options), batches[1:])
     assert_same(take(js.Loader(js.open(lists), processes=1, **options)), batches)
 
 
