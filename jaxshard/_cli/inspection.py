@@ -19,7 +19,7 @@ from jaxshard.analysis._page import Table
 Facts = dict[str, Any]  # What `--json` prints of one source.
 
 _HUGE_BLOCK = 512 << 20
-_ALL_SOUND = "Every record was read and decoded. Sounds, videos and bytes of unknown kinds are only read."
+_ALL_SOUND = "Every record was read and decoded. Videos and bytes of unknown kinds are only read."
 
 
 def inspect(target: Target, verifying: bool) -> Result:
