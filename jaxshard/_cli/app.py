@@ -23,6 +23,7 @@ app = typer.Typer(
 Invoke = Callable[..., None]  # Takes a command's own arguments, and by name those for its `Target`.
 BatchSize = Annotated[int | None, typer.Option(help="The global batch size, if not the config's.")]
 Shuffle = Annotated[str | None, typer.Option(help="true, false or a schedule, such as 'Stratified(64)'.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Seed = Annotated[int | None, typer.Option(help="The seed, if not the config's or 0.")]
 Memory = Annotated[str | None, typer.Option(help="Each host's memory for blocks, such as 8GiB.")]
 
@@ -54,7 +55,7 @@ def _invoke(
         list[str] | None, typer.Option("--set", help="Another option of the source, such as length=1024. Repeatable.")
     ] = None,
     scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler to do the work.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Opens the data, calls a command and prints its result. The keyword arguments are every command's options."""
     from jaxshard._cli import commands, output, target
@@ -156,6 +157,17 @@ def write(
 ) -> None:
     """Write the records as Parquet with small row groups. Run it again to carry on."""
     invoke(to, shuffle, seed, memory=memory)
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all that no running program uses.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what the cache folder holds, or clear it."""
+    from jaxshard._cli import commands, output
+
+    output.emit(commands.cache(clear), as_json)
 
 
 def _complain(kind: str, message: object) -> None:

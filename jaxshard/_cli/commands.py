@@ -8,10 +8,31 @@ from jaxshard._cli.plan import plan
 from jaxshard._cli.show import show
 from jaxshard._cli.target import Target, make_job
 from jaxshard._common.arguments import show_size
+from jaxshard._storage import eviction
 from jaxshard._storage.file import redact
+from jaxshard._storage.folders import cache_folder
 from jaxshard._views.source import view_of
 
-__all__ = ["bench", "index", "inspect", "plan", "show", "write"]
+__all__ = ["bench", "cache", "index", "inspect", "plan", "show", "write"]
+
+
+def cache(clear: bool) -> Result:
+    folder, bound = cache_folder(), eviction.bound()
+    removed = eviction.clear(folder) if clear else 0
+    kinds: dict[str, dict[str, int]] = {}
+    for item in eviction.items(folder):
+        kind = kinds.setdefault(item.kind, {"files": 0, "bytes": 0, "bytes_in_use": 0})
+        kind["files"] += 1
+        kind["bytes"] += item.size
+        kind["bytes_in_use"] += item.size * item.in_use
+    total = sum(kind["bytes"] for kind in kinds.values())
+    lines = [f"Removed {show_size(removed)}."] if clear else []
+    lines.append(f"{folder} holds {show_size(total)}. Its bound, JAXSHARD_CACHE_BYTES, is {show_size(bound)}.")
+    for name, kind in sorted(kinds.items()):
+        in_use = f", of which {show_size(kind['bytes_in_use'])} is in use" if kind["bytes_in_use"] else ""
+        lines.append(f"{name.capitalize()}: {show_size(kind['bytes'])} in {kind['files']:,} files{in_use}.")
+    data = {"folder": str(folder), "bound": bound, "bytes": total, "removed_bytes": removed, "kinds": kinds}
+    return Result(data, lines)
 
 
 def index(target: Target, manifest: str | None) -> Result:

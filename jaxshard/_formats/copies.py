@@ -16,13 +16,13 @@ from jaxshard._formats.choice import choose_files
 from jaxshard._formats.files import Files, open_files
 from jaxshard._formats.format import FileFormat
 from jaxshard._indexes.index import Index
+from jaxshard._indexes.pieces import default_limit
 from jaxshard._indexes.runner import index_files
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.compression import decompress, is_compressed, is_zlib
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
 from jaxshard._storage.remote import PIECE
-from jaxshard._storage.unpacking import default_limit
 
 _PACKED = re.compile(r"\.(gz|gzip|zlib|zz|z|deflate|bz2|xz|zst|zstd|lz4)$", re.IGNORECASE)
 _PACKED_TAR = re.compile(r"\.(tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
@@ -50,8 +50,12 @@ def _unpacked_path(file: File) -> str:
     return _PACKED.sub("", _PACKED_TAR.sub(".tar", file.path))
 
 
+def is_named_compressed(path: str) -> bool:
+    return bool(_PACKED.search(path) or _PACKED_TAR.search(path))
+
+
 def _is_packed(file: File) -> bool:
-    return _unpacked_path(file) != file.path
+    return is_named_compressed(file.path)
 
 
 def _spare_copies(alike: Sequence[Sequence[File]], found: Listing, store: IndexStore) -> set[str]:

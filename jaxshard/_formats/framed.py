@@ -1,10 +1,11 @@
 """The base of formats whose records are ranges of bytes: tars, lines, TFRecords and tokens.
 
-A *frame* is one such range. A format says where its frames lie and what their bytes mean. Unpacking compressed files,
+A *frame* is one such range. A format says where its frames lie and what their bytes mean. Reading compressed files,
 and sorting, merging and cutting up the reads, are done here.
 """
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -14,19 +15,22 @@ import numpy as np
 from jaxshard._common.columns import Columns, Spec, merge, take
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error, StorageError, blame
-from jaxshard._common.machine import cores
 from jaxshard._common.threads import parallel
 from jaxshard._formats.catalog import Catalog, Entries, Shard
 from jaxshard._formats.format import Blocks, FileFormat, Mismatch
+from jaxshard._indexes import pieces
+from jaxshard._indexes.content import Content
 from jaxshard._indexes.index import Index
-from jaxshard._indexes.runner import index_files
+from jaxshard._indexes.runner import file_task, index_files
 from jaxshard._indexes.store import CachedIndex, IndexStore
 from jaxshard._native import byte_strings
+from jaxshard._storage import compression
 from jaxshard._storage.file import File
+from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._storage.scattered import read_slabs
-from jaxshard._storage.unpacking import unpacked
-from jaxshard._views.view import Costs
+from jaxshard._views.view import BLOCK_BYTES, Costs
 
+_PIECES = "pieces"
 MAX_RECORD = 1 << 30  # Bytes, so that offsets within a block have 32 bits.
 # The table of an index of records that lie end to end. A format may add columns. A block's page starts with its
 # records' offsets from the first, and then the end of the last.
@@ -51,7 +55,7 @@ def index_of(blocks: Sequence[IndexedBlock], summary: dict[str, Any], row: np.dt
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FramedShard(Shard):
-    plain: File  # The file, or its unpacked copy.
+    plain: File  # The file, or its content if it is compressed.
 
 
 F = TypeVar("F", bound=FramedShard)
@@ -87,6 +91,7 @@ class Slab(NamedTuple):
 class Framed(FileFormat[F]):
     """A subclass whose records lie end to end needs `index`, which ends in `index_of`, and `specs` and `parse`.
 
+    `index` gets a compressed file's content, to go through from start to end. Only `reach` tells its size.
     An index's summary may give `"unpacked"`, a compressed file's size when unpacked, and `"cut"`, where it stops short.
     """
 
@@ -96,6 +101,7 @@ class Framed(FileFormat[F]):
     block_row = BLOCK  # The type of a row of an index's table.
     shard_type: Any = FramedShard
     slab_bytes = 1 << 20
+    seek_bytes = BLOCK_BYTES  # Between the seek points of gzip, which so lie just before the blocks.
     row_overhead = 0  # What Python takes for a record besides its bytes.
 
     def specs(self, catalog: Catalog[F]) -> Mapping[str, Spec | None]:
@@ -107,50 +113,80 @@ class Framed(FileFormat[F]):
         raise NotImplementedError
 
     def open(self, files: Sequence[File], details: Sequence[Any], store: IndexStore) -> list[F]:
-        return self.shards_of(
-            files, details, index_files(self.grown(self.index_name), self._blamed_index, files, store)
-        )
+        return self.shards_of(files, details, self.grown(self.index_name), store)
 
     def grown(self, index_name: str) -> str:
         """Returns the name of an index whose blocks have grown, if they have."""
         growth = getattr(self, "growth", 1)
         return index_name if growth == 1 else f"{index_name}-x{growth}"
 
-    def _blamed_index(self, file: File) -> Index:
-        with blame(file.name):
-            return self.index(file)
+    def is_compressed(self, file: File) -> bool:
+        return compression.is_compressed(file.read(0, 8))
 
-    def shards_of(self, files: Sequence[File], details: Sequence[Any], indexes: Sequence[CachedIndex]) -> list[F]:
-        """Refuses the files that are cut short, and unpacks those that are compressed."""
-        for file, index, detail in zip(files, indexes, details, strict=True):
-            if self.allow_truncated is False and (cut := index.summary["cut"]):
-                offer = "" if detail else ", or pass allow_truncated=True to use its whole records"
-                raise Error(f"{file.name} is cut short: {cut}. Fetch it again{offer}.")
+    @property
+    def _reading(self) -> pieces.Reading:
+        return pieces.Reading(self.index, self.seek_bytes, self.max_unpacked, self.allow_truncated)
+
+    def _blamed_index(self, file: File, store: IndexStore | None = None) -> Index:
+        """Indexes a file. If it is compressed, the same pass leaves the index of its pieces in the store, if any."""
+        with blame(file.name):
+            if not self.is_compressed(file):
+                return self.index(file)
+            if store is None:
+                return pieces.index_content(file, self._reading)
+            index, found = pieces.build(file, self._reading, store)
+            store.build(file_task(_PIECES, lambda _: found, file, store), again=True)
+            return index
+
+    def _pieces(self, file: File, store: IndexStore) -> Index:
+        with blame(file.name):
+            return pieces.build(file, self._reading, store)[1]
+
+    def shards_of(
+        self, files: Sequence[File], details: Sequence[Any], kind: str, store: IndexStore, *naming: Any
+    ) -> list[F]:
+        """Indexes the files, and refuses those that are cut short. `naming` goes to `index_files`."""
+        large = store.with_spare()
+        indexes = index_files(kind, functools.partial(self._blamed_index, store=large), files, store, *naming)
+        packed = [file for file, index in zip(files, indexes, strict=True) if index.summary.get("unpacked") is not None]
+        build = functools.partial(self._pieces, store=large)
+        found = dict(zip(packed, index_files(_PIECES, build, packed, large, "compressed files"), strict=True))
 
         def shard(number: int) -> F:
-            file = plain = files[number]
-            index = indexes[number]
-            if (size := index.summary.get("unpacked")) is not None:
-                plain = unpacked(file, self.max_unpacked, size, allow_truncated=self.allow_truncated)
+            file, index = files[number], indexes[number]
+            plain = self._content(file, index, found[file], large) if file in found else file
+            if self.allow_truncated is False and (cut := index.summary["cut"]):
+                offer = "" if details[number] else ", or pass allow_truncated=True to use its whole records"
+                raise Error(f"{file.name} is cut short: {cut}. Fetch it again{offer}.")
             table = np.frombuffer(index.table, self.block_row, index.summary.get("blocks", -1))
             known = {"index": index, "table": table, "sizes": table["records"], "details": details[number]}
             return self.shard_type(file=file, plain=plain, **known)  # type: ignore[no-any-return]
 
-        has_packed = any(index.summary.get("unpacked") is not None for index in indexes)
-        return parallel(shard, range(len(files)), cores() if has_packed else 1)
+        return parallel(shard, range(len(files)), REMOTE_THREADS if packed and store.remote else 1)
+
+    def _content(self, file: File, index: CachedIndex, its_pieces: CachedIndex, store: IndexStore) -> File:
+        size = its_pieces.summary["unpacked"]
+        if its_pieces.summary["cut"] and not self.allow_truncated:
+            raise compression.cut_short(file, size, self.allow_truncated)
+        if size != index.summary["unpacked"]:  # One was built on another file, which its samples did not tell apart.
+            index.discard()
+            its_pieces.discard()
+            raise file.changed()
+        return Content(file, its_pieces, store).file()
 
     def describe(self, catalog: Catalog[F], fields: Sequence[str] | None) -> Blocks:
         return self.blocks_with(catalog, digest(self.index_name, *(shard.digest for shard in catalog)))
 
     def blocks_with(self, catalog: Catalog[F], identity: str, data_bytes: Any = None, **changes: Any) -> Blocks:
-        """Returns the usual description, with these changes. Local files are read by record, and remote by block."""
+        """Returns the usual description, with these changes. Only local, plain files are read by record."""
         data_bytes = catalog.table()["bytes"].astype(np.int64) if data_bytes is None else data_bytes
         remote = any(shard.plain.store.remote for shard in catalog)
-        costs = Costs(data_bytes + self.row_overhead * catalog.sizes, data_bytes, 1)
+        reads_blocks = any(shard.plain.store.reads_blocks for shard in catalog)
+        costs = with_compression(catalog, Costs(data_bytes + self.row_overhead * catalog.sizes, data_bytes, 1))
         cuts = [(shard.file.name, shard.index.summary["cut"]) for shard in catalog] if self.allow_truncated else []
         specs = self.specs(catalog)
         notes = [f"{name} is cut short: {cut}." for name, cut in cuts if cut]
-        usual = Blocks(identity, specs, data_bytes, costs, remote, remote, notes=notes, alarming=bool(notes))
+        usual = Blocks(identity, specs, data_bytes, costs, reads_blocks, remote, notes=notes, alarming=bool(notes))
         return dataclasses.replace(usual, **changes)
 
     def frames(self, catalog: Catalog[F], blocks: np.ndarray, rows: np.ndarray) -> Frames:
@@ -202,15 +238,34 @@ class Framed(FileFormat[F]):
         which = np.cumsum(opens_shard) - 1
         if (beyond := frames.offsets + frames.sizes > np.array([file.size for file in files])[which]).any():
             raise frames.mismatch(beyond.argmax())
-        gap = files[0].store.gap if gaps else 0
+        gap = min(file.store.gap for file in files) if gaps else 0
         for ours, data, starts in read_slabs(files, which, frames.offsets, frames.sizes, gap, self.slab_bytes):
             theirs = shards[which[ours.start] : which[ours.stop - 1] + 1]
             yield ours, Slab(Frames(*(each[ours] for each in frames)), data, starts, theirs)
 
 
+def with_compression(catalog: Catalog[F], costs: Costs) -> Costs:
+    """Returns the costs, with the bytes and requests that the blocks of compressed files really take."""
+    if not any(shard.plain.store.compressed for shard in catalog):
+        return costs
+    memory, read, requests = (np.array(np.broadcast_to(cost, len(catalog.sizes))) for cost in costs)
+    for shard, first in zip(catalog, catalog.first_blocks.tolist(), strict=True):
+        if isinstance(content := shard.plain.store, Content) and len(shard.table):
+            ours = slice(first, first + len(shard.table))
+            # Blocks are taken to share the content in proportion. A tar's index does not tell where they lie.
+            edges = np.append(0, shard.table["bytes"].cumsum(dtype=np.int64))
+            edges = np.rint(edges * (shard.plain.size / edges[-1])).astype(np.int64)
+            requests[ours] = shard.table["members"] if content.is_scattered else 1
+            read[ours] = content.stored_bytes(edges[:-1], edges[1:])
+            if content.is_scattered:
+                whole = content.stored_bytes(edges[:1], edges[-1:])
+                read[ours] = np.minimum(read[ours] + requests[ours] * pieces.FINE_BYTES * whole / edges[-1], whole)
+    return Costs(memory, read, requests)
+
+
 def _in_one_request(catalog: Catalog[F], numbers: np.ndarray, frames: Frames, gaps: bool) -> Slab | None:
-    """Reads frames that make up one range of a remote file, as a block's do, with none of the work of merging."""
-    if (numbers != numbers[0]).any() or not (shard := catalog[numbers[0]]).plain.store.remote:
+    """Reads frames that make up one range of a file, as a block's do, with none of the work of merging."""
+    if (numbers != numbers[0]).any() or not (shard := catalog[numbers[0]]).plain.store.reads_blocks:
         return None
     file = shard.plain
     starts, stops = frames.offsets, frames.offsets + frames.sizes

@@ -20,6 +20,7 @@ from jaxshard._common.forks import freed_in_child
 from jaxshard._common.lru import LruCache
 from jaxshard._formats import recipe
 from jaxshard._formats.catalog import Catalog, Shard
+from jaxshard._formats.copies import is_named_compressed
 from jaxshard._formats.custom import Custom, Format, given_again
 from jaxshard._formats.files import Files, FileSource
 from jaxshard._formats.format import Blocks, FileFormat, from_stored, to_stored
@@ -253,6 +254,14 @@ def _format_of(entry: Entry, users_format: Format | None) -> FileFormat[Any]:
     return from_stored(FORMATS[name].format, entry["options"])
 
 
+def _has_compressed_files(entry: Entry) -> bool:
+    """Tells by their names and sizes, since 0.2.0 stored that such files are read by record, like local ones."""
+    names = entry["files"]["names"].decode(errors="replace").split("\0")
+    return "max_unpacked" in entry["options"] and (
+        entry["block_bytes"].sum() > entry["files"]["sizes"].sum() or any(map(is_named_compressed, names))
+    )
+
+
 def from_manifest(entry: Entry, path: str, store: IndexStore, users_format: Format | None) -> Files:
     """Returns the view of the files, none of which is opened. `store` caches the passes over it."""
     stores = store.stores
@@ -275,6 +284,8 @@ def from_manifest(entry: Entry, path: str, store: IndexStore, users_format: Form
         first, _ = catalog.find(int(np.argmax(catalog.sizes > 0)))
         here = format.describe(Catalog.of([first], catalog.store), None)
         blocks = dataclasses.replace(blocks, reads_blocks=here.reads_blocks, remote=here.remote)
+    if not blocks.reads_blocks and _has_compressed_files(entry):
+        blocks = dataclasses.replace(blocks, reads_blocks=True, remote=remote)
     origin = Origin(
         files=catalog.files,
         indexes=store,
@@ -308,7 +319,7 @@ def sources_in(
 
     @functools.cache
     def store(place: manifest.Place) -> IndexStore:
-        return IndexStore(index_dir or manifest.find_indexes(place, path, stores), stores, bundles)
+        return IndexStore(index_dir or manifest.find_indexes(place, path, stores), stores, bundles, portable=True)
 
     def source(entry: Entry) -> FileSource:
         files = FileSource(from_manifest(entry, path, store(manifest.Place(*entry["indexes"])), format))

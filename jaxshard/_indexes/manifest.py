@@ -21,7 +21,6 @@ from jaxshard._common.migrations import MANIFEST_VERSION, upgraded_manifest
 from jaxshard._indexes.index import Index, IndexTask
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File, redact
-from jaxshard._storage.folders import cache_folder
 from jaxshard._storage.listing import Paths, absolute_paths
 from jaxshard._storage.second_try import with_second_try
 from jaxshard._storage.stores import Stores, is_url
@@ -208,12 +207,12 @@ def mark_indexes(folder: str, stores: Stores) -> None:
     IndexStore(folder, stores).build(_MARK)
 
 
-def find_indexes(place: Place, manifest: str, stores: Stores) -> str:
-    """The folder of indexes. If it was left behind, they are built again, as needed, in the user's cache."""
+def find_indexes(place: Place, manifest: str, stores: Stores) -> str | None:
+    """The folder of indexes. None if it was left behind: they are built again, as needed, in the user's cache."""
     moved = place.new_places(manifest)
     if not moved and place.relative is not None:
         return place.absolute
     for folder in [*moved, place.absolute]:
         if IndexStore(folder, stores).load(_MARK):
             return folder
-    return str(cache_folder() / "indexes")
+    return None

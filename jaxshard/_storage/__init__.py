@@ -1,1 +1,1 @@
-"""Bytes from disks and object stores, and what is cached of them: the disk cache and unpacked copies."""
+"""Bytes from disks and object stores, and what is cached of them: the disk cache and the cache folder."""

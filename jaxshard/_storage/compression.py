@@ -9,16 +9,17 @@ import functools
 import io
 import lzma
 import re
-import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
+
+from zlib_ng import zlib_ng
 
 from jaxshard._common.errors import Error, log
 from jaxshard._common.threads import pause
 from jaxshard._storage.file import File, for_scanning
 from jaxshard._storage.remote import PIECE
 
-_GZIP, _BZIP2, _XZ, _ZSTD, _LZ4 = b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18"
+GZIP, _BZIP2, _XZ, _ZSTD, _LZ4 = b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18"
 # zstd and lz4 allow frames that hold no data: a magic number, a length, and that many bytes. pzstd starts with one.
 _SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18(.{4})", re.DOTALL)
 _INPUT = 16 << 10
@@ -27,11 +28,15 @@ _ZSTD_INPUT = 2 << 10  # zstandard cannot limit its output, and this much unpack
 _MOST_STRAY = 64 << 10  # More bytes than this after the last stream may well be the remains of another.
 
 
+class CutShort(Error):
+    """A compressed file ends too soon."""
+
+
 class _Inflater:
     """Gives zlib's decompressor the interface of bz2's and lzma's."""
 
     def __init__(self) -> None:
-        self._inner = zlib.decompressobj(zlib.MAX_WBITS | 16)
+        self._inner = zlib_ng.decompressobj(zlib_ng.MAX_WBITS | 16)
         self.needs_input = True
         self.eof = False
         self.unused_data = b""
@@ -45,12 +50,13 @@ class _Inflater:
 
 
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
-    _GZIP: _Inflater,
+    GZIP: _Inflater,
     _BZIP2: bz2.BZ2Decompressor,
     _XZ: functools.partial(lzma.LZMADecompressor, lzma.FORMAT_XZ),
 }
 _CODECS = {_ZSTD: "zstd", _LZ4: "lz4"}  # By Arrow's names.
-_FAILURES = (OSError, zlib.error, lzma.LZMAError)
+INFLATE_ERROR = cast(type[Exception], zlib_ng.error)  # Its stub calls it an instance.
+_FAILURES = (OSError, INFLATE_ERROR, lzma.LZMAError)
 
 
 def is_compressed(head: bytes) -> bool:
@@ -123,6 +129,24 @@ def _zstd_frame(stream: io.BufferedReader) -> Iterator[bytes]:
         if block & 1:
             break
     yield stream.read(4 if flags & 4 else 0)  # The checksum.
+
+
+def zstd_frames(file: File, most: int) -> Iterator[tuple[int, bytes]]:
+    """Yields where each zstd frame ends, and its bytes. It stops at anything else, and at one of over `most` bytes."""
+    stream = for_scanning(file)
+    while True:
+        if skipped := _SKIPPABLE_FRAME.match(head := stream.read(8)):
+            stream.seek(int.from_bytes(skipped[1], "little"), io.SEEK_CUR)
+            continue
+        if len(head) < 8 or not head.startswith(_ZSTD):
+            return
+        stream.seek(-4, io.SEEK_CUR)
+        frame = bytearray(_ZSTD)
+        for part in _zstd_frame(stream):
+            frame += part
+            if len(frame) > most:
+                return
+        yield stream.tell(), bytes(frame)
 
 
 def _lz4_frame(stream: io.BufferedReader) -> Iterator[bytes]:
@@ -269,9 +293,11 @@ def decompress(file: File, allow_truncated: bool | None, advance: Callable[[floa
         place = f"after {size:,} bytes of content"
         if not isinstance(error, EOFError) and "Truncated" not in str(error):
             raise Error(f"{file.name} is damaged and cannot be unpacked ({error}, {place}). Fetch it again.") from error
-        if allow_truncated is None:
-            raise Error(f"{file.name} is cut short, {place}. Fetch it again.") from error
         if not allow_truncated:
-            raise Error(
-                f"{file.name} is cut short. Fetch it again, or pass allow_truncated=True to use its whole records."
-            ) from error
+            raise cut_short(file, size, allow_truncated) from error
+
+
+def cut_short(file: File, size: int, allow_truncated: bool | None) -> CutShort:
+    if allow_truncated is None:
+        return CutShort(f"{file.name} is cut short, after {size:,} bytes of content. Fetch it again.")
+    return CutShort(f"{file.name} is cut short. Fetch it again, or pass allow_truncated=True to use its whole records.")

@@ -18,6 +18,7 @@ from jaxshard._common.errors import StorageError, log
 from jaxshard._storage.folders import Busy, TemporaryFile, is_idle, remove, remove_abandoned_temporary_files, temporary
 
 _OUR_NAME = re.compile(r"(?P<entry>[0-9a-f]{32}\.entry)((\.[0-9a-f-]+)?\.part)?")  # Or its lock or temporary file.
+_FOLDER = "jaxshard-cache-v1"
 _SECTOR = 4096
 
 
@@ -42,11 +43,16 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
                 fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not do that while a forked child has the file open.
 
 
+def entries(folder: Path) -> list[Path]:
+    """Returns the entries of the cache in a folder."""
+    return [path for path in (folder / _FOLDER).glob("*.entry") if _OUR_NAME.fullmatch(path.name)]
+
+
 class DiskCache:
     """Entries by key: checksummed bytes (`get`, `put`), or whole files for readers that need a path (`file`)."""
 
     def __init__(self, folder: Path, limit: int) -> None:
-        self.folder = folder / "jaxshard-cache-v1"
+        self.folder = folder / _FOLDER
         self.limit = limit
         self._warned = False
         self._written_since_count = 0

@@ -90,6 +90,10 @@ class File:
         size = min(size, self.size - offset)
         return self.store.read(self, [offset], [size], keep)[0] if size > 0 else b""
 
+    def reach(self, offset: int) -> int:
+        """Returns `offset`, or the size if that is less. Content that is still being unpacked has no other size."""
+        return self.store.reach(self, offset)
+
     def samples(self) -> str:
         """Returns a digest of a few places, by which an index recognises a copy of its file. Indexes store it."""
         if not self.size:
@@ -135,6 +139,7 @@ class Store:
 
     remote: ClassVar[bool]
     gap: ClassVar[int]  # Ranges this close are cheaper to read as one.
+    compressed = False  # Whether each read unpacks far more than a record.
     endpoint = ""
 
     def stat(self, path: str) -> File | None:
@@ -155,6 +160,14 @@ class Store:
     def read(self, file: File, offsets: Sequence[int], sizes: Sequence[int], keep: bool) -> list[bytes]:
         """Returns exactly these ranges of that version of the file. `keep` lets the disk cache, if any, hold them."""
         raise NotImplementedError
+
+    def reach(self, file: File, offset: int) -> int:
+        return min(offset, file.size)
+
+    @property
+    def reads_blocks(self) -> bool:
+        """Whether a read costs so much that records are best read by the block."""
+        return self.remote or self.compressed
 
 
 def for_scanning(

@@ -90,6 +90,18 @@ def temporary(target: Path, *, wait: bool = True) -> Iterator[TemporaryFile]:
 
 
 @contextlib.contextmanager
+def unnamed(folder: Path) -> Iterator[TemporaryFile]:
+    """Gives a temporary file whose `target` is not known yet, and so takes no lock."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _tidy_once(folder)
+    held = TemporaryFile(folder / "new")
+    try:
+        yield held
+    finally:
+        held.discard()
+
+
+@contextlib.contextmanager
 def _lock(path: Path, wait: bool) -> Iterator[None]:
     """Holds a lock file, as far as the file system has locks. One that a killed writer left is taken over."""
     for tries in itertools.count():

@@ -188,6 +188,9 @@ class Http(Remote):
     def write(self, path: str, data: bytes) -> None:
         raise StorageError("HTTP is read-only.")
 
+    def upload(self, path: str, local: str) -> None:
+        self.write(path, b"")
+
     def resolve(self, url: str) -> str:
         """Follows redirects until they end or leave the server. No body is read.
 

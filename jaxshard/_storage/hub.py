@@ -99,6 +99,10 @@ class Hub(Remote):
         super().write(path, data)
         self._listings = LruCache(_LISTINGS_CACHED)
 
+    def upload(self, path: str, local: str) -> None:
+        super().upload(path, local)
+        self._listings = LruCache(_LISTINGS_CACHED)
+
     def _commit(self, path: str, location: Any) -> str:
         from huggingface_hub import HfApi
 

@@ -273,6 +273,10 @@ class Remote(Store):
     def write(self, path: str, data: bytes) -> None:
         self._retried(path, lambda: self.fs.pipe_file(path, data), writing=True)
 
+    def upload(self, path: str, local: str) -> None:
+        """Writes a file that may not fit in memory."""
+        self._retried(path, lambda: self.fs.put_file(local, path), writing=True)
+
     def remove(self, path: str) -> None:
         def ask() -> None:
             with contextlib.suppress(FileNotFoundError):

@@ -44,7 +44,7 @@ def _read_joined(
 def read_slabs(
     files: Sequence[File], numbers: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, gap: int, slab_bytes: int
 ) -> Iterator[tuple[slice, bytes | memoryview, np.ndarray]]:
-    """Reads ranges that are sorted by file and offset, about `slab_bytes` at a time, or all that a remote file has.
+    """Reads ranges that are sorted by file and offset, about `slab_bytes` at a time, or by file where reads are dear.
 
     Ranges may overlap, and those with at most `gap` bytes between them are read as one. `numbers` says which of `files`
     each is in.
@@ -52,7 +52,7 @@ def read_slabs(
     Yields:
       Some of the ranges, bytes that hold them, and where each starts in those.
     """
-    slabs = numbers if files[numbers[0]].store.remote else (np.cumsum(sizes) - sizes) // slab_bytes
+    slabs = numbers if files[numbers[0]].store.reads_blocks else (np.cumsum(sizes) - sizes) // slab_bytes
     opens_slab = np.diff(slabs, prepend=-1) != 0
     # The files are laid far apart on one line, so that one merge serves them all.
     starts = numbers * (int((offsets + sizes).max()) + gap + 1) + offsets

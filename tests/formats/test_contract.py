@@ -270,9 +270,8 @@ def test_a_file_that_is_cut_is_named(data, tmp_path):
     path = largest_file(shutil.copytree(data.folder, tmp_path / "copy"))
     opened = data.open(tmp_path / "copy")
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 5 | 1])
-    if path.suffix != ".gz":  # Its unpacked copy is still whole.
-        with pytest.raises(js.Error, match=path.name):
-            list(opened)
+    with pytest.raises(js.Error, match=path.name):
+        list(opened)
     if data.case.write is not class_folders:  # There only a decoder can tell.
         with pytest.raises(js.Error, match=path.name):
             list(data.open(tmp_path / "copy"))

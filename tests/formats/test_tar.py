@@ -8,6 +8,7 @@ import lzma
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import tarfile
 
@@ -147,17 +148,14 @@ def arrow(codec):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, arrow("zstd"), arrow("lz4")])
-def test_compressed_tars_are_unpacked_once(tmp_path, cache, compress):
+def test_compressed_tars(tmp_path, cache, compress):
     plain = write_tar(tmp_path / "plain.tar", [(f"{n}.bin", os.urandom(3000)) for n in range(100)])
     packed = tmp_path / "packed.tar"
     packed.write_bytes(compress(plain.read_bytes()))
     assert records(packed) == records(plain)
     assert repr(js.open(packed)) == repr(js.open(plain))
-    (copy,) = [path for path in (cache / "unpacked").rglob("*") if path.is_file()]
-    written = copy.stat().st_mtime_ns
     assert js.open(packed).locate(0).file == str(packed)
-    assert copy.stat().st_mtime_ns == written
-    copy.unlink()
+    shutil.rmtree(cache)
     with pytest.raises(js.Error, match=r"packed.tar unpacks to more than 9.8 KiB.*max_unpacked"):
         js.open(packed, max_unpacked="10kB")
     packed.write_bytes(packed.read_bytes()[:-2000])

@@ -1,8 +1,10 @@
 """A disk that is full or cannot be written gives a js.Error, or a warning where the run can do without it."""
 
+import bz2
 import errno
 import gzip
 import os
+import shutil
 
 import pytest
 
@@ -13,30 +15,32 @@ from support import room_for, write_array_records, write_parquet, write_tars
 
 @pytest.fixture
 def packed(tmp_path):
-    path = tmp_path / "a.tar.gz"
-    path.write_bytes(gzip.compress((write_tars(tmp_path, [50]) / "000.tar").read_bytes()))
+    path = tmp_path / "a.tar.bz2"
+    path.write_bytes(bz2.compress((write_tars(tmp_path, [50], 2000) / "000.tar").read_bytes()))
     return path
 
 
-@pytest.mark.parametrize("short", [1, 5000, 100_000], ids=["at the last byte", "near the end", "at the start"])
+@pytest.mark.parametrize("share", [0.999, 0.01], ids=["at the end", "at the start"])
 @pytest.mark.parametrize("when", ["opening", "reading"])
-def test_unpacking_onto_a_full_disk(packed, cache, short, when):
-    source = js.open(packed)
-    expected = list(source)
-    (copy,) = cache.glob("unpacked/*/*")
+def test_a_copy_onto_a_full_disk(packed, cache, share, when):
+    expected = list(js.open(packed))
+    (copy,) = cache.glob("indexes/copy-*")
     size = copy.stat().st_size
-    copy.unlink()
-    words = rf"a\.tar\.gz cannot be unpacked into .*{os.strerror(errno.EFBIG)}.*JAXSHARD_CACHE"
-    with pytest.raises(js.Error, match=words), room_for(size - short):
+    source = js.open(packed)
+    shutil.rmtree(cache / "indexes") if when == "opening" else copy.unlink()
+    words = rf"copy of .*a\.tar\.bz2 cannot be written in .*{os.strerror(errno.EFBIG)}.*JAXSHARD_CACHE"
+    with pytest.raises(js.Error, match=words), room_for(int(size * share)):
         js.open(packed) if when == "opening" else source[0]
-    assert not list(cache.glob("unpacked/*/*"))
+    assert not [*cache.glob("indexes/copy-*"), *cache.glob("indexes/*.part")]
     assert list(source) == expected
 
 
-def test_unpacking_into_a_folder_that_cannot_be_made(packed, monkeypatch):
+def test_only_a_copy_needs_a_folder(packed, monkeypatch):
     monkeypatch.setenv("JAXSHARD_CACHE", str(packed / "cache"))
-    with pytest.raises(js.Error, match=r"cannot be unpacked into .*JAXSHARD_CACHE"):
+    with pytest.raises(js.Error, match=r"cannot be written in .*JAXSHARD_CACHE"):
         js.open(packed)
+    packed.write_bytes(gzip.compress(bz2.decompress(packed.read_bytes())))
+    assert len(list(js.open(packed))) == 50
 
 
 @pytest.mark.parametrize("room", [0, 10, 1000])

@@ -1,7 +1,6 @@
 """Bytes that arrive corrupt, or rot in the disk cache, are fetched once more before the user's file is blamed."""
 
 import gzip
-import shutil
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -98,16 +97,16 @@ def test_a_corrupt_response_while_filtering(tmp_path, server):
     assert len(remote(server, path, where=pc.field("id") < 300)) == 300
 
 
-def test_a_corrupt_response_while_unpacking(tmp_path, server, cache):
+@pytest.mark.parametrize("when", ["indexing", "reading"])
+def test_a_corrupt_response_of_a_compressed_file(tmp_path, server, cache, when):
     plain, _ = tar(tmp_path)
     packed = tmp_path / "000.tar.gz"
     packed.write_bytes(gzip.compress(plain.read_bytes()))
-    source = remote(server, packed)
-    shutil.rmtree(cache / "unpacked")
+    source = remote(server, packed) if when == "reading" else None
     server.requests = 0
-    server.fault = lambda number: Flip(-6) if number <= 2 else None  # In gzip's checksum.
-    assert list(source) == list(js.open(plain))
-    assert server.requests == 4  # The first bytes and then the whole file, twice.
+    server.fault = lambda number: Flip(100) if number <= (1 if source else 3) else None
+    assert list(source or remote(server, packed)) == list(js.open(plain))
+    assert source is None or server.requests == 2
 
 
 def test_a_corrupt_table_of_chunks(tmp_path, server):

@@ -5,6 +5,7 @@ A record runs from its first byte that is no space up to the next record. A bloc
 
 import codecs
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -65,10 +66,11 @@ class Block:
 def pieces(file: File, block_bytes: int) -> Pieces:
     """Yields the file in pieces of `block_bytes`. A BOM is left out."""
     step = block_bytes * max(_REMOTE_READ // block_bytes, 1) if file.store.remote else block_bytes
-    for offset in range(0, file.size, step):
+    for offset in itertools.count(0, step):
         if offset % _REMOTE_READ == 0:
             pause()
-        data = file.read(offset, step)
+        if not (data := file.read(offset, step)):
+            return
         for start in range(0, len(data), block_bytes):
             skip = len(codecs.BOM_UTF8) if offset + start == 0 and data.startswith(codecs.BOM_UTF8) else 0
             yield offset + start + skip, np.frombuffer(data, np.uint8)[start + skip : start + block_bytes]

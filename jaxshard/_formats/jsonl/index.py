@@ -14,9 +14,7 @@ from jaxshard._formats.jsonl.blocks import Block
 from jaxshard._formats.jsonl.records import parse
 from jaxshard._formats.jsonl.survey import Survey
 from jaxshard._indexes.index import Index
-from jaxshard._storage.compression import is_compressed
 from jaxshard._storage.file import File
-from jaxshard._storage.unpacking import unpacked
 from jaxshard._views.view import BLOCK_BYTES
 
 BLOCK = np.dtype([*framed.BLOCK.descr, ("line", "<i8"), ("checksum", "<u8")])
@@ -26,18 +24,15 @@ _TRIED_LINES = 1000  # They tell whether a file whose first line is broken is JS
 
 def build(max_unpacked: int | None, allow_truncated: bool | None, file: File, growth: int = 1) -> Index:
     head = file.read(0, 4096)
-    compressed = is_compressed(head)
-    plain = unpacked(file, max_unpacked, allow_truncated=allow_truncated) if compressed else file
-    head = plain.read(0, 4096) if compressed else head
     if head.startswith(_WIDE_STARTS):
         raise Error(
             f"{file.name} is in UTF-16 or UTF-32, as PowerShell's > writes, but JSON is UTF-8. "
             "Convert it: iconv -f UTF-16 -t UTF-8 IN > OUT"
         )
     is_array = head.removeprefix(codecs.BOM_UTF8).lstrip(b" \t\r\n").startswith(b"[")
-    indexed, summary = (_index_array if is_array else _index_lines)(plain, file.name, BLOCK_BYTES * growth)
+    indexed, summary = (_index_array if is_array else _index_lines)(file, file.name, BLOCK_BYTES * growth)
     summary["sampled"] = int(np.array([row for row, _ in indexed], BLOCK)["records"].sum())  # All; in 0.2.0, some.
-    summary["unpacked"] = plain.size if compressed else None
+    summary["unpacked"] = None
     return framed.index_of(indexed, summary, BLOCK)
 
 
@@ -45,6 +40,10 @@ def line_of(entry: np.void, page: np.ndarray, row: int, *, is_array: bool) -> in
     """Returns the line that a record starts in, given its block's entry in the table and its page."""
     lines_before = arrays.lines_before if is_array else lines.lines_before
     return int(entry["line"]) + lines_before(page[entry["records"] + 1 :], row)
+
+
+def _ends(file: File, block: Block) -> bool:
+    return file.reach(block.stop + 1) == block.stop
 
 
 def _indexed(block: Block, stored_lines: bytes) -> framed.IndexedBlock:
@@ -65,7 +64,7 @@ def _index_lines(file: File, name: str, block_bytes: int) -> tuple[list[framed.I
         for row, error, is_object in survey.add(block):
             if not indexed and row == 0 and _are_mostly_broken(scan()):
                 raise _not_lines(name, int(block.lines[0]), block.record(0), error)
-            is_last = block.stop == file.size and row == len(block) - 1
+            is_last = row == len(block) - 1 and _ends(file, block)
             if is_last and not is_object and not block.record(row).endswith(b"\n"):
                 cut = int(block.lines[row])
         indexed.append(_indexed(block, lines.stored_lines(block)))
@@ -102,7 +101,7 @@ def _index_array(file: File, name: str, block_bytes: int) -> tuple[list[framed.I
     indexed = []
     records = 0
     for block in blocks.joined(scanner.find(blocks.pieces(file, block_bytes)), name):
-        is_cut = block.stop == file.size and arrays.is_unfinished(arrays.bare(block.record(len(block) - 1)))
+        is_cut = _ends(file, block) and arrays.is_unfinished(arrays.bare(block.record(len(block) - 1)))
         if not (whole := block.without_last() if is_cut else block):
             break
         for row, error, is_object in survey.add(whole):

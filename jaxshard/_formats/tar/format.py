@@ -19,12 +19,11 @@ from jaxshard._formats.catalog import Catalog, Entries
 from jaxshard._formats.copies import open_once
 from jaxshard._formats.files import FileSource
 from jaxshard._formats.format import Blocks, not_stored
-from jaxshard._formats.framed import Framed, FramedShard, Frames, Slab
+from jaxshard._formats.framed import Framed, FramedShard, Frames, Slab, with_compression
 from jaxshard._formats.tar import index, scan
 from jaxshard._formats.tar.index import text
 from jaxshard._formats.tar.scan import UNIT
 from jaxshard._indexes.index import Index
-from jaxshard._indexes.runner import index_files
 from jaxshard._indexes.store import IndexStore
 from jaxshard._native import byte_strings, reads
 from jaxshard._storage.file import File, Meter
@@ -140,16 +139,20 @@ class Tar(Framed[TarShard]):
     block_row = index.BLOCK
     shard_type = TarShard
     slab_bytes = 2 << 20
+    seek_bytes = index.SEEK_BYTES
 
     def specs(self, catalog: Catalog[TarShard]) -> Mapping[str, Spec | None]:
         return dict.fromkeys([*self.choices, KEY] if self.keys else self.choices, HOST)
 
     def index(self, file: File) -> Index:
-        return index.build(file, self.max_unpacked, self.allow_truncated, bool(self.nested), self.growth)
+        return index.build(file, bool(self.nested), self.growth)
+
+    def is_compressed(self, file: File) -> bool:
+        return super().is_compressed(file) and not scan.is_tar(file.read(0, UNIT))
 
     def open(self, files: Sequence[File], details: Sequence[Any], store: IndexStore) -> list[TarShard]:
         name = self.grown("nested-tar" if self.nested else "tar")
-        shards = self.shards_of(files, details, index_files(name, self.index, files, store, "tars", index.first_units))
+        shards = self.shards_of(files, details, name, store, "tars", index.first_units)
         if self.nested is None and choose("nested_tars", None, lambda: _hold_tars(shards, self.fields)):
             return dataclasses.replace(self, nested=True).open(files, details, store)
         return [dataclasses.replace(shard, nested=True) for shard in shards] if self.nested else shards
@@ -196,7 +199,7 @@ class Tar(Framed[TarShard]):
             bridged = blocks.data_bytes - read_bytes <= catalog[0].plain.store.gap * catalog.sizes
             read_bytes = np.where(bridged, np.maximum(blocks.data_bytes, read_bytes), read_bytes)
             at_once |= bridged
-        return Costs(read_bytes, read_bytes, np.where(at_once, 1, catalog.sizes))
+        return with_compression(catalog, Costs(read_bytes, read_bytes, np.where(at_once, 1, catalog.sizes)))
 
     def _selected(self, members: np.ndarray) -> np.ndarray:
         """Returns the places of a block's records among all that it holds."""

@@ -15,14 +15,12 @@ import numpy as np
 
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error
-from jaxshard._common.integers import run_starts
+from jaxshard._common.integers import distinct, run_starts
 from jaxshard._formats.tar import scan
 from jaxshard._formats.tar.scan import UNIT, NestedScan, Scan
 from jaxshard._indexes.index import Index
-from jaxshard._storage.compression import is_compressed
 from jaxshard._storage.file import File
 from jaxshard._storage.remote import PIECE
-from jaxshard._storage.unpacking import unpacked
 from jaxshard._views.view import BLOCK_BYTES
 
 MAX_FIELDS = 4096
@@ -36,6 +34,8 @@ _LONGEST_CHAIN = 40  # Of links to links.
 _META = re.compile(rb"__[^/]*__(\.|/|$)")
 _LEADING_DOTS = re.compile(rb"^(\./+)+")
 
+SEEK_BYTES = 1 << 20  # Between the seek points of gzip. Blocks may start anywhere, so it is less than one.
+_MOST_VISITS = 3  # The blocks that have members in such a stretch of the shard, on average, unless they are scattered.
 MAX_SHARD = UNIT * 2**32
 BLOCK = np.dtype([(name, "<u4") for name in ("records", "members", "page_size", "page_checksum")] + [("bytes", "<u8")])
 # How many records of a block have a *pattern*, which is a set of fields.
@@ -46,11 +46,10 @@ MEMBER = np.dtype(
 )
 
 
-def build(file: File, max_unpacked: int | None, allow_truncated: bool, nested: bool = False, growth: int = 1) -> Index:
-    head = file.read(0, UNIT)
-    compressed = is_compressed(head) and not scan.is_tar(head)
-    plain = unpacked(file, max_unpacked, allow_truncated=allow_truncated) if compressed else file
-    found = _group(plain, file.name, nested)
+def build(file: File, nested: bool = False, growth: int = 1) -> Index:
+    found = Grouping(file, nested)
+    if file.reach(MAX_SHARD + 1) > MAX_SHARD:
+        raise Error(f"{file.name} is past the limit of 2 TiB for one shard.")
     records = found.whole_records()
     blocks = _Blocks(records, BLOCK_BYTES * growth)
     table, pages = blocks.table_and_pages()
@@ -59,7 +58,7 @@ def build(file: File, max_unpacked: int | None, allow_truncated: bool, nested: b
     shape = np.stack([records.record, records.field, records.size]).astype("<i8").tobytes()
     member_bytes = scan.extent(records.size) + _lead_units(records) * UNIT
     summary = {
-        "unpacked": plain.size if compressed else None,
+        "unpacked": None,
         "digest": digest(b"\0".join(records.keys), *found.fields, shape, *found.samples),
         "cut": found.scan.cut,
         "skipped": dict(found.skipped),
@@ -69,6 +68,8 @@ def build(file: File, max_unpacked: int | None, allow_truncated: bool, nested: b
         "patterns": patterns,
         "longest_key": max(map(len, records.keys), default=0),
     }
+    if blocks.are_scattered():
+        summary["scattered"] = True
     return Index(summary, table.tobytes() + blocks.tallies(pattern_of).tobytes(), pages)
 
 
@@ -106,7 +107,7 @@ class Grouping:
         self._skipped_files: dict[bytes, tuple[int, ...]] = {}  # A link may point to one. Its row, from `_AT` on.
         self._links: dict[bytes, bytes] = {}  # The name that each points to.
         window = PIECE if file.store.remote else None
-        self.scan = NestedScan(file, self.skipped) if nested else Scan(file.name, file.size, file.read, window)
+        self.scan = NestedScan(file, self.skipped) if nested else Scan(file.name, file.reach, file.read, window)
         rows = self._scan_rows()
         self.rows = rows[np.argsort(_codes(rows), kind="stable")]
         self._check()
@@ -225,16 +226,6 @@ class Grouping:
         return Records(keys, np.searchsorted(record, np.arange(len(keys) + 1)), record, *others)
 
 
-def _group(plain: File, name: str, nested: bool) -> Grouping:
-    """Errors give the shard's own `name`, since `plain` may be its unpacked copy."""
-    if plain.size > MAX_SHARD:
-        raise Error(f"{name} is past the limit of 2 TiB for one shard.")
-    try:
-        return Grouping(plain, nested)
-    except Error as error:
-        raise type(error)(str(error).replace(plain.name, name)) from None
-
-
 def _without_leading_dots(name: bytes) -> bytes:
     return _LEADING_DOTS.sub(b"", name) if name.startswith(b"./") else name
 
@@ -295,6 +286,12 @@ class _Blocks:
             table[number] = stop - start, len(ours), len(page), zlib.crc32(page), size
             pages.append(page)
         return table, b"".join(pages)
+
+    def are_scattered(self) -> bool:
+        """Tells whether blocks have members all over the shard, as when `tar` takes a folder's files unsorted."""
+        stretches = self._records.at // SEEK_BYTES
+        visits = distinct(self._block_of[self._records.record] << 32 | stretches)
+        return len(visits) > _MOST_VISITS * len(distinct(stretches))
 
     def tallies(self, pattern_of: np.ndarray) -> np.ndarray:
         """Returns the rows of TALLY, given each record's pattern."""

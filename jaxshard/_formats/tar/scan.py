@@ -5,6 +5,7 @@ An archive is made of *units* of 512 bytes. A member is a header of one unit and
 """
 
 import collections
+import functools
 import itertools
 import posixpath
 import re
@@ -156,10 +157,12 @@ def _described(header: bytes, size: int, extended: dict[bytes, bytes]) -> tuple[
 class Scan:
     """Iterates over an archive's members. Afterwards `cut` says where the archive ends too soon, if it does."""
 
-    def __init__(self, name: str, size: int, read: Callable[[int, int], bytes], read_bytes: int | None = None) -> None:
+    def __init__(
+        self, name: str, reach: Callable[[int], int], read: Callable[[int, int], bytes], read_bytes: int | None = None
+    ) -> None:
         """With `read_bytes`, all of it is read once in pieces of that size. Otherwise large members are skipped."""
         self._name = name
-        self._size = size
+        self._reach = reach  # As in `File`.
         self._read = read
         self._fixed_read = read_bytes
         self._data = b""  # The bytes that were read last, and where they start.
@@ -169,6 +172,9 @@ class Scan:
         self._extended: dict[bytes, bytes] = {}
         self.cut: str | None = None
         self.cut_member: bytes | None = None
+
+    def _has(self, size: int) -> bool:
+        return self._reach(size) == size
 
     def bytes_at(self, offset: int, size: int) -> bytes:
         """Returns bytes of the archive, from the last read if that has them."""
@@ -184,7 +190,7 @@ class Scan:
     def _headers(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
         """Yields the offsets, bytes, sizes and checks of each read's headers. The caller moves `_next` past them."""
         read_bytes = self._fixed_read or 64 << 10
-        while self._next + UNIT <= self._size:
+        while self._has(self._next + UNIT):
             pause()
             self._start = start = self._next
             self._data = data = self._read(start, read_bytes)
@@ -201,12 +207,14 @@ class Scan:
             if not self._fixed_read:  # Small members are read through, and large ones stepped over.
                 dense = self._next - start < len(offsets) * (32 << 10)
                 read_bytes = min(2 * read_bytes, _MOST_READ) if dense else _LEAST_READ
-        self.cut = self.cut or f"it ends after {self._size:,} bytes, without tar's end marker"
+        self.cut = self.cut or f"it ends after {self._reach(self._next + UNIT):,} bytes, without tar's end marker"
 
     def _check_end(self, offset: int) -> None:
-        for start in range(offset, self._size, _MOST_READ):
+        for start in itertools.count(offset, _MOST_READ):
             pause()
-            if self.bytes_at(start, min(_MOST_READ, self._size - start)).strip(b"\0"):
+            if (stop := self._reach(start + _MOST_READ)) <= start:
+                return
+            if self.bytes_at(start, stop - start).strip(b"\0"):
                 raise Error(
                     f"{self._name} has data after the end marker at byte {offset:,}, so it is damaged or is several "
                     "tars joined with cat. Fetch it again, or join them with tar --concatenate."
@@ -241,7 +249,7 @@ class Scan:
             size = sizes.tolist()
             check = marks.tolist()
             end = at[-1] + extent(size[-1])
-            if self._first == at[0] and end <= self._size and (names := _plain_names(headers, sizes)):
+            if self._first == at[0] and self._has(end) and (names := _plain_names(headers, sizes)):
                 self._first = self._next = end
                 yield zip(itertools.repeat(FILE), names, itertools.repeat(b""), at, at, size, check)
             else:
@@ -261,7 +269,7 @@ class Scan:
                 raise self._damaged(at, "a member's size is not a number")
             size = 0 if flag in _WITHOUT_DATA else size
             self._next = at + extent(size)
-            if self._next > self._size:
+            if not self._has(self._next):
                 self.cut = f"it ends inside the member {name.decode(errors='replace')!r}"
                 self.cut_member = name
             elif flag in _EXTENSIONS:
@@ -285,7 +293,7 @@ class NestedScan(Scan):
     """
 
     def __init__(self, file: File, skipped: collections.Counter[str]) -> None:
-        super().__init__(file.name, file.size, file.read)
+        super().__init__(file.name, file.reach, file.read)
         self._file = file
         self._skipped = skipped
 
@@ -311,7 +319,7 @@ class NestedScan(Scan):
             raise Error(
                 f"{place} is compressed, so it cannot be read in place. Unpack the outer tar, and open its tars."
             )
-        inner = Scan(place, size, read, PIECE if self._file.store.remote else None)
+        inner = Scan(place, functools.partial(min, size), read, PIECE if self._file.store.remote else None)
         for kind, name, link, first, at, length, check in inner:
             link = _inside(folder, link) if kind == HARD_LINK else link
             yield kind, _inside(folder, name), link, start + first, start + at, length, check

@@ -149,7 +149,10 @@ class RawTfRecord(Framed[TfRecordShard]):
         return {"record": HOST}
 
     def index(self, file: File) -> Index:
-        return index.build(file, self.max_unpacked, self.allow_truncated, surveyed=False, growth=self.growth)
+        return index.build(file, surveyed=False, growth=self.growth)
+
+    def is_compressed(self, file: File) -> bool:
+        return index.is_packed(file)
 
     def select(self, shards: list[TfRecordShard], store: IndexStore) -> list[TfRecordShard]:
         return [shard.selected() if shard.details else shard for shard in shards]
@@ -212,7 +215,7 @@ class TfRecord(RawTfRecord):
         return {field.name: values.spec_of(field.type) for field in self.fields}
 
     def index(self, file: File) -> Index:
-        return index.build(file, self.max_unpacked, self.allow_truncated, surveyed=True, growth=self.growth)
+        return index.build(file, surveyed=True, growth=self.growth)
 
     def settle(self, catalog: Catalog[TfRecordShard]) -> Self:
         """Fillers follow the rules of Parquet's `fill_null`."""

@@ -24,7 +24,6 @@ from jaxshard._indexes.index import Index
 from jaxshard._storage.compression import is_compressed, is_zlib
 from jaxshard._storage.file import File
 from jaxshard._storage.remote import PIECE
-from jaxshard._storage.unpacking import unpacked
 from jaxshard._views.view import BLOCK_BYTES
 
 HEAD = 12
@@ -41,10 +40,8 @@ BLOCK = np.dtype([("records", "<u4"), ("bytes", "<u4"), ("page_checksum", "<u4")
 RECORD = np.dtype([("size", "<u4"), ("checksum", "<u4")])
 
 
-def build(file: File, max_unpacked: int | None, allow_truncated: bool, surveyed: bool, growth: int) -> Index:
-    packed = _is_packed(file)
-    plain = unpacked(file, max_unpacked, allow_truncated=allow_truncated) if packed else file
-    scan = Scan(plain, file.name)
+def build(file: File, surveyed: bool, growth: int) -> Index:
+    scan = Scan(file, file.name)
     survey = Survey(file.name)
     pieces = []
     for scanned in scan:
@@ -56,7 +53,7 @@ def build(file: File, max_unpacked: int | None, allow_truncated: bool, surveyed:
             survey.add(scanned)
     body = b"".join(pieces)
     summary = {
-        "unpacked": plain.size if packed else None,
+        "unpacked": None,
         "digest": digest(body),
         "cut": scan.cut,
         "features": survey.features,
@@ -65,7 +62,7 @@ def build(file: File, max_unpacked: int | None, allow_truncated: bool, surveyed:
     return Index(summary, _blocks(np.frombuffer(body, RECORD), BLOCK_BYTES * growth).tobytes(), body)
 
 
-def _is_packed(file: File) -> bool:
+def is_packed(file: File) -> bool:
     head = file.read(0, HEAD)
     looks_packed = is_compressed(head) or is_zlib(head)  # So can a record's length.
     return looks_packed and not starts_with_frame(head)
@@ -130,7 +127,7 @@ class Scan:
         offset = 0  # Of `data` in the file.
         count = 0
         needed = OVERHEAD  # The least that the next frame takes.
-        while offset + needed <= file.size:
+        while file.reach(offset + needed) == offset + needed:
             pause()
             data += file.read(offset + len(data), max(piece, needed - len(data)))
             scanned, used, needed = self._whole_frames(data, offset, count)
@@ -138,8 +135,8 @@ class Scan:
             data = data[used:]
             offset += used
             count += len(scanned.records)
-        if offset < file.size:
-            self.cut = f"record {count:,}, at byte {offset:,}, lacks {offset + needed - file.size:,} bytes or more"
+        if offset < (size := file.reach(offset + needed)):
+            self.cut = f"record {count:,}, at byte {offset:,}, lacks {offset + needed - size:,} bytes or more"
 
     def _whole_frames(self, data: bytes, offset: int, first: int) -> tuple[Scanned, int, int]:
         """Returns the whole frames in `data`, the bytes that they take, and the least that the next one does."""
