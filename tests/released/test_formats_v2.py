@@ -141,7 +141,8 @@ def test_a_stored_run_continues_on_its_stored_indexes_and_builds_none(v2, name):
     before = index_files(v2)
     assert before.items() >= stored.items()
     if name == "jsonl":  # Its indexes know the kinds of only some lines, so each gets one of the kinds of all.
-        assert [each.rpartition("-")[0] for each in before.keys() - stored.keys()] == ["jsonl-kinds"] * 2
+        added = sorted(each.rpartition("-")[0] for each in before.keys() - stored.keys())
+        assert added == ["jsonl-kinds", "jsonl-kinds", "pieces"]  # One file is compressed.
         stored = before
     assert before == stored or "choices" in json.dumps(state_after(loader, 0))  # Other defaults need other indexes.
     assert_goes_on(v2, name, loader)
