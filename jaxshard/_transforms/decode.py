@@ -64,8 +64,10 @@ class _Field:
     holds_sounds: bool = False  # Whether its name says so. Then a null or an empty list has a rate too, which is 0.
 
     def decoded(self, record: Mapping[str, Any], field: str) -> dict[str, Any]:
-        """Returns the decoded field and, if it holds sounds, that of their rate."""
+        """Returns the field if decoding changes it and, if it holds sounds, that of their rate."""
         value = self._value(record, field)
+        if value is record[field] and not self.holds_sounds:
+            return {}
         is_silent = self.holds_sounds and (
             value is None or (isinstance(value, list) and all(item is None for item in value))
         )
@@ -94,6 +96,8 @@ class _Field:
 
     def _by_content(self, file: Any) -> Codec | None:
         """Returns the codec for a file whose field has no known extension, or None to leave it as it is."""
+        if type(file) is bytes and not (self.is_named or self.holds_images or _SIGNATURE.match(file)):
+            return None
         data, path = (file, None) if isinstance(file, bytes) else (file["bytes"], file.get("path"))
         if isinstance(data, bytes) and data.startswith(_NPY_SIGNATURE):
             return npy

@@ -79,7 +79,9 @@ def gathered(record: Mapping[str, Any], fields: Iterable[str]) -> Mapping[str, A
 
 def _is_stack(value: Any) -> bool:
     """Tells whether a value is several images on its own evidence. Three axes may be one whose channels come first."""
-    if isinstance(value, list | tuple):
+    if type(value) is bytes:
+        return False
+    if isinstance(value, (list, tuple)):
         return not value or not _is_one_image(list(value))
     if isinstance(value, np.ndarray) and (value.dtype == object or type(value) is OnlyPadding):
         return value.ndim == 1

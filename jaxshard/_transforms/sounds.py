@@ -99,7 +99,7 @@ def _samples_in(value: Any) -> Any:
 
 def rates_in(value: Any) -> list[int]:
     """Returns the rate of a sound, or of each one in a list."""
-    if isinstance(value, list) and value and isinstance(value[0], Sound | list | None):  # Tokens are not gone through.
+    if isinstance(value, list) and value and (value[0] is None or type(value[0]) in (Sound, list)):  # Not tokens.
         return [rate for item in value for rate in rates_in(item)]
     return [value.rate] if type(value) is Sound else []
 
