@@ -64,6 +64,15 @@ def columnwise(transform: Any, fields: Iterable[str]) -> Callable[[Columns], Col
     return None
 
 
+@functools.singledispatch
+def types_given(transform: Any, types: Mapping[str, np.dtype]) -> Mapping[str, np.dtype | None]:
+    """Returns the types of the fields that a transform makes, from those that are known of the fields that it gets.
+
+    A field that is left out has the type of its values. None stands for a new type that only the values can tell.
+    """
+    return {}
+
+
 def generator(key: int, epoch: int, record: int, place: int) -> np.random.Generator:
     """Returns the calling thread's generator, at the start of these coordinates' stream. A new one costs far more."""
     try:

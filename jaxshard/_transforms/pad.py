@@ -13,7 +13,7 @@ from jaxshard._common import arguments
 from jaxshard._common.casts import exact_cast
 from jaxshard._common.columns import Columns, Lists, OnlyPadding, is_exact, is_numeric, mask_name, values_of
 from jaxshard._common.errors import Error, unknown
-from jaxshard._transforms.calls import Call, columnwise
+from jaxshard._transforms.calls import Call, columnwise, types_given
 
 MAX_LENGTH = 2**31 - 1
 
@@ -186,6 +186,12 @@ class Pad(grain.transforms.Map):
 
 
 columnwise.register(Pad, Pad._columnwise)  # noqa: SLF001, RUF100 (the class is this module's own)
+
+
+@types_given.register
+def _types_given(pad: Pad, types: Mapping[str, np.dtype]) -> Mapping[str, np.dtype | None]:
+    field = padded_field(pad)
+    return {field: types[field]} if field in types and type(pad) is Pad else {}
 
 
 def padded_field(pad: Pad) -> str:

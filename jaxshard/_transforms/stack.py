@@ -11,7 +11,7 @@ from jaxshard._common import arguments
 from jaxshard._common.casts import exact_cast, first_changed
 from jaxshard._common.columns import Columns, check_fields, is_exact, is_numeric
 from jaxshard._common.errors import Error
-from jaxshard._transforms.calls import check_record, columnwise
+from jaxshard._transforms.calls import check_record, columnwise, types_given
 from jaxshard._views.gather import side_by_side
 
 _MANY_VALUES = 256  # In each field. With fewer, `np.stack` is as fast.
@@ -114,3 +114,8 @@ class Stack(grain.transforms.Map):
 
 
 columnwise.register(Stack, Stack._columnwise)  # noqa: SLF001, RUF100 (the class is this module's own)
+
+
+@types_given.register
+def _types_given(stack: Stack, types: Mapping[str, np.dtype]) -> Mapping[str, np.dtype | None]:
+    return {stack.into: stack.dtype} if type(stack) is Stack else {}
