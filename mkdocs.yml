@@ -1,24 +1,18 @@
+# Zensical's settings. docs/build.py puts this file beside the folder `manual`, which is laid out as the repository is.
 site_name: jaxshard
-site_dir: build/site
+docs_dir: manual
 use_directory_urls: false # So that the site can be read from the disk, with no server.
 strict: true
-hooks: [docs/hooks.py]
 exclude_docs: |
-  /hooks.py
+  /docs/*.py
   __pycache__/
 
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
-
 theme:
-  name: material
   font: false # Nothing is fetched from elsewhere.
   features: [navigation.sections, navigation.footer, content.code.copy]
 
-extra_css: [site.css]
+extra: {homepage: index.html} # The logo would link to the folder.
+extra_css: [docs/site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -26,13 +20,12 @@ markdown_extensions:
   - toc: {permalink: true, toc_depth: 4}
 
 plugins:
-  - search
+  - search # It needs a server. The plugin `offline` would lift that, but fetches a script from elsewhere.
   - mkdocstrings:
       handlers:
         python:
-          paths: [.]
           options:
-            extensions: ["docs/hooks.py:AsUsersSeeIt"]
+            extensions: ["manual/docs/docstrings.py:AsUsersSeeIt"]
             docstring_options:
               returns_multiple_items: false
               returns_named_value: false
@@ -52,48 +45,48 @@ plugins:
 
 nav:
   - Start:
-      - Overview: index.md
-      - tutorial.md
-      - concepts.md
+      - Overview: README.md
+      - docs/tutorial.md
+      - docs/concepts.md
   - Your job:
-      - guides/images.md
-      - guides/language-models.md
-      - guides/fine-tuning.md
-      - guides/tables.md
-      - guides/robotics.md
-      - guides/speech.md
+      - docs/guides/images.md
+      - docs/guides/language-models.md
+      - docs/guides/fine-tuning.md
+      - docs/guides/tables.md
+      - docs/guides/robotics.md
+      - docs/guides/speech.md
   - Files:
-      - sources.md
-      - parquet.md
-      - text-files.md
-      - tfrecord.md
-      - object-storage.md
-      - extending.md
+      - docs/sources.md
+      - docs/parquet.md
+      - docs/text-files.md
+      - docs/tfrecord.md
+      - docs/object-storage.md
+      - docs/extending.md
   - Preparing data:
-      - views.md
-      - packing.md
-      - mixtures.md
-      - writing.md
-      - dask.md
-      - manifests.md
+      - docs/views.md
+      - docs/packing.md
+      - docs/mixtures.md
+      - docs/writing.md
+      - docs/dask.md
+      - docs/manifests.md
   - Batches:
-      - batches.md
-      - images.md
-      - shapes.md
-      - shuffles.md
+      - docs/batches.md
+      - docs/images.md
+      - docs/shapes.md
+      - docs/shuffles.md
   - Running:
-      - hosts.md
-      - large-runs.md
-      - checkpoints.md
-      - steering.md
-      - grain.md
-      - performance.md
-      - pitfalls.md
+      - docs/hosts.md
+      - docs/large-runs.md
+      - docs/checkpoints.md
+      - docs/steering.md
+      - docs/grain.md
+      - docs/performance.md
+      - docs/pitfalls.md
   - Look-up:
-      - reference.md
-      - configs.md
-      - The command: command.md
-      - formats.md
+      - docs/reference.md
+      - docs/configs.md
+      - The command: docs/command.md
+      - docs/formats.md
       - CHANGELOG.md
   - Contributing:
-      - architecture.md
+      - docs/architecture.md
