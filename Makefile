@@ -39,9 +39,10 @@ bench: $(TEST)/installed kernel
 gpu-check: kernel
 	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
-# The manual as a site, in build/site. A link or an anchor that leads nowhere is an error.
+# The manual as a site, in build/site. A link or an anchor that leads nowhere is an error, as is a page not in the nav.
 docs: $(TEST)/installed
-	PATH="$(abspath $(TEST))/bin:$$PATH" $(TEST)/bin/mkdocs build
+	rm -rf build/site
+	PATH="$(abspath $(TEST))/bin:$$PATH" $(TEST)/bin/python docs/build.py build/site
 
 check: $(TEST)/installed
 	$(TEST)/bin/ruff check .

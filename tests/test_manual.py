@@ -177,14 +177,10 @@ def test_the_docstrings_give_arguments_and_examples_that_run(samples, tmp_path, 
 
 @pytest.mark.slow
 def test_the_site_builds_and_its_reference_has_every_public_name(tmp_path):
-    build = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
-    done = subprocess.run(build, cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, ROOT / "docs/build.py", tmp_path / "site"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    for page in tmp_path.rglob("*.html"):  # MkDocs lets a link to an excluded file pass.
-        links = re.findall(r'(?:href|src)="([^"#:/][^"#:]*)["#]', page.read_text())
-        assert [link for link in links if not (page.parent / link).exists()] == [], page
 
-    reference = (tmp_path / "reference.html").read_text()
+    reference = (tmp_path / "site/docs/reference.html").read_text()
     entries = set(re.findall(r'<h[34] id="([\w.]+)"', reference))
     words = set(re.findall(r"\w+", html.unescape(re.sub(r"<[^>]*>", " ", reference))))
 
