@@ -102,6 +102,7 @@ class Framed(FileFormat[F]):
     shard_type: Any = FramedShard
     slab_bytes = 1 << 20
     seek_bytes = BLOCK_BYTES  # Between the seek points of gzip, which so lie just before the blocks.
+    finds_pages = False  # Whether the shard of a compressed file finds its pages in the blocks, so that none is kept.
     row_overhead = 0  # What Python takes for a record besides its bytes.
 
     def specs(self, catalog: Catalog[F]) -> Mapping[str, Spec | None]:
@@ -136,7 +137,7 @@ class Framed(FileFormat[F]):
                 return pieces.index_content(file, self._reading)
             index, found = pieces.build(file, self._reading, store)
             store.build(file_task(_PIECES, lambda _: found, file, store), again=True)
-            return index
+            return dataclasses.replace(index, body=b"") if self.finds_pages else index
 
     def _pieces(self, file: File, store: IndexStore) -> Index:
         with blame(file.name):
