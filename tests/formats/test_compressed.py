@@ -111,7 +111,9 @@ def test_the_same_run_as_on_the_plain_file(tmp_path, cache, name, packer):
     assert len(view_of(source).block_sizes) > 2
     assert_same(take(js.Loader(source, **run)), take(js.Loader(expected, **run)))
     assert state_after(js.Loader(source, **run), 2) == state_after(js.Loader(expected, **run), 2)
-    assert source[len(source) - 1] == expected[len(source) - 1]
+    last = len(source) - 1
+    assert source[last] == expected[last]
+    assert str(source.locate(last)) == str(expected.locate(last)).replace("plain/", "packed/")
 
     size = packed.stat().st_size
     assert size_of(cache, "pieces-*") < 0.045 * size
@@ -126,15 +128,16 @@ def test_the_same_run_as_on_the_plain_file(tmp_path, cache, name, packer):
     "content",
     [
         lambda: lines(1)[:100_000].rpartition(b"\n")[0],
+        lambda: b"".join(b'{"n": %d}\n' % n for n in range(30_000)),
         lambda: (json.dumps({"text": "a" * 20_000}) + "\n").encode() * 1000,
         lambda: (json.dumps({"text": np.random.default_rng(0).bytes(10_000).hex()}) + "\n").encode() * 1000,
     ],
-    ids=["small", "one letter", "windows that do not pack"],
+    ids=["small", "short lines", "one letter", "windows that do not pack"],
 )
 def test_little_is_kept_of_any_gzip(tmp_path, cache, content):
     plain, packed = both(tmp_path, "a.jsonl", content(), gzip.compress)
     source = js.open(packed)
-    assert size_of(cache, "pieces-*") + size_of(cache, "copy-*") < 0.05 * packed.stat().st_size
+    assert size_of(cache, "*") < 1024 + 0.05 * packed.stat().st_size
     assert list(source) == list(js.open(plain))
 
 
@@ -213,6 +216,13 @@ def test_gzip_with_no_seek_points_is_packed_again(tmp_path, cache, monkeypatch):
     plain, packed = both(tmp_path, "a.jsonl", lines(1), quick_gzip)
     assert list(js.open(packed)) == list(js.open(plain))
     assert size_of(cache, "copy-*")
+
+
+@pytest.mark.parametrize("text", [b'\xef\xbb\xbf\n {"n": 0}\r\n\n \n{"n": 1}', b' [\n{"n": 0} ,\n\n\n{"n": 1}\n]\n'])
+def test_line_numbers_with_no_pages_kept(tmp_path, cache, text):
+    source = js.open(both(tmp_path, "a.json", text, quick_gzip)[1])
+    assert list(source) == [{"n": 0}, {"n": 1}]
+    assert [source.locate(n).line for n in (0, 1)] == [2, 5]
 
 
 def test_one_record_costs_one_block(tmp_path, cache):

@@ -108,7 +108,7 @@ LATE_TOKENS += ' ["1"] "[]" 1 {} [{}] [01] [1,] [-]'
 def test_long_lists_of_integers_are_judged_by_their_bytes_as_by_their_values(tmp_path, monkeypatch, late):
     def found():
         try:
-            return index.build(None, None, listing(path, Stores(None, {})).named[0][0]).summary
+            return index.build(listing(path, Stores(None, {})).named[0][0]).summary
         except js.Error as error:
             return str(error)
 

@@ -1,6 +1,7 @@
 """JSON Lines and arrays, and `js.JsonlSource`. A frame is a record, with the spaces and any comma after it."""
 
 import dataclasses
+import functools
 import json
 import numbers
 import re
@@ -19,8 +20,8 @@ from jaxshard._common.lru import LruCache
 from jaxshard._formats.catalog import Catalog
 from jaxshard._formats.copies import open_once
 from jaxshard._formats.files import FileSource
-from jaxshard._formats.format import Blocks, not_stored, stored_as
-from jaxshard._formats.framed import Framed, FramedShard, Slab
+from jaxshard._formats.format import Blocks, Mismatch, not_stored, stored_as
+from jaxshard._formats.framed import Framed, FramedShard, Frames, Slab
 from jaxshard._formats.jsonl import arrays, doubts, index, shapes
 from jaxshard._formats.jsonl.decode import LINE, Decode
 from jaxshard._formats.jsonl.fields import (
@@ -70,6 +71,12 @@ class JsonlShard(FramedShard):
     def digest(self) -> str:
         return digest(self.index.table)
 
+    @functools.cached_property
+    def pages(self) -> Any:
+        if self.plain.store.compressed:
+            return index.FoundPages(self.plain, self.table, doubts.is_array(self))
+        return super().pages
+
 
 def _fillers_to_json(fillers: Mapping[str, Filler]) -> dict[str, Any]:
     return {field: [json.dumps(fill.value), fill.depth] for field, fill in fillers.items()}
@@ -103,6 +110,7 @@ class Jsonl(Framed[JsonlShard]):
     shard_type = JsonlShard
     slab_bytes = 1 << 21
     row_overhead = 41
+    finds_pages = True
 
     @property
     def allow_truncated(self) -> bool | None:  # type: ignore[override]
@@ -112,7 +120,7 @@ class Jsonl(Framed[JsonlShard]):
         return {field: spec_of(kinds) for field, kinds in self.kinds.items()}
 
     def index(self, file: File) -> Index:
-        return index.build(self.max_unpacked, self.allow_truncated, file, self.growth)
+        return index.build(file, self.growth)
 
     def settle(self, catalog: Catalog[JsonlShard]) -> Self:
         if not self.cut_line:
@@ -164,13 +172,16 @@ class Jsonl(Framed[JsonlShard]):
     def read_block(self, catalog: Catalog[JsonlShard], block: int, fields: Sequence[str]) -> Columns:
         """A whole block is held against its checksum."""
         shard, number = catalog.find(block)
-        rows = np.arange(catalog.sizes[block])
-        frames = self.frames(catalog, np.full_like(rows, block), rows)
         entry = shard.table[number]
-        data = shard.plain.read(int(entry["start"]), int(entry["bytes"]), keep=True)
+        start = int(entry["start"])
+        data = shard.plain.read(start, int(entry["bytes"]), keep=True)
         if xxhash.xxh3_64_intdigest(data) != int(entry["checksum"]):
-            raise frames.mismatch(0)
-        return self.parse(catalog, Slab(frames, data, frames.offsets - entry["start"], [shard]), fields)
+            raise Mismatch(block, 0, start)
+        page = shard.pages.read(number, data) if shard.plain.store.compressed else shard.pages.read(number)
+        rows = np.arange(catalog.sizes[block])
+        bounds = np.frombuffer(page, "<u4", len(rows) + 1).astype(np.int64)
+        frames = Frames(np.full_like(rows, block), rows, start + bounds[:-1], np.diff(bounds), rows)
+        return self.parse(catalog, Slab(frames, data, bounds[:-1], [shard]), fields)
 
     def parse(self, catalog: Catalog[JsonlShard], slab: Slab, fields: Sequence[str]) -> Columns:
         frames = slab.frames

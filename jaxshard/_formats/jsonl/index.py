@@ -1,7 +1,9 @@
 """Builds a file's index: where its records are, and the kinds of their values. docs/formats.md has the layout."""
 
 import codecs
+import dataclasses
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -22,7 +24,7 @@ _WIDE_STARTS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\0{", b"{\0", b"\0["
 _TRIED_LINES = 1000  # They tell whether a file whose first line is broken is JSON Lines at all.
 
 
-def build(max_unpacked: int | None, allow_truncated: bool | None, file: File, growth: int = 1) -> Index:
+def build(file: File, growth: int = 1) -> Index:
     head = file.read(0, 4096)
     if head.startswith(_WIDE_STARTS):
         raise Error(
@@ -40,6 +42,31 @@ def line_of(entry: np.void, page: np.ndarray, row: int, *, is_array: bool) -> in
     """Returns the line that a record starts in, given its block's entry in the table and its page."""
     lines_before = arrays.lines_before if is_array else lines.lines_before
     return int(entry["line"]) + lines_before(page[entry["records"] + 1 :], row)
+
+
+@dataclasses.dataclass(frozen=True)
+class FoundPages:
+    """The pages of a compressed file. Its blocks are read whole, and short lines' pages would be a tenth of its size."""
+
+    file: File
+    table: np.ndarray
+    is_array: bool
+
+    def read(self, number: int, data: bytes | None = None) -> bytes:
+        """Returns a block's page. `data` is the block, if that is at hand."""
+        entry = self.table[number]
+        data = data or self.file.read(int(entry["start"]), int(entry["bytes"]), keep=True)
+        front = b"[" * self.is_array
+        pieces = [(-len(front), np.frombuffer(front + data, np.uint8))]
+        size = len(front) + len(data)
+        found = arrays.Scanner(size).find(pieces) if self.is_array else lines.find(pieces, size)
+        for block in blocks.joined(found, self.file.name):
+            _, page = framed.block_of(
+                block.starts, block.stop, (arrays if self.is_array else lines).stored_lines(block)
+            )
+            if zlib.crc32(page) == entry["page_checksum"]:
+                return page
+        raise self.file.changed()
 
 
 def _ends(file: File, block: Block) -> bool:
