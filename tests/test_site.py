@@ -11,11 +11,11 @@ from support import ROOT, write_files
 
 pytestmark = pytest.mark.slow
 
-NAV = "nav:\n  - README.md\n  - CHANGELOG.md\n  - docs/page.md\n"
+NAV = "nav:\n  - README.md\n  - CHANGELOG.md\n  - docs/tutorial.md\n"
 MANUAL = {
-    "README.md": "# Home\n\n[Part](docs/page.md#part)\n",
+    "README.md": "# Home\n\n[Part](docs/tutorial.md#part)\n",
     "CHANGELOG.md": "# Changelog\n",
-    "docs/page.md": "# Page\n\n## Part\n\n[Home](../README.md) [Config](../configs/a.yaml)\n",
+    "docs/tutorial.md": "# Page\n\n## Part\n\n[Home](../README.md) [Config](../configs/a.yaml)\n",
     "configs/a.yaml": "",
     "examples/a.py": "",
     "notebooks/a.py": "",
@@ -40,12 +40,12 @@ def test_a_whole_manual_builds_and_its_pages_load_nothing_from_elsewhere(tmp_pat
 @pytest.mark.parametrize(
     ("file", "addition", "message"),
     [
-        ("docs/page.md", "[A](nowhere.md)", "page does not exist"),
-        ("README.md", "[A](docs/page.md#nowhere)", "anchor does not exist"),
-        ("docs/page.md", "[A](../configs/nowhere.yaml)", "nowhere.yaml, which is not in the site"),
-        ("docs/page.md", "\n::: json.nowhere", "json.nowhere"),
-        ("docs/orphan.md", "# Orphan", "docs/orphan.md is missing from the nav"),
-        ("mkdocs.yml", "  - docs/nowhere.md", "nowhere.md, which is not in the site"),
+        ("docs/tutorial.md", "[A](nowhere.md)", "page does not exist"),
+        ("README.md", "[A](docs/tutorial.md#nowhere)", "anchor does not exist"),
+        ("docs/tutorial.md", "[A](../configs/nowhere.yaml)", "nowhere.yaml, which is not in the site"),
+        ("docs/tutorial.md", "\n::: json.nowhere", "json.nowhere"),
+        ("docs/reference.md", "# Orphan", "docs/reference.md is missing from the nav"),
+        ("mkdocs.yml", "  - nowhere.md", "nowhere.md, which is not in the site"),
     ],
     ids=["link", "anchor", "file", "name", "page-not-in-nav", "nav-without-page"],
 )
