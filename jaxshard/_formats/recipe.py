@@ -4,14 +4,16 @@ It is a config's `source` or `mixture` as plain values, in which `files` is the 
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxshard._common import arguments
-from jaxshard._common.errors import Error, require
+from jaxshard._common.choices import is_replaying
+from jaxshard._common.errors import Error, advise, require
 from jaxshard._views.mixture import Mixture
 from jaxshard._views.packed.hugging_face import turn_off_limits
-from jaxshard._views.packed.rows import Packed
+from jaxshard._views.packed.rows import NoEndToken, Packed
 from jaxshard._views.source import Source
 
 Recipe = dict[str, Any]
@@ -46,7 +48,15 @@ def _subset(source: Source, shares: dict[str, float], take: str, seed: int = 0) 
 
 
 def _pack(source: Source, tokenizer: dict[str, Any] | None = None, **options: Any) -> Source:
-    return Packed(source, tokenize=_tokenizer(**tokenizer).encode if tokenizer else None, **options)
+    """Configs and manifests that name no end token go on without one."""
+    pack = functools.partial(Packed, source, tokenize=_tokenizer(**tokenizer).encode if tokenizer else None)
+    if not is_replaying():
+        try:
+            return pack(**options)
+        except NoEndToken as doubt:
+            advise(f"{doubt.problem} Give pack an end_token, or `end_token: false` if that is meant.")
+    options.setdefault("end_token", False)
+    return pack(**options)
 
 
 def _weighted(source: Source, field: str, length: int | None = None) -> Source:

@@ -8,20 +8,23 @@ from typing import Any
 import numpy as np
 
 from jaxshard._common.by_value import digest_function
-from jaxshard._common.columns import HOST, Spec
+from jaxshard._common.columns import HOST, Spec, records_of
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error, MissingExtra, StorageError
 from jaxshard._common.threads import pause
+from jaxshard._indexes.index import Index
 from jaxshard._views import passes
 from jaxshard._views.column import only
 from jaxshard._views.fetch import first_rows
-from jaxshard._views.subset import Subset, passing
+from jaxshard._views.skipping import FIRST_TRIED, Faults, Skipped, serves
+from jaxshard._views.subset import Subset, index_of, passed, tested
 from jaxshard._views.user_source import checked_record
 from jaxshard._views.view import Derived, View
 
 _PYTHONS_OWN = {np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64), HOST.dtype}
 _Noted = dict[str, tuple[Any, Spec]]  # By field, its value and its spec. A struct's value is noted likewise.
 _RECORDS_PER_PAUSE = 256
+_FAILING = "records on which the predicate fails"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +157,9 @@ def _still_in(record: Any, noted: _Noted) -> dict[str, Spec]:
     return specs
 
 
-def filtered(view: View, predicate: Function, version: str, fields: Sequence[str] | None) -> Subset:
+def filtered(
+    view: View, predicate: Function, version: str, fields: Sequence[str] | None, may_skip: float | None
+) -> tuple[Subset, Skipped]:
     """Returns the records for which a user's predicate is true. It sees only `fields`, if they are given."""
     if fields is not None and not fields:
         raise Error("fields is empty. Name those that the predicate needs, or leave it out to give it all.")
@@ -162,23 +167,58 @@ def filtered(view: View, predicate: Function, version: str, fields: Sequence[str
     passes.warn_unless_cacheable(view, "filter")
     store = passes.store_of(view)
     code = predicate.digest if store else None  # It keeps apart two functions that have one version, as in a loop.
+    store = store if code else None
+    test = _Test(read, predicate, fields, skips=may_skip is not None)
     name = passes.name_of(read, version, code, fields)
-    test = functools.partial(_test, read, predicate, fields)
-    return passing(view, test, name, store if code else None, digest("filter", version))
+    indexes = tested(view, test.task, name, store, functools.partial(serves, test.skips))
+    skipped = Skipped(view, indexes, test.faults)
+    skipped.check(may_skip)
+    return passed(view, indexes, store, digest("filter", version)), skipped
 
 
-def _test(view: View, predicate: Function, fields: Sequence[str] | None, blocks: range) -> np.ndarray:
-    answers = bytearray()
-    has_other_fields = fields is not None and (view.decode or view.specs.keys() != set(fields))
-    for request in passes.requests(view, blocks):
-        for number, record in enumerate(request.each_record(), request.ids[0]):
-            if has_other_fields:
-                record = only(fields or (), record, view, number)
-            try:
-                answers.append(bool(predicate.call(record)))
-            except Exception as error:
-                given = "" if fields is None else f" It was given the fields {list(fields)}."
-                raise Error(f"Cannot filter {view.locate(number)}: {predicate.failure(error)}.{given}") from error
-            if not number % _RECORDS_PER_PAUSE:
+@dataclasses.dataclass(frozen=True)
+class _Test:
+    view: View
+    predicate: Function
+    fields: Sequence[str] | None
+    skips: bool
+
+    def task(self, blocks: range) -> Index:
+        faults = Faults(self.skips)
+        answers = self._answers(blocks, faults)
+        return index_of(self.view, blocks, answers, faults.summary(self.view))
+
+    def faults(self, block: int) -> Faults:
+        self._answers(range(block, block + 1), faults := Faults(skips=True))
+        return faults
+
+    def _answers(self, blocks: range, faults: Faults) -> np.ndarray:
+        view, fields = self.view, self.fields
+        answers = bytearray()
+        has_other_fields = fields is not None and (view.decode or view.specs.keys() != set(fields))
+        for request in passes.requests(view, blocks):
+            columns = request.rows(None, copy=True)
+            for start in range(0, len(request.ids), _RECORDS_PER_PAUSE):
                 pause()
-    return np.frombuffer(answers, bool)
+                some = slice(start, start + _RECORDS_PER_PAUSE)
+                ids = request.ids[some].tolist()
+                rows = records_of({name: column[some] for name, column in columns.items()}, len(ids))
+                for number, row in zip(ids, rows, strict=True):
+                    record = faults.decoded(view, number, row) if view.decode else row
+                    answers.append(record is not None and self._passes(record, number, has_other_fields, faults))
+                if len(faults.found) == ids[-1] + 1 >= FIRST_TRIED:
+                    raise faults.none_is_good()
+        return np.frombuffer(answers, bool)
+
+    def _passes(self, record: Any, number: int, has_other_fields: Any, faults: Faults) -> bool:
+        try:
+            record = only(self.fields or (), record, self.view, number) if has_other_fields else record
+            try:
+                return bool(self.predicate.call(record))
+            except Exception as error:
+                given = "" if self.fields is None else f" It was given the fields {list(self.fields)}."
+                failure = self.predicate.failure(error)
+                raise Error(f"Cannot filter {self.view.locate(number)}: {failure}.{given}") from error
+        except Error as error:
+            faults.add(number, _FAILING, error)
+            return False

@@ -17,6 +17,7 @@ from jaxshard._views.fetch import BlockCache, Request
 from jaxshard._views.footprint import Footprint
 from jaxshard._views.functions import Function, Mapped, filtered
 from jaxshard._views.join import joined
+from jaxshard._views.skipping import Skipped, SkippedRecord, allowed_share
 from jaxshard._views.split import split
 from jaxshard._views.user_source import Overridden, UserSource, already_fetched, is_inside
 from jaxshard._views.view import Location, View
@@ -156,21 +157,31 @@ class Source(Remakeable, Previewed):
 
     @remakeable_eager
     def filter(
-        self, predicate: Callable[[Any], Any], *, version: str | int, fields: Iterable[str] | None = None
-    ) -> "Source":
+        self,
+        predicate: Callable[[Any], Any],
+        *,
+        version: str | int,
+        fields: Iterable[str] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: float = 0.01,
+    ) -> "Sifted":
         """Returns the source of the records that pass. The first use reads the source once, and caches the answers.
 
         Args:
           predicate: A pure, thread-safe function from a record to true or false, or a Grain `Filter`.
           version: Change it when the predicate changes: another version is other data.
           fields: The only fields that the predicate gets, and that are read for it; by default all.
+          on_error: `"skip"` leaves out the records that cannot be read, or on which the predicate raises. The result
+            counts them in `skipped`, and lists them in `skipped_records()`.
+          max_skipped: The share of the records that may be left out so. More is an error.
 
         Example:
           >>> list(js.ArraySource({"x": [5, 6, 7]}).filter(lambda record: record["x"] % 2, version=1))
           [{'x': 5}, {'x': 7}]
         """
-        view = filtered(view_of(self), Function.of("filter", predicate), _version(version), arguments.fields(fields))
-        return Source(view, self._block_cache)
+        function, may_skip = Function.of("filter", predicate), allowed_share(on_error, max_skipped)
+        view, skipped = filtered(view_of(self), function, _version(version), arguments.fields(fields), may_skip)
+        return Sifted(view, skipped, self._block_cache)
 
     def column(self, field: str) -> np.ndarray:
         """Returns one field of all the records, read without the others where the format allows it.
@@ -255,6 +266,27 @@ class Source(Remakeable, Previewed):
           [5, 5, 7]
         """
         return Source(weighted(view_of(self), weights, length), self._block_cache)
+
+
+class Sifted(Source):
+    """A source that may have left out bad records of another. `skipped` counts them, by reason."""
+
+    def __init__(self, view: View, skipped: Skipped, cache: BlockCache | None = None) -> None:
+        super().__init__(view, cache)
+        self._skipped = skipped
+        self.skipped = dict(skipped.counts)
+
+    def skipped_records(self) -> Iterator[SkippedRecord]:
+        """Yields the records that `on_error="skip"` has left out. It reads their blocks again.
+
+        Each has its id in the other source, as `record`; its `location`, as `locate` gives it; and its `error`.
+
+        Example:
+          >>> packed = js.Packed([{"tokens": [7]}, {"tokens": None}], "tokens", length=4, on_error="skip")
+          >>> [each.record for each in packed.skipped_records()]
+          [1]
+        """
+        return iter(self._skipped)
 
 
 def _version(version: Any) -> str:

@@ -4,13 +4,14 @@ import functools
 import struct
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from jaxshard._common.digest import digest
 from jaxshard._common.integers import distinct
 from jaxshard._indexes.index import Index
-from jaxshard._indexes.store import IndexStore
+from jaxshard._indexes.store import CachedIndex, IndexStore
 from jaxshard._views import passes
 from jaxshard._views.view import Derived, Need, View, check_fixed
 
@@ -74,24 +75,39 @@ def _through(inner: Pick, outer: Pick, ids: np.ndarray) -> np.ndarray:
 
 
 def passing(view: View, test: Test, name: str, store: IndexStore | None, kind: str) -> Subset:
-    """Returns the records that pass a test.
+    """Returns the records that pass a test. `name` is that of the cached pass."""
+    return passed(view, tested(view, functools.partial(_build, view, test), name, store), store, kind)
 
-    `name` is that of the cached pass. The identity covers `kind`, and which pass.
-    """
-    build = functools.partial(_build, view, test)
-    indexes = passes.run(view, f"filter-{digest(_VERSION, name)}", build, store, "Filtering")
+
+def tested(
+    view: View,
+    build: Callable[[range], Index],
+    name: str,
+    store: IndexStore | None,
+    fits: Callable[[Index], bool] = bool,
+) -> list[CachedIndex]:
+    """Runs a pass whose tasks end in `index_of`."""
+    return passes.run(view, f"filter-{digest(_VERSION, name)}", build, store, "Filtering", fits)
+
+
+def passed(view: View, indexes: list[CachedIndex], store: IndexStore | None, kind: str) -> Subset:
+    """Returns the records that passed. The identity covers `kind`, and which those are."""
     identity = digest(view.identity, kind, passes.table(indexes, "block_checksums").astype("<i8").tobytes())
     return thinned(view, identity, passes.table(indexes, "block_counts"), passes.PagedIds(indexes, store, _look_up))
 
 
 def _build(view: View, test: Test, blocks: range) -> Index:
+    return index_of(view, blocks, test(blocks), {})
+
+
+def index_of(view: View, blocks: range, answers: np.ndarray, summary: dict[str, Any]) -> Index:
     """Returns the index of a task's blocks: its answers as pages of bits, and each block's count and checksum."""
     first = passes.ids_of(view, blocks).start
-    answers = test(blocks)
     by_block = np.split(answers, view.block_starts[blocks[1:]] - first)
     by_page = {first + start: answers[start : start + _PAGE_RECORDS] for start in range(0, len(answers), _PAGE_RECORDS)}
     return passes.index_of(
         [_PAGE_HEAD.pack(start) + np.packbits(some).tobytes() for start, some in by_page.items()],
+        summary,
         page_counts=list(map(np.count_nonzero, by_page.values())),
         block_counts=list(map(np.count_nonzero, by_block)),
         block_checksums=[zlib.crc32(np.packbits(some).tobytes()) for some in by_block],

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxshard as js
+from jaxshard._common.errors import Advice
 from support import state_after, take
 
 WORDS = ["[PAD]", "the", "cat", "sat", "down"]
@@ -53,6 +54,19 @@ def test_a_state_restores_with_the_same_vocabulary_only(tmp_path):
     assert take(js.Loader.from_config(config), state=state)[0]["text"].tolist() == [[2, 3, 4, 0]]
     with pytest.raises(js.Error, match="other data"):
         take(js.Loader.from_config(write_config(tmp_path, sorted(WORDS))), state=state)
+
+
+def test_a_config_with_no_end_token_goes_on_and_is_told(tmp_path, recwarn):
+    config = write_config(tmp_path, [*WORDS, "<|endoftext|>"])
+    ending = {"id": 5, "content": "<|endoftext|>", "special": True}
+    ending |= dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    saved = json.loads((tmp_path / "tokenizer.json").read_text())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved | {"added_tokens": [ending]}))
+    with pytest.warns(Advice, match=r"has 5 for <\|endoftext\|>.*`end_token: false`"):
+        rows = js.prepare(config, tmp_path / "a.manifest")
+    config.write_text(config.read_text().replace("length: 4", "length: 4, end_token: false"))
+    assert repr(js.Loader.from_config(config).source) == repr(js.open(tmp_path / "a.manifest")) == repr(rows)
+    assert not [each for each in recwarn if "end token" in str(each.message)]
 
 
 def test_a_file_that_is_no_tokenizer(tmp_path):

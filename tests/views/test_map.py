@@ -96,7 +96,7 @@ def test_chats_and_text_are_mapped_packed_and_mixed_in_worker_processes(tmp_path
     templated = js.open(tmp_path / "chat.parquet").map(
         lambda record: {"text": "".join(f"<{turn['role']}>{turn['content']}" for turn in record["messages"])}, version=1
     )
-    packed = js.Packed(templated, "text", length=16, tokenize=lambda text: list(text.encode()))
+    packed = js.Packed(templated, "text", length=16, end_token=False, tokenize=lambda text: list(text.encode()))
     assert packed.column("text").astype(np.uint8).tobytes().rstrip(b"\0").decode() == "".join(texts)
     mixture = js.Mixture(
         {

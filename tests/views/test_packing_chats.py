@@ -141,7 +141,8 @@ def test_lists_of_integers_are_tokenized_only_into_dicts():
         (lambda _: ([1], [1, 2]), "returned the tuple"),
         (lambda _: np.ones((1, 2), int), r"returned int64\[1, 2\].*return_tensors"),
         (lambda _: {"tokens": [0.5]}, "under 'tokens'"),
-        (lambda _: {"tokens": [1], "weight": 2}, "the int 2 under 'weight'"),
+        (lambda text: {"tokens": [1], "w": [2] if text == "a" else 2}, "the int 2 under 'w'"),
+        (lambda text: {"tokens": [1], "w": 2 if text == "a" else [2]}, "under 'w'.*record 1.*one number"),
         (lambda _: {"tokens": [1], "mask": [1, 1]}, "'mask' that tokenize returned for record 0.*2 values for 1"),
         (lambda _: {"tokens": [2**31]}, "does not fit int32"),
         (lambda _: {"tokens": [1], "positions": [1]}, "must differ"),
@@ -252,12 +253,12 @@ def test_a_sparse_split_is_packed_densely(tmp_path, mode):
     assert np.array_equal(*(np.sort(each[each > 0]) for each in found))
 
 
-def test_documents_give_their_files_and_read_each_block_once(tmp_path, reads):
+def test_documents_give_their_files_and_read_no_block(tmp_path, reads):
     texts = [f"text {n}" for n in range(300)]
     parquet(tmp_path / "a.parquet", 50, text=texts[:100])
     parquet(tmp_path / "b.parquet", 50, text=texts[100:])
     subset = js.open(tmp_path).select(range(1, 300, 2))
-    packed = js.Packed(subset, "text", length=32, mode="best_fit", tokenize=lambda text: list(text.encode()))
+    packed = js.Packed(subset, "text", length=32, mode="best_fit", end_token=False, tokenize=lambda t: list(t.encode()))
     loader = js.Loader(packed, batch_size=32, shuffle=True)
     batch = loader.read(0)
     reads.clear()
@@ -266,7 +267,7 @@ def test_documents_give_their_files_and_read_each_block_once(tmp_path, reads):
             number = document.index + 100 * document.file.endswith("b.parquet")
             assert bytes(row[document.start : document.stop].tolist()).decode() == texts[number]
             assert number == 2 * document.record + 1
-    assert sorted(reads) == list(range(6))
+    assert not reads
     with pytest.raises(IndexError, match="no row -1"):
         packed.documents(-1)
 
@@ -282,7 +283,7 @@ def test_kept_tokens_are_made_once_in_all_and_change_nothing(tmp_path, cache, re
 
     tokenize = Counted(chat)
     kept = js.Packed(source, "messages", tokenize=tokenize, keep_tokens=True, **options)
-    opening = 1 + 2 * 10  # It looks at the first document, and at the first block for the sample and for the whole.
+    opening = 1 + 10  # It looks at the first document, and at the first block.
     assert len(tokenize.calls) == 1300 + opening  # The sample's counts are cached.
     reads.clear()
     again = js.Packed(source, "messages", tokenize=tokenize, keep_tokens=True, **options)
@@ -306,7 +307,7 @@ def test_kept_tokens_in_an_object_store(tmp_path, s3):
     tokenize = Counted(chat)
     kept = js.Packed(source, "messages", length=32, tokenize=tokenize, keep_tokens=True)
     assert_same(list(kept), list(js.Packed(local, "messages", length=32, tokenize=chat)))
-    assert len(tokenize.calls) == 1 + 2 * 10
+    assert len(tokenize.calls) == 1 + 10
 
 
 @pytest.mark.parametrize("damage", ["flipped", "removed"])
@@ -359,7 +360,7 @@ def test_kept_tokens_follow_fill_null(tmp_path, cache):
     parquet(tmp_path / "a.parquet", text=["a"] * 39 + [None])
     for fill in "yz":
         source = js.open(tmp_path / "a.parquet", fill_null={"text": fill})
-        packed = js.Packed(source, "text", length=40, tokenize=lambda text: list(text.encode()), keep_tokens=True)
+        packed = js.Packed(source, "text", length=40, end_token=False, tokenize=lambda t: [ord(t)], keep_tokens=True)
         assert packed[0]["text"][-1] == ord(fill)
 
 
@@ -374,7 +375,7 @@ def test_another_mask_is_other_data(tmp_path):
 
 
 @pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("end_token", [None, 0])
+@pytest.mark.parametrize("end_token", [False, 0])
 def test_the_batch_call_gives_what_single_calls_give(monkeypatch, padded, end_token):
     import tokenizers
 

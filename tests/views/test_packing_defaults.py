@@ -116,11 +116,49 @@ def texts():
 
 def test_a_tokenizers_saved_truncation_and_padding_lose_no_text():
     tokenizer = limited()
-    rows = js.Packed(texts(), "text", length=4, tokenize=tokenizer.encode)
+    rows = js.Packed(texts(), "text", length=4, end_token=False, tokenize=tokenizer.encode)
     assert rows.column("text").ravel().tolist() == ([1] * 10 + [0, 1] * 3) * 4
     assert len(tokenizer.encode("b" * 9).ids) == 4
     with pytest.raises(js.Error, match="has truncation and padding turned on"):
         js.Packed(texts(), "text", length=4, tokenize=lambda text: [n for c in text for n in tokenizer.encode(c).ids])
+
+
+def test_text_needs_an_end_token_unless_the_user_or_the_tokenizer_settles_it():
+    def packed(tokenize, **options):
+        return js.Packed([{"text": "ab"}, {"text": b"c"}], "text", length=6, tokenize=tokenize, **options)
+
+    for start in ([], [1]):
+        with pytest.raises(js.Error, match=r"no end token.*end_token=False"):
+            packed(lambda text, start=start: [*start, *text.encode()])
+    assert packed(lambda text: [*text.encode()], end_token=False)[0]["text"].tolist() == [97, 98, 99, 0, 0, 0]
+    assert packed(lambda text: [*text.encode(), 2])[0]["text"].tolist() == [97, 98, 2, 99, 2, 0]
+    assert len(packed(lambda text: {"tokens": [*text.encode()], "loss_mask": [True] * len(text)})) == 1
+
+
+@pytest.mark.parametrize("keep_tokens", [None, True])
+@pytest.mark.parametrize("kind", ["parquet", "jsonl", "list", "tokenize"])
+def test_a_documents_own_number_lies_under_all_its_tokens(tmp_path, kind, keep_tokens):
+    records = [{"text": "abc", "w": 2}, {"text": "", "w": 3}, {"text": "defg", "w": 0.5}]
+    options = {"aligned": ["w"], "tokenize": lambda text: [*text.encode()]}
+    source, field = records, "text"
+    if kind == "parquet":
+        source = parquet(tmp_path / "a.parquet", text=["abc", "", "defg"], w=np.float32([2, 3, 0.5]))
+    elif kind == "jsonl":  # The first file has only integers.
+        for name, some in {"a": records[:2], "b": records[2:]}.items():
+            (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in some))
+        source = js.open(tmp_path / "*.jsonl")
+    elif kind == "tokenize":
+        source, field = [{"all": each} for each in records], "all"
+        options = {"tokenize": lambda each: {"tokens": [*each["text"].encode()], "w": float(each["w"])}}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*split between rows")
+        packed = js.Packed(source, field, length=5, end_token=1, keep_tokens=keep_tokens, block_documents=1, **options)
+    assert [row["w"].tolist() for row in packed] == [[2, 2, 2, 2, 3], [0.5] * 5]
+    assert packed[0]["w"].dtype == (np.float32 if kind == "parquet" else np.float64)
+    assert js.Packed([{"t": [7] * 3, "w": -100}], "t", length=2, aligned=["w"]).column("w").tolist() == [
+        [-100] * 2,
+        [-100, 0],
+    ]
 
 
 def old_sources(folder):
@@ -129,7 +167,7 @@ def old_sources(folder):
         "chats": lambda: chats(length=5, overflow="split"),
         "short chats": lambda: chats(length=9),
         "sparse": lambda: js.Packed(sparse, "tokens", length=5),
-        "limits": lambda: js.Packed(texts(), "text", length=5, tokenize=limited().encode),
+        "limits": lambda: js.Packed(texts(), "text", length=5, end_token=False, tokenize=limited().encode),
     }
 
 

@@ -1,9 +1,13 @@
-"""The pass that counts the tokens and, if asked, caches them. Its indexes hold a few blocks each."""
+"""The pass that counts the tokens, and what it caches. Its indexes hold a few blocks each.
 
+The counts are needed, and are made again if they are lost. The documents' lengths and the tokens that are kept by
+default only save work, so a run does without them.
+"""
+
+import collections
 import contextlib
 import dataclasses
 import functools
-import struct
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,27 +15,29 @@ from typing import Any
 import numpy as np
 
 from jaxshard._common import fingerprint
-from jaxshard._common.columns import Columns, fresh, objects
+from jaxshard._common.columns import values_of
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error
+from jaxshard._common.lru import LruCache
 from jaxshard._common.threads import parallel
-from jaxshard._indexes.index import Index
+from jaxshard._indexes.index import Body, Index, IndexTask
 from jaxshard._indexes.store import CachedIndex, IndexStore, Pages
+from jaxshard._storage.file import Meter
 from jaxshard._storage.listing import REMOTE_THREADS
-from jaxshard._views import passes
-from jaxshard._views.packed.documents import Documents, Tokens, are_tokens, tokens_of
-from jaxshard._views.packed.labels import IGNORED
-from jaxshard._views.packed.layout import MODES, Layout, fitted, shortened
+from jaxshard._views import passes, skipping
+from jaxshard._views.packed import hugging_face, pages
+from jaxshard._views.packed.documents import Documents, Read, Tokens, are_tokens, sample_tokens
+from jaxshard._views.packed.packer import CHECKSUMS, Counted, Packer
 
 _TRIAL_TEXT = "The 12 Quick brown foxes' café,\n\tdef f(x):  return x**2  # 数据 😀 Данные"
 _LONG_TRIAL = 2000  # Times that text, which shows truncation at up to some 50,000 tokens.
 VERSION = 1
 _OF_ENCODE = digest("", "builtin_function_or_method")  # It stands for a Hugging Face `encode` in stored names.
-_HEAD = struct.Struct("<8sQ")  # Before each array: its dtype as NumPy spells it, and its count of values.
-_ALIGNMENT = 8
 COUNT = np.dtype([("rows", "<i8"), ("tokens", "<i8"), ("checksum", "<i8")])
-_TASK_BYTES = 64 << 20  # Of documents, in a task that keeps their tokens.
+KEPT_BYTES = 4 << 30  # Of one source's tokens, by default.
+_TASK_BYTES = 64 << 20  # Of documents, in a task that keeps all their tokens.
 _LEAST_DOCUMENT_BYTES = 256  # A source of the user's does not tell its size.
+_OPEN_KEPT = 4096  # Files.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +46,21 @@ class Caching:
 
     store: IndexStore | None
     version: object  # The user's.
-    first: Columns  # With a tokenizer, the first documents.
     function: str  # The digest of `tokenize`. It is empty if there is none, or if its vocabulary tells all.
+    first: Read | None = None  # With a tokenizer, the first documents.
+    outputs: str = ""  # The digest of `_outputs`.
+    name: str = ""  # The tokenizer's part in the names of the counts. It is stored, so it must never change.
+    check: str = ""  # A finer digest, which cached counts must match.
+
+
+def caching_of(documents: Documents, first: Read, store: IndexStore | None, version: object, function: str) -> Caching:
+    """Looks at a tokenizer that has run, and so has loaded what it loads lazily."""
+    if documents.tokenize is None or not first.records:
+        return Caching(store, version, function)
+    vocabularies = fingerprint.vocabularies(documents.tokenize, caches=False)
+    outputs = _outputs(documents, first)
+    check = _for_check(documents, first) if store else ""
+    return Caching(store, version, function, first, digest(*outputs), digest(*vocabularies, *outputs), check)
 
 
 class Counts:
@@ -50,27 +69,31 @@ class Counts:
     Making one runs it, unless it is cached.
     """
 
-    def __init__(self, packer: "Packer", settings: str, caching: Caching) -> None:
-        self._fields = packer.fields
-        self._indexes = _run(packer, settings, caching)
-        self.entries = np.frombuffer(b"".join(index.table for index in self._indexes), COUNT)  # By block.
-        pages = [np.array(index.summary.get("pages", ()), np.int64).reshape(-1, 2) for index in self._indexes]
-        sizes = [each[:, 0] for each in pages]
-        self._pages = Pages(self._indexes, sizes, [each[:, 1] for each in pages], _LostTokens)
-        self.page_sizes = np.concatenate([np.empty(0, np.int64), *sizes])  # By block, if the tokens are cached.
+    def __init__(self, packer: Packer, settings: str, caching: Caching) -> None:
+        """`settings` is a digest of the source and the packing."""
+        self._packer = packer
+        self._store = caching.store
+        self.indexes, self._kept_name = _run(packer, settings, caching)
+        self.entries = np.frombuffer(b"".join(index.table for index in self.indexes), COUNT)  # By block.
+        self._first_blocks = np.cumsum([0, *(len(index.table) // COUNT.itemsize for index in self.indexes)])
+        self._kept: LruCache[int, bytes | Body] = LruCache(_OPEN_KEPT)  # By index.
+        listed = [np.array(index.summary.get("pages", ()), np.int64).reshape(-1, 2) for index in self.indexes]
+        sizes = [each[:, 0] for each in listed]
+        self._pages = Pages(self.indexes, sizes, [each[:, 1] for each in listed], _LostTokens)
+        self.page_sizes = np.concatenate([np.empty(0, np.int64), *sizes])  # By block, with `keep_tokens=True`.
         # The summaries that tell which fields are labels. Older counts do not, so the first block stands in for them.
-        self._of_labels = [index.summary for index in self._indexes if "copies" in index.summary]
+        self._of_labels = [index.summary for index in self.indexes if "copies" in index.summary]
         has_integers = any(self.dtype(field).kind in "iu" for field in packer.documents.other_fields)
-        if has_integers and len(self._of_labels) < len(self._indexes):
-            self._of_labels.append(packer.count(range(1), "", "").summary)
+        if has_integers and len(self._of_labels) < len(self.indexes):
+            self._of_labels.append(packer.count(0, room=0).notes)
 
     def tally(self, name: str) -> int:
-        """Returns how many documents are "shortened" or "split", or tokens "lost". Older counts may tell none."""
-        return sum(index.summary.get(name, 0) for index in self._indexes)
+        """Counts the documents "shortened" or "split", or the tokens "lost" or "kept". Older counts may tell none."""
+        return sum(index.summary.get(name, 0) for index in self.indexes)
 
     def is_all_zero(self, field: str) -> bool:
         """Tells whether an aligned field is zero under every token."""
-        return all(field in index.summary.get("all_zero", ()) for index in self._indexes)
+        return all(field in index.summary.get("all_zero", ()) for index in self.indexes)
 
     def holds_ignored(self, field: str) -> bool:
         """Tells whether an aligned field has the label that losses ignore, anywhere."""
@@ -82,268 +105,164 @@ class Counts:
 
     def dtype(self, field: str) -> np.dtype:
         """Returns the type of an aligned field."""
-        dtypes = sorted({dtype for index in self._indexes for dtype in index.summary["dtypes"][field]}) or ["<i4"]
+        dtypes = sorted({dtype for index in self.indexes for dtype in index.summary["dtypes"][field]}) or ["<i4"]
         if len(dtypes) > 1:
             names = ", ".join(str(np.dtype(dtype)) for dtype in dtypes)
             raise Error(f"The aligned field {field!r} has several types: {names}. Give it one.")
         return np.dtype(dtypes[0])
 
     def cached_tokens(self, block: int) -> Tokens | None:
-        """Returns a block's tokens, or None if they were lost and tokenizing again gave others."""
+        """Serves `keep_tokens=True`. Returns None if the tokens were lost, and tokenizing again gave others."""
         try:
-            return decode(self._pages.read(block), self._fields)
+            return pages.decode(self._pages.read(block), self._packer.fields)
         except _LostTokens:
             return None
 
+    def documents(self, block: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Returns the length and the checksum of each of a block's documents, if those are at hand."""
+        if not self._packer.makes_on_demand or not (page := self._page(block, lambda index: self.indexes[index].body)):
+            return None
+        values, lengths = pages.decode(page, [CHECKSUMS])
+        return lengths, values[CHECKSUMS]
+
+    def kept(self, block: int) -> Tokens | None:
+        """Returns the tokens that were kept by default, if any are at hand. The other documents have none there."""
+        page = self._page(block, lambda index: self._kept.get(index, self._open_kept))
+        return pages.decode(page, self._packer.fields) if page else None
+
+    def _open_kept(self, index: int) -> bytes | Body:
+        if not (self._store and self._kept_name and self.indexes[index].summary.get("kept")):
+            return b""
+        with Meter():
+            found = self._store.load(_kept_task(self._kept_name, int(self._first_blocks[index]), b""))
+        return found.body if found else b""
+
+    def _page(self, block: int, body_of: Callable[[int], bytes | Body]) -> bytes:
+        index = int(self._first_blocks.searchsorted(block, "right")) - 1
+        return pages.page_in(body_of(index), int(block - self._first_blocks[index]), self.entries[block].tobytes())
+
     def discard(self) -> None:
         """Removes the cached indexes, so that the next run counts afresh."""
-        parallel(CachedIndex.discard, self._indexes, REMOTE_THREADS)
+        parallel(CachedIndex.discard, self.indexes, REMOTE_THREADS)
 
 
 class _LostTokens(Exception):
     """A block's cached tokens are damaged, and tokenizing again gave others."""
 
 
-def _run(packer: "Packer", settings: str, caching: Caching) -> list[CachedIndex]:
-    """Runs the pass. `settings` is a digest of the source and the packing."""
-    store, version, first = caching.store, caching.version, caching.first
+def _run(packer: Packer, settings: str, caching: Caching) -> tuple[list[CachedIndex], str]:
+    """Runs the pass. Returns its indexes, and the name of the tokens that are kept beside them, or an empty one."""
+    store = caching.store
     documents = packer.documents
     source = documents.source
     versions = passes.versions(source, store)
-    versions += [] if version is None else [f"version {version}"]
-    tokenizes = bool(documents.tokenize and first)
-    vocabularies = fingerprint.vocabularies(documents.tokenize, caches=False) if tokenizes else []
-    outputs = _outputs(documents, first) if tokenizes else []
-    of_tokenizer = digest(*vocabularies, *outputs) if tokenizes else ""  # It is stored, so it must never change.
-    name = digest(settings, documents.field, *documents.aligned, of_tokenizer, *versions)
-    tokenizer = for_check(documents, first) if store else ""
-    count: Callable[[range], Index] = functools.partial(packer.count, tokenizer=tokenizer, function=caching.function)
-    if tokenizes:
-        count = _CheckedCount(count, documents, first, digest(*outputs))
-    fits = functools.partial(_fits, tokenizer, caching.function)
-    if not packer.keep_tokens:
-        return passes.run(source, f"packed-{name}", count, store, "Counting the tokens in", fits)
-    block_bytes = source.block_sizes.max(initial=1) * max(source.record_bytes, _LEAST_DOCUMENT_BYTES)
-    most_blocks = max(int(_TASK_BYTES // block_bytes), 1)
-    # Cached tokens are never held against the documents again, so their name covers more of what could change.
-    stamps = source.origin.stamps()
+    versions += [] if caching.version is None else [f"version {caching.version}"]
+    name = digest(settings, documents.field, *documents.aligned, caching.name, *versions)
+    # Kept tokens are never held against the documents again, so their names cover more of what could change.
     code = digest(caching.function or _OF_ENCODE) if documents.tokenize else digest()
-    name = digest(VERSION, name, most_blocks, code, *stamps, *source.field_settings())
-    return passes.run(source, f"tokens-{name}", count, store, "Keeping the tokens of", fits, most_blocks)
+    changes = [code, *source.origin.stamps(), *source.field_settings()]
+    fits = functools.partial(_fits, caching.check, caching.function, packer.skips)
+    if packer.keep_tokens:
+        block_bytes = source.block_sizes.max(initial=1) * max(source.record_bytes, _LEAST_DOCUMENT_BYTES)
+        most_blocks = max(int(_TASK_BYTES // block_bytes), 1)
+        name = f"tokens-{digest(VERSION, name, most_blocks, *changes)}"
+        return passes.run(source, name, _Task(packer, caching), store, "Keeping the tokens of", fits, most_blocks), ""
+    kept = ""
+    if packer.keep_tokens is None and documents.tokenize and store and source.origin.versioned:
+        library = hugging_face.library_version() if packer.trusts_kept else ""
+        kept = f"kept-{digest(VERSION, name, caching.check, library, *changes)}"
+    task = _Task(packer, caching, kept)
+    return passes.run(source, f"packed-{name}", task, store, "Counting the tokens in", fits), kept
 
 
-def _fits(tokenizer: str, function: str, index: Index) -> bool:
+def _fits(tokenizer: str, function: str, skips: bool, index: Index) -> bool:
     """Tells whether a cached index is this tokenizer's.
 
     Older counts lack these digests. They still serve, since each block is held against its count as it is read.
     """
     summary = index.summary
-    return bool(summary.get("tokenizer", tokenizer) == tokenizer and summary.get("function", function) == function)
+    is_same = summary.get("tokenizer", tokenizer) == tokenizer and summary.get("function", function) == function
+    return bool(is_same) and skipping.serves(skips, index)
+
+
+def _kept_task(name: str, first_block: int, body: bytes) -> IndexTask:
+    return IndexTask(f"{name}-{first_block}", functools.partial(Index, {}, b"", body))
 
 
 @dataclasses.dataclass
-class _CheckedCount:
+class _Task:
     """Counts some blocks. A pickled copy first checks that its tokenizer still gives what the user's gave."""
 
-    count: Callable[[range], Index]
-    documents: Documents
-    first: Columns
-    expected: str  # The digest of `_outputs`.
+    packer: Packer
+    caching: Caching
+    kept_name: str = ""
     is_checked: bool = True
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "is_checked": False}
 
     def __call__(self, blocks: range) -> Index:
-        if not self.is_checked and digest(*_outputs(self.documents, self.first)) != self.expected:
-            raise Error(
-                "tokenize gives other tokens in a worker process than here, so it is random, or its pickle loses a "
-                "setting. Make and set up the tokenizer inside the function, under functools.cache."
-            )
-        self.is_checked = True
-        return self.count(blocks)
+        """docs/formats.md lists what an index holds."""
+        packer, caching = self.packer, self.caching
+        if not self.is_checked and caching.first:
+            if digest(*_outputs(packer.documents, caching.first)) != caching.outputs:
+                raise Error(
+                    "tokenize gives other tokens in a worker process than here, so it is random, or its pickle loses a "
+                    "setting. Make and set up the tokenizer inside the function, under functools.cache."
+                )
+            self.is_checked = True
+        room = KEPT_BYTES // len(packer.documents.source.block_sizes) if self.kept_name else 0
+        counted = [packer.count(block, room) for block in blocks]
+        table = np.array([each.entry for each in counted], COUNT)
+        entries = [entry.tobytes() for entry in table]
+        summary = _summary(counted) | {"tokenizer": caching.check, "function": caching.function}
+        body = b""
+        if packer.keep_tokens:
+            summary["pages"] = [[len(each.page), zlib.crc32(each.page)] for each in counted]
+            body = b"".join(each.page for each in counted)
+        elif packer.makes_on_demand:
+            body = pages.body_of([each.page for each in counted], entries)
+        if caching.store and summary.get("kept"):
+            kept = pages.body_of([each.kept for each in counted], entries)
+            caching.store.build(_kept_task(self.kept_name, blocks.start, kept), again=True)
+        return Index(summary, table.tobytes(), body)
 
 
-def _outputs(documents: Documents, first: Columns) -> list[Any]:
+def _summary(counted: Sequence[Counted]) -> dict[str, Any]:
+    """Returns the notes of several blocks as one."""
+    notes = [each.notes for each in counted]
+    summary: dict[str, Any] = {
+        "dtypes": {field: sorted({t for each in notes for t in each["dtypes"][field]}) for field in notes[0]["dtypes"]},
+        "with_ignored": sorted({field for each in notes for field in each["with_ignored"]}),
+    }
+    for key in ("all_zero", "copies"):
+        summary[key] = sorted(set.intersection(*(set(each[key]) for each in notes)))
+    for key in ("shortened", "lost", "split", "kept"):
+        summary[key] = sum(each.get(key, 0) for each in notes)
+    if bad := sum((collections.Counter(each.get("bad")) for each in notes), collections.Counter[str]()):
+        summary |= {"bad": dict(bad), "bad_blocks": [block for each in notes for block in each.get("bad_blocks", ())]}
+    return summary
+
+
+def _outputs(documents: Documents, first: Read) -> list[Any]:
     """Returns what the tokenizer makes of a trial text and of the first documents. Cached counts are named by it."""
     parts = [array.tolist() for array in _trial(documents, first, _TRIAL_TEXT)]
-    copies = {field: objects(map(fresh, column)) for field, column in first.items()}
-    values = tokens_of(documents, 0, copies).values
+    values = sample_tokens(documents, first).values
     others = [(key, values[key].dtype.name, values[key].tolist()) for key in documents.keys]
     return [*parts, values[documents.token_field].astype("<i4").tobytes(), *others]
 
 
-def for_check(documents: Documents, first: Columns) -> str:
-    """Returns a finer digest, which cached counts must match.
-
-    It looks at a tokenizer that has run, and so has loaded what it loads lazily.
-    """
-    if documents.tokenize is None or not first:
-        return ""
+def _for_check(documents: Documents, first: Read) -> str:
     parts = [array.astype("<i8").tobytes() for array in _trial(documents, first, _TRIAL_TEXT * _LONG_TRIAL)]
     if documents.plain_specials and documents.plain_specials.tokenizers:
         parts.append(b"plain specials")
     return digest(*parts, *fingerprint.vocabularies(documents.tokenize, caches=True))
 
 
-def _trial(documents: Documents, first: Columns, text: str) -> list[np.ndarray]:
+def _trial(documents: Documents, first: Read, text: str) -> list[np.ndarray]:
     """Returns what the tokenizer makes of this text, if it takes text."""
-    value = first[documents.field][0]
+    value = values_of(first.columns[documents.field])[0]
     if isinstance(value, str | bytes) or are_tokens(value):
         with contextlib.suppress(Exception):
             return list(documents.arrays(0, text).values())
     return []
-
-
-@dataclasses.dataclass(frozen=True)
-class Packer:
-    """The documents, with `js.Packed`'s arguments of these names."""
-
-    documents: Documents
-    length: int
-    mode: str
-    overflow: str
-    keep_tokens: bool
-
-    @property
-    def fields(self) -> list[str]:
-        """Returns the rows' fields, but for their marks."""
-        return [self.documents.token_field, *self.documents.other_fields]
-
-    def records(self, block: int) -> range:
-        """Returns the ids of a block's documents."""
-        return passes.ids_of(self.documents.source, range(block, block + 1))
-
-    def columns(self, block: int) -> Columns:
-        """Reads a block's documents."""
-        return self.documents.columns(self.records(block))
-
-    def tokens(self, block: int, columns: Columns) -> Tokens:
-        """Returns what goes into the block's rows. A document that is dropped has no tokens."""
-        return self._fitted(block, tokens_of(self.documents, self.records(block).start, columns))
-
-    def _fitted(self, block: int, whole: Tokens) -> Tokens:
-        """Returns what `overflow` leaves of the block's documents."""
-        start = self.records(block).start
-        lengths = fitted(whole.lengths, self.length, self.overflow, self.documents.source, start)
-        return shortened(whole, lengths)
-
-    def lay_out(self, lengths: np.ndarray) -> Layout:
-        """Decides where documents of these lengths go."""
-        return MODES[self.mode](lengths, self.length)
-
-    def entry(self, tokens: Tokens, layout: Layout) -> tuple[int, int, int]:
-        """Returns a block's entry among the counts.
-
-        All that a tokenizer gives is part of the identity, and is checked again when it is read.
-        """
-        checksum = 0
-        if self.documents.tokenize:
-            for field in self.documents.keys or [self.documents.field]:
-                values = tokens.values[field]
-                checksum = zlib.crc32(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).data, checksum)
-        return layout.rows, int(tokens.lengths.sum()), checksum
-
-    def _to_count(self, block: int) -> Tokens:
-        """Returns the block's whole documents.
-
-        They are not read if their lengths are enough, and the source knows those.
-        """
-        documents = self.documents
-        records = self.records(block)
-        if not (documents.tokenize or documents.aligned or self.keep_tokens):
-            lengths = documents.source.lengths(documents.field, np.arange(records.start, records.stop))
-            if lengths is not None:
-                return Tokens({}, lengths.astype(np.int64) + (documents.end_token is not None))
-        return tokens_of(documents, records.start, self.columns(block))
-
-    def count(self, blocks: range, tokenizer: str, function: str) -> Index:
-        """Runs a task, and stores these two digests with it. docs/formats.md lists what an index holds."""
-        entries = []
-        pages = []
-        notes = _Notes(self.documents)
-        for block in blocks:
-            whole = self._to_count(block)
-            tokens = self._fitted(block, whole)
-            layout = self.lay_out(tokens.lengths)
-            entries.append(self.entry(tokens, layout))
-            notes.add(whole, tokens, layout)
-            if self.keep_tokens:
-                pages.append(encode(tokens, self.fields))
-        summary = {
-            "dtypes": {field: sorted(seen) for field, seen in notes.dtypes.items()},
-            "tokenizer": tokenizer,
-            "function": function,
-            "shortened": notes.shortened,
-            "lost": notes.lost,
-            "split": notes.split,
-            "all_zero": sorted(notes.all_zero),
-            "with_ignored": sorted(notes.with_ignored),
-            "copies": sorted(notes.copies),
-            "pages": [[len(page), zlib.crc32(page)] for page in pages],
-        }
-        return Index(summary, np.array(entries, COUNT).tobytes(), b"".join(pages))
-
-
-class _Notes:
-    """What counting finds out on the way: the aligned fields' types, which are labels, and what advice needs."""
-
-    def __init__(self, documents: Documents) -> None:
-        self._empty_length = int(documents.end_token is not None)
-        self.shortened = 0  # Documents.
-        self.split = 0
-        self.lost = 0  # Tokens.
-        self._token_field = documents.token_field
-        self.dtypes: dict[str, set[str]] = {field: set() for field in documents.other_fields}
-        self.all_zero = set(documents.other_fields)
-        self.copies = set(documents.other_fields)
-        self.with_ignored: set[str] = set()
-
-    def add(self, whole: Tokens, fitted: Tokens, layout: Layout) -> None:
-        """Takes in one block."""
-        self.shortened += int(np.count_nonzero(fitted.lengths != whole.lengths))
-        self.lost += int((whole.lengths - fitted.lengths).sum())
-        segments_by_document = np.bincount(layout.documents(fitted.lengths))
-        self.split += int(np.count_nonzero(segments_by_document > 1))
-        self.all_zero = {field for field in self.all_zero if not fitted.values[field].any()}
-        if whole.lengths.max() > self._empty_length:  # Empty lists have no type.
-            for field, seen in self.dtypes.items():
-                seen.add(whole.values[field].dtype.str)
-            self._note_labels(whole)
-
-    def _note_labels(self, whole: Tokens) -> None:
-        ends = np.cumsum(whole.lengths) - 1 if self._empty_length else []  # The places of the end tokens.
-        for field in self.dtypes:
-            values = whole.values[field]
-            if values.dtype.kind == "i" and (values == IGNORED).any():
-                self.with_ignored.add(field)
-            if field in self.copies and np.delete(values != whole.values[self._token_field], ends).any():
-                self.copies.remove(field)
-
-
-def encode(tokens: Tokens, fields: Sequence[str]) -> bytes:
-    """Encodes the lengths and then each field as a page, in the narrowest types. docs/formats.md gives the layout."""
-    pieces = []
-    for values in map(_narrowest, [tokens.lengths, *(tokens.values[field] for field in fields)]):
-        pieces.append(_HEAD.pack(values.dtype.str.encode(), len(values)))
-        pieces.append(values.tobytes())
-        pieces.append(bytes(-values.nbytes % _ALIGNMENT))
-    return b"".join(pieces)
-
-
-def decode(page: bytes, fields: Sequence[str]) -> Tokens:
-    """Decodes a page. The values are read-only, and integers may have a narrower type than they had."""
-    arrays = []
-    offset = 0
-    while offset < len(page):
-        dtype, count = _HEAD.unpack_from(page, offset)
-        arrays.append(np.frombuffer(page, dtype.rstrip(b"\0").decode(), count, offset + _HEAD.size))
-        offset += _HEAD.size + arrays[-1].nbytes
-        offset += -offset % _ALIGNMENT
-    return Tokens(dict(zip(fields, arrays[1:], strict=True)), arrays[0].astype(np.int64))
-
-
-def _narrowest(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind not in "iu" or values.min(initial=0) < 0:
-        return values
-    return values.astype(np.min_scalar_type(values.max(initial=0)), copy=False)

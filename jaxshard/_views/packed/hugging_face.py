@@ -1,6 +1,7 @@
 """Minds a Hugging Face tokenizer's settings: the truncation and padding that it saves, and what it does not save."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,6 +10,7 @@ from jaxshard._common.errors import Error
 from jaxshard._common.fingerprint import is_from_tokenizers
 
 _LIMITS = ("truncation", "padding")
+_END = re.compile(r"end|eo[st]|</s>", re.IGNORECASE)
 
 
 def is_encode(tokenize: Any) -> bool:
@@ -67,6 +69,17 @@ class PlainSpecials:
         self.tokenizers = state["tokenizers"]
         for tokenizer in self.tokenizers:
             tokenizer.encode_special_tokens = True
+
+
+def end_tokens(tokenizers: Iterable[Any]) -> str:
+    """Returns, for a message, those of the tokenizers' special tokens whose names suggest an end."""
+    added = [token for each in tokenizers for token in json.loads(_json(each)).get("added_tokens") or ()]
+    found = [f"{token['id']} for {token['content']}" for token in added if _END.search(token["content"])]
+    return f" Its tokenizer has {', '.join(found[:5])}." if found else ""
+
+
+def library_version() -> str:
+    return str(sys.modules["tokenizers"].__version__)
 
 
 def _limits(tokenizer: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -115,12 +116,12 @@ def marks(used: np.ndarray, bits: np.ndarray, length: int) -> tuple[np.ndarray, 
     return ids, positions
 
 
-def fitted(lengths: np.ndarray, length: int, overflow: str, source: View, start: int) -> np.ndarray:
-    """Returns how many tokens stay of each of the source's documents from `start` on."""
+def fitted(lengths: np.ndarray, length: int, overflow: str, source: View, ids: Sequence[int]) -> np.ndarray:
+    """Returns how many tokens stay of each of these documents of the source."""
     if overflow == "error" and (lengths > length).any():
         row = int(np.argmax(lengths > length))
         raise Error(
-            f"The document in {source.locate(start + row)} has {lengths[row]:,} tokens, with any end token, but a "
+            f"The document in {source.locate(ids[row])} has {lengths[row]:,} tokens, with any end token, but a "
             f"row holds {length:,}. Raise length, or pass overflow='drop', 'truncate' or 'split'."
         )
     if overflow == "drop":

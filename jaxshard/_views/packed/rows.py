@@ -12,19 +12,24 @@ import numpy as np
 from jaxshard._common import arguments
 from jaxshard._common.by_value import digest_function
 from jaxshard._common.choices import choose, is_replaying, remakeable
-from jaxshard._common.columns import Columns, Spec, fresh, take
+from jaxshard._common.columns import Columns, Spec, fresh, memory_of, objects, records_of, take, values_of
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error, OutOfRange, StorageError, advise, log, unknown
+from jaxshard._common.integers import ranges
 from jaxshard._common.lru import LruCache
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.stores import PathLike, Stores
 from jaxshard._views import passes
 from jaxshard._views.mixture import Mixture
-from jaxshard._views.packed import blocks, hugging_face, labels
-from jaxshard._views.packed.counts import Caching, Counts, Packer
-from jaxshard._views.packed.documents import Documents, Tokenize, Tokens
+from jaxshard._views.packed import blocks, hugging_face, labels, pages
+from jaxshard._views.packed.counts import Caching, Counts, caching_of
+from jaxshard._views.packed.documents import Documents, Read, Tokenize, Tokens
 from jaxshard._views.packed.layout import MODES, OVERFLOWS, Layout, marks
-from jaxshard._views.source import Source, view_of
+from jaxshard._views.packed.mixing import LOSS_MASKS
+from jaxshard._views.packed.packer import Packer
+from jaxshard._views.packed.pending import DOCUMENT_BYTES, PENDING, Filling, Held, column_of
+from jaxshard._views.skipping import Faults, Skipped, allowed_share
+from jaxshard._views.source import Sifted, view_of
 from jaxshard._views.user_source import with_small_blocks
 from jaxshard._views.view import Costs, Derived, Location, Packing, Stored, View
 
@@ -32,7 +37,6 @@ MARKS = ("segment_ids", "positions")
 SEGMENT = np.dtype([("row", "<i8"), ("record", "<i8"), ("start", "<i4"), ("stop", "<i4")])
 _TRACED_SEGMENTS = 1 << 23  # That are remembered, in 192 MiB.
 _TOKEN_BYTES = 12  # A token and its two marks. It decides what `shuffle=True` picks, so it leaves out aligned fields.
-_LOSS_MASKS = ("loss_mask", "assistant_mask", "assistant_masks", "completion_mask")
 _MUCH_PADDING = 0.1
 _MUCH_OVERFLOW = 0.03  # Of the documents, or of their tokens.
 # By default, blocks are packed together if they have fewer rows than this on average, and that much padding.
@@ -41,7 +45,15 @@ _SOME_PADDING = 0.04
 _ENOUGH_ROWS = 32  # In a block, for its last row's padding not to matter. More would have more hosts read it.
 
 
-class Packed(Source):
+class NoEndToken(Error):
+    """Text was to be packed with nothing to end its documents, and the user did not say so."""
+
+    @property
+    def problem(self) -> str:
+        return str(self).partition(" Pass ")[0]
+
+
+class Packed(Sifted):
     """Rows of `length` tokens, with `segment_ids` (from 1; 0 is padding) and `positions` (from 0 in each segment).
 
     No token is repeated, and none is lost but by `overflow`. The first use reads the source once to count its tokens,
@@ -52,9 +64,10 @@ class Packed(Source):
       field: Lists of integers, `.npy` bytes or, with `tokenize`, text, messages or any other value.
       length: The tokens in a row.
       mode: `"concat"` cuts documents at row ends. `"best_fit"` keeps whole every document that fits in a row, and
-        is the default if there are aligned fields.
-      aligned: Fields with one value for each token, such as a loss mask, to pack alongside. No other field is read.
-      end_token: Added after each document.
+        is the default if an aligned field has a value for each token.
+      aligned: Fields to pack alongside: with a value for each token, such as a loss mask, or with one number for the
+        document, such as a weight. No other field is read.
+      end_token: Added after each document. Plain text needs one, or `False` for none, unless `tokenize` adds it.
       padding: By field, what it holds where there is no token. By default that is -100 for labels, and otherwise 0.
       tokenize: A pure, thread-safe function from the field's value to tokens; or to a dict of `"tokens"` and aligned
         fields, whose names the rows then have.
@@ -62,13 +75,16 @@ class Packed(Source):
         `"truncate"` or `"error"`. By default it is split or, under `"best_fit"` with aligned fields, an error.
       block_documents: Packs neighbouring blocks together, about so many documents at a time. By default that is done
         where blocks hold only a few rows, as in a sparse subset. With 1, each block is packed alone.
-      keep_tokens: Keeps the tokens with the counts, so that the source is read and tokenized once in all.
+      on_error: `"skip"` leaves out the documents that are broken, null or missing, or that cannot be tokenized.
+      max_skipped: The share of the documents that may be left out so. More is an error.
+      keep_tokens: True keeps all tokens with the counts, and never holds them against `tokenize` again. By default up
+        to 4 GiB are kept, and the rest are tokenized as their rows are read. False keeps none.
       index_dir: Where the counts are cached; by default with the source's own indexes.
       version: Change it when a file or a library that `tokenize` uses changes, so that the tokens are counted again.
 
     Attributes:
       padding_share: The share of all places that hold no token.
-      skipped: Counts, by reason, the documents that `overflow` has dropped or truncated.
+      skipped: Counts, by reason, the documents that `overflow` or `on_error` has left out, or truncated.
 
     Example:
       >>> row = js.Packed([{"tokens": [7, 8]}, {"tokens": [9]}], "tokens", length=4)[0]
@@ -85,12 +101,14 @@ class Packed(Source):
         length: int,
         mode: Literal["concat", "best_fit"] | None = None,
         aligned: Iterable[str] = (),
-        end_token: int | None = None,
+        end_token: int | Literal[False] | None = None,
         padding: Mapping[str, float] | None = None,
         tokenize: Tokenize | None = None,
         overflow: Literal["split", "drop", "truncate", "error"] | None = None,
         block_documents: int | None = None,
-        keep_tokens: bool = False,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: float = 0.01,
+        keep_tokens: bool | None = None,
         index_dir: PathLike | None = None,
         version: str | int | None = None,
     ) -> None:
@@ -103,12 +121,14 @@ class Packed(Source):
             arguments.choice("mode", mode, MODES)
         if overflow is not None:
             arguments.choice("overflow", overflow, OVERFLOWS)
-        end_token = None if end_token is None else arguments.whole("end_token", end_token, 0, 2**31 - 1)
+        end = None if end_token is None or end_token is False else arguments.whole("end_token", end_token, 0, 2**31 - 1)
+        may_skip = allowed_share(on_error, max_skipped)
+        skips = may_skip is not None
         if block_documents is not None:
             block_documents = arguments.whole("block_documents", block_documents)
         if tokenize is not None and not callable(tokenize):
             raise Error("tokenize must be a function from text to tokens, such as a Hugging Face tokenizer's encode.")
-        if not isinstance(keep_tokens, bool):
+        if not isinstance(keep_tokens, bool | None):
             raise Error(f"keep_tokens must be True or False, not {keep_tokens!r}. index_dir= says where they are kept.")
         if not isinstance(version, str | int | None):
             raise Error(f"version must be text or a whole number, not {version!r}.")
@@ -121,21 +141,27 @@ class Packed(Source):
         has_limits = tokenize is not None and hugging_face.has_limits(tokenize)
         if choose("pack_whole_texts", None, lambda: has_limits) and tokenize and has_limits:
             tokenize = hugging_face.without_limits(tokenize)
-        documents, first = _documents(view, field, aligned, end_token, tokenize)
+        documents, first = _documents(view, field, aligned, end, tokenize, skips)
         padding = labels.checked_padding(padding, [documents.token_field, *documents.other_fields])
-        caching, tokenizers = _caching(tokenize, store, version, first)
+        store, function, tokenizers = _digested(tokenize, store)
         documents = dataclasses.replace(documents, plain_specials=hugging_face.PlainSpecials(tokenizers))
+        caching = caching_of(documents, first, store, version, function)
+        if end_token is None and documents.lacks_an_end(first):
+            raise NoEndToken(
+                "The text has no end token, so a model could not learn where a document ends."
+                f"{hugging_face.end_tokens(tokenizers)} Pass end_token=, or end_token=False if that is meant."
+            )
 
         # Whatever has a value for each token may be a loss mask, whose answers must stay with their prompts.
-        are_examples = bool(documents.other_fields)
+        are_examples = bool(documents.by_token)
         layout = choose("pack_mode", mode, lambda: "best_fit" if are_examples else "concat")
         excess = choose(
             "pack_overflow", overflow, lambda: "error" if are_examples and layout == "best_fit" else "split"
         )
 
         @functools.cache
-        def rows(source: View, keep: bool) -> PackedRows:
-            packer = Packer(dataclasses.replace(documents, source=source), length, layout, excess, keep)
+        def rows(source: View, keep: bool | None) -> PackedRows:
+            packer = Packer(dataclasses.replace(documents, source=source), length, layout, excess, keep, skips)
             return PackedRows(packer, caching, padding)
 
         whole = documents.source
@@ -143,17 +169,18 @@ class Packed(Source):
         size = choose(
             "pack_block_documents",
             block_documents,
-            lambda: _block_documents(rows(sample, keep_tokens and sample is whole)),
+            lambda: _block_documents(rows(sample, keep_tokens if sample is whole else False)),
         )
         self._rows = rows(blocks.MergedBlocks(whole, size) if size > 1 and whole.records else whole, keep_tokens)
-        super().__init__(Marked(self._rows))
+        self._rows.bad.check(may_skip)
+        super().__init__(Marked(self._rows), self._rows.bad)
         self.padding_share = self._rows.padding_share
         self.skipped = dict(self._rows.skipped)
         log.info("%s", " ".join(self._rows.notes))
         advise_on(self._rows)
 
     def documents(self, row: SupportsIndex) -> "list[Document]":
-        """Returns the documents in a row, from left to right. It reads the row's block, unless it has lately done so.
+        """Returns the documents in a row, from left to right. It tokenizes none, if the counts are cached.
 
         Each has its `file`, its `index` there and its `key` in a tar; its id in the source, as `record`; and the
         `start` and `stop` of its tokens in the row.
@@ -178,34 +205,34 @@ def _check_names(fields: list[str]) -> None:
 
 
 def _documents(
-    view: View, field: str, aligned: Sequence[str], end_token: int | None, tokenize: Tokenize | None
-) -> tuple[Documents, Columns]:
-    """Returns the documents and, with a tokenizer, the first few of them, which show what it gives."""
+    view: View, field: str, aligned: Sequence[str], end_token: int | None, tokenize: Tokenize | None, skips: bool
+) -> tuple[Documents, Read]:
+    """Returns the documents and, where they have something to tell, the first few of them."""
     absent = [name for name in aligned if view.specs and name not in view.specs]
     if tokenize and absent:
         raise Error(f"{unknown('field', absent[0], view.specs)} A field that tokenize returns needs no aligned=.")
     documents = Documents(view.narrowed([field, *aligned]), field, aligned, end_token, tokenize)
-    if tokenize is None:
-        return documents, {}
-    first = documents.first_columns()
-    documents = documents.with_keys(first)
+    has_specs = all((spec := view.specs.get(name)) and not spec.on_host for name in aligned)
+    first = documents.first(skips) if tokenize or skips or not has_specs else Read([], {})
+    documents = documents.learnt_from(first)
     _check_names([documents.token_field, *documents.other_fields])
     return documents, first
 
 
-def _caching(
-    tokenize: Tokenize | None, store: IndexStore | None, version: object, first: Columns
-) -> tuple[Caching, list[Any]]:
-    """Returns the caching, and the Hugging Face tokenizers in `tokenize`, which has run and so has loaded them."""
+def _digested(tokenize: Tokenize | None, store: IndexStore | None) -> tuple[IndexStore | None, str, list[Any]]:
+    """Returns the store, unless `tokenize` has no digest; that digest; and the Hugging Face tokenizers in it.
+
+    The function has run, and so has loaded them. An `encode` needs no digest, since its vocabulary tells all.
+    """
     if tokenize is None:
-        return Caching(store, version, first, ""), []
+        return store, "", []
     if hugging_face.is_encode(tokenize):
-        return Caching(store, version, first, ""), [tokenize.__self__]  # type: ignore[attr-defined]
+        return store, "", [tokenize.__self__]  # type: ignore[attr-defined]
     digested = digest_function(tokenize, with_loaded=True)
     hugging_face.refuse_limits(digested.tokenizers)
     if store:
         passes.warn_unless_digested("tokenize", digested)
-    return Caching(store if digested.digest else None, version, first, digested.digest or ""), digested.tokenizers
+    return store if digested.digest else None, digested.digest or "", digested.tokenizers
 
 
 def _block_documents(alone: "PackedRows") -> int:
@@ -231,6 +258,7 @@ class PackedRows(Stored):
         store = caching.store
         self.packer = packer
         self.length = packer.length
+        self._filling = Filling(self._tokenize)
         self._segments: LruCache[int, np.ndarray] = LruCache(_TRACED_SEGMENTS, len)
 
         source = packer.documents.source
@@ -244,10 +272,11 @@ class PackedRows(Stored):
         dtypes = dict.fromkeys([packer.documents.token_field, *MARKS], np.dtype(np.int32))
         dtypes |= {name: self.counts.dtype(name) for name in packer.documents.other_fields}
         self.specs = {name: Spec(dtype, (self.length,)) for name, dtype in dtypes.items()}
+        self._dtypes = dtypes
         self.marked_bytes = self.length * sum(dtype.itemsize for dtype in dtypes.values())
         self.padding: dict[str, float] = dict.fromkeys(dtypes, 0)  # By field.
         self._labels = []
-        for name in packer.documents.other_fields:
+        for name in packer.documents.by_token:
             is_copy = name == "labels" and self.counts.copies_tokens(name)
             if dtypes[name].kind == "i" and (is_copy or self.counts.holds_ignored(name)):
                 self.padding[name] = labels.IGNORED
@@ -257,18 +286,20 @@ class PackedRows(Stored):
 
         self._source_blocks = used = np.flatnonzero(entries["rows"])
         rows = entries["rows"][used]
-        reading, remote = self._reading_costs(store)
-        costs = Costs(rows * self._held_bytes(), reading.read_bytes[used], reading.requests[used])
+        self.slow_to_make = packer.makes_on_demand
+        (memory, read_bytes, requests), remote = self._reading_costs(store)
+        costs = Costs(rows * self._held_bytes() + memory[used], read_bytes[used], requests[used])
         super().__init__(rows, costs, reads_blocks=True, remote=remote)
         self.data_bytes = self.records * self.length * _TOKEN_BYTES
 
         self.padding_share = 1 - int(entries["tokens"].sum()) / (self.records * self.length) if self.records else 0.0
         tokens_per_row = int(entries["tokens"].sum()) / max(self.records, 1)
-        has_examples = bool(packer.documents.other_fields)
+        has_examples = bool(packer.documents.by_token)
         self.packing = Packing(packer.documents.token_field, self.padding, tokens_per_row, has_examples)
         reason = OVERFLOWS[packer.overflow]
         shortened = self.counts.tally("shortened")
-        self.skipped = {reason: shortened} if reason and shortened else {}
+        self.bad = Skipped(source, self.counts.indexes, self._faults)
+        self.skipped = {**({reason: shortened} if reason and shortened else {}), **self.bad.counts}
         self.notes = self._notes()
         self.origin = dataclasses.replace(
             source.origin,
@@ -290,49 +321,130 @@ class PackedRows(Stored):
     def _notes(self) -> list[str]:
         notes = [f"Padding is {self.padding_share:.2%} of the packed rows."]
         notes += [f"Skipped {count:,} {reason}." for reason, count in self.skipped.items()]
-        if self.packer.documents.tokenize and not self.packer.keep_tokens:
-            notes.append("A block is tokenized each time that it is read. With keep_tokens, it would be once.")
         return notes
 
     def _reading_costs(self, store: IndexStore | None) -> tuple[Costs, bool]:
-        """Returns the cost of each block of the documents, and whether they are read over a network."""
-        if not self.packer.keep_tokens:
-            return blocks.reading_costs(self.packer.documents.source)
-        sizes = self.counts.page_sizes
-        return Costs(0, sizes, np.ones_like(sizes)), bool(store and store.remote)
+        """Returns what each block of the documents takes besides its rows, and whether they are read over a network."""
+        packer, tokens = self.packer, self.counts.entries["tokens"]
+        if packer.keep_tokens:
+            sizes = self.counts.page_sizes
+            return Costs(np.zeros_like(sizes), sizes, np.ones_like(sizes)), bool(store and store.remote)
+        source = packer.documents.source
+        (_, read_bytes, requests), remote = blocks.reading_costs(source)
+        memory = np.zeros_like(tokens)
+        if packer.trusts_kept and self.counts.tally("kept") == tokens.sum():
+            read_bytes = 2 * tokens
+        elif packer.makes_on_demand:
+            memory = tokens * (self._held_bytes() // self.length) + source.block_sizes * DOCUMENT_BYTES
+        return Costs(memory, read_bytes, requests), remote or bool(packer.makes_on_demand and store and store.remote)
 
-    def _lay_out(self, block: int, columns: Columns | None = None) -> tuple[Tokens, Layout]:
-        """Returns a block's tokens and their layout. `columns` are its documents, if the caller has read them."""
-        theirs = int(self._source_blocks[block])
-        if self.packer.keep_tokens:
-            if tokens := self.counts.cached_tokens(theirs):
-                return tokens, self.packer.lay_out(tokens.lengths)
-        else:
-            tokens = self.packer.tokens(theirs, columns or self.packer.columns(theirs))
-            layout = self.packer.lay_out(tokens.lengths)
-            if self.packer.entry(tokens, layout) == self.counts.entries[theirs].item():
-                return tokens, layout
+    def _changed(self, record: int) -> StorageError:
         self.counts.discard()
-        raise StorageError(
-            f"The documents from {self.packer.documents.source.locate(self.packer.records(theirs).start)} on give "
+        return StorageError(
+            f"The documents from {self.packer.documents.source.locate(record)} on give "
             "other tokens than when they were counted, so the data or the tokenizer has changed. "
             "Open it again to count them afresh. A new Packed(version=) does that before a run starts."
         )
 
-    def read_block(self, block: int) -> Columns:
-        (values, lengths), layout = self._lay_out(block)
-        documents = self.packer.documents
-        if documents.end_token is not None:
-            tokens = values[documents.token_field]
+    def _all_tokens(self, theirs: int, stored: Columns | None = None) -> tuple[Tokens, Layout]:
+        """Returns the tokens of a block of the documents, and their layout. The caller may have `stored` at hand."""
+        packer = self.packer
+        records = packer.records(theirs)
+        if packer.keep_tokens:
+            if tokens := self.counts.cached_tokens(theirs):
+                return tokens, packer.lay_out(tokens.lengths)
+        else:
+            tokens = packer.tokens(records, stored or packer.documents.stored(records))
+            layout = packer.lay_out(tokens.lengths)
+            if packer.entry(tokens, layout) == self.counts.entries[theirs].item():
+                return tokens, layout
+        raise self._changed(records.start)
+
+    def _with_blanks(self, theirs: int) -> tuple[Tokens, Layout, np.ndarray]:
+        """Returns a block's kept tokens with zeros for the rest, their layout, and its `PENDING`. It tokenizes none.
+
+        A function may have changed in ways that no digest shows. So each document is tokenized for the row that it
+        starts in, and only what runs over into other rows comes from the kept tokens.
+        """
+        packer = self.packer
+        kept = self.counts.kept(theirs)
+        if kept and packer.trusts_kept and kept.lengths.sum() == self.counts.entries[theirs]["tokens"]:
+            layout = packer.lay_out(kept.lengths)
+            return kept, layout, np.full(layout.rows, None, object)
+        if (noted := self.counts.documents(theirs)) is None:
+            tokens, layout = self._all_tokens(theirs)
+            return tokens, layout, np.full(layout.rows, None, object)
+        lengths, checksums = noted
+        layout = packer.lay_out(lengths)
+        starts, owners = np.cumsum(lengths) - lengths, layout.documents(lengths)
+        values = {name: np.zeros(lengths.sum(), self._dtypes[name]) for name in packer.fields}
+        is_blank = np.ones(len(owners), bool)
+        if kept:
+            places = ranges(starts, kept.lengths)
+            for name, ours in values.items():
+                ours[places] = kept.values[name]
+            is_blank = (kept.lengths[owners] == 0) | ((layout.origins == starts[owners]) & (not packer.trusts_kept))
+
+        def held(rows: np.ndarray) -> tuple[list[Held], int]:
+            ids = packer.records(theirs).start + rows
+            stored = packer.documents.stored(ids)
+            facts = ids.tolist(), records_of(stored, len(ids)), lengths[rows].tolist(), checksums[rows].tolist()
+            size = max(memory_of(stored), int(lengths[rows].sum()) * (self._held_bytes() // self.length))
+            return list(map(Held, *facts)), size + len(ids) * DOCUMENT_BYTES
+
+        return Tokens(values, lengths), layout, column_of(layout, lengths, is_blank, held)
+
+    def _tokenize(self, documents: Sequence[Held]) -> None:
+        """Gives some documents their tokens, which must be those that were counted."""
+        rows = [fresh(document.row) for document in documents]
+        stored = {name: objects((row[name] for row in rows), len(rows)) for name in rows[0]}
+        tokens = self.packer.tokens([document.record for document in documents], stored)
+        found = zip(tokens.lengths.tolist(), pages.checksums(tokens, self.packer.fields).tolist(), strict=True)
+        for document, (length, checksum) in zip(documents, found, strict=True):
+            if (length, checksum) != (document.length, document.checksum):
+                raise self._changed(document.record)
+        values = self._with_ended_labels(tokens)
+        for document, stop in zip(documents, np.cumsum(tokens.lengths).tolist(), strict=True):
+            span = slice(stop - document.length, stop)
+            document.tokens = {name: each[span].astype(self._dtypes[name]) for name, each in values.items()}
+            document.row = {}
+
+    def _with_ended_labels(self, tokens: Tokens) -> Columns:
+        values, lengths = tokens
+        if (end_token := self.packer.documents.end_token) is not None:
+            ids = values[self.packer.documents.token_field]
             for name in self._labels:
-                copy = values[name].astype(self.counts.dtype(name))
-                values = values | {name: labels.ended(copy, tokens, lengths, documents.end_token, self.padding[name])}
+                copy = values[name].astype(self._dtypes[name])
+                values = values | {name: labels.ended(copy, ids, lengths, end_token, self.padding[name])}
+        return values
+
+    def read_block(self, block: int) -> Columns:
+        theirs = int(self._source_blocks[block])
+        if self.packer.makes_on_demand:
+            tokens, layout, column = self._with_blanks(theirs)
+            others = {PENDING: column}
+        else:
+            (tokens, layout), others = self._all_tokens(theirs), {}
+        values = self._with_ended_labels(tokens)
         outline = dict(zip(MARKS, layout.outline(), strict=True))
-        return {
-            name: outline[name] if name in MARKS else layout.pack(values[name], spec.dtype, self.padding[name])
-            for name, spec in self.specs.items()
-            if spec
+        return others | {
+            name: outline[name] if name in MARKS else layout.pack(values[name], dtype, self.padding[name])
+            for name, dtype in self._dtypes.items()
         }
+
+    def filled(self, rows: Columns) -> Columns:
+        """Fills the blanks of fetched rows, in place, and returns their fields."""
+        if PENDING in rows:
+            self._filling.fill(rows, rows[PENDING])
+        return {name: rows[name] for name in self._dtypes}
+
+    def _faults(self, theirs: int) -> Faults:
+        """Tries a block's documents again: all, or those that are known to have no tokens."""
+        ids = np.array(self.packer.records(theirs))
+        if noted := self.counts.documents(theirs):
+            ids = ids[noted[0] == 0]
+        self.packer.tokens(ids.tolist(), self.packer.documents.stored(ids), faults := Faults(skips=True))
+        return faults
 
     def documents_in(self, block: int) -> range:
         """Returns the ids of the documents that a block was packed from."""
@@ -341,14 +453,17 @@ class PackedRows(Stored):
     def segments(self, row: int, columns: Columns | None = None) -> np.ndarray:
         """Returns a row's pieces of documents.
 
-        The first row of a block to be asked for reads it, unless `columns` hold it.
+        Where the documents' lengths are not cached, it reads the block, unless `columns` hold it as it is stored.
         """
         segments = self._segments.get(int(self.blocks_of(row)), lambda block: self._block_segments(block, columns))
         return segments[slice(*np.searchsorted(segments["row"], [row, row + 1]))]
 
     def _block_segments(self, block: int, columns: Columns | None) -> np.ndarray:
         """Returns all of a block's `SEGMENT`s, in the order of their rows."""
-        (_, lengths), layout = self._lay_out(block, columns)
+        theirs = int(self._source_blocks[block])
+        noted = self.counts.documents(theirs)
+        lengths = noted[0] if noted else self._all_tokens(theirs, columns)[0].lengths
+        layout = self.packer.lay_out(lengths)
         segments = np.empty(len(layout.places), SEGMENT)
         segments["row"] = self.block_starts[block] + layout.places // self.length
         segments["record"] = self.documents_in(block).start + layout.documents(lengths)
@@ -377,12 +492,12 @@ class Marked(Derived):
 
     def __init__(self, rows: PackedRows) -> None:
         super().__init__(rows)
-        self._length = rows.length
+        self._rows = rows
         self.record_bytes = rows.marked_bytes
 
     def make(self, ids: np.ndarray, needed: list[Columns]) -> Columns:
         used, bits = (needed[0][name] for name in MARKS)
-        return needed[0] | dict(zip(MARKS, marks(used, bits, self._length), strict=True))
+        return self._rows.filled(needed[0]) | dict(zip(MARKS, marks(used, bits, self._rows.length), strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -411,14 +526,14 @@ def values_of_documents(rows: PackedRows, ids: Iterable[int]) -> Iterator[tuple[
     documents = rows.packer.documents
     for block, in_block in itertools.groupby(sorted(set(ids)), rows.blocks_of):
         records = rows.documents_in(block)
-        columns = documents.columns(records)
-        to_tokenize = take(columns, np.arange(len(records)))
-        column = columns[documents.field]
+        stored = documents.stored(records)
+        to_tokenize = take(stored, np.arange(len(records)))
+        read = documents.read(records, stored, Faults(rows.packer.skips))
+        by_record = dict(zip(read.records, values_of(read.columns[documents.field]), strict=True))
         for row in in_block:
             values = []
             for record in rows.segments(row, to_tokenize)["record"].tolist():
-                stored = fresh(column[record - records.start])
-                values.append(documents.decoded(record, documents.field, stored))
+                values.append(documents.decoded(record, documents.field, fresh(by_record[record])))
             yield row, values
 
 
@@ -453,12 +568,12 @@ def _overflow(rows: PackedRows) -> str | None:
 def _split_examples(rows: PackedRows) -> str | None:
     packer = rows.packer
     split = rows.counts.tally("split")
-    if not split or not packer.documents.other_fields:
+    if not split or not packer.documents.by_token:
         return None
     remedies = ["mode='best_fit'"] if packer.mode == "concat" else []
     remedies += ["overflow='drop' or 'truncate'"] if packer.overflow == "split" else []
     return (
-        f"{split:,} documents with the aligned fields {packer.documents.other_fields} are split between rows, so an "
+        f"{split:,} documents with the aligned fields {packer.documents.by_token} are split between rows, so an "
         f"answer may be trained on without its prompt. To keep each in one row, pass {' and '.join(remedies)}."
     )
 
@@ -478,7 +593,7 @@ def _blank_fields(rows: PackedRows) -> str | None:
     blank = [key for key in documents.keys[1:] if rows.records and rows.counts.is_all_zero(key)]
     if not blank:
         return None
-    masks = [key for key in blank if key in _LOSS_MASKS]
+    masks = [key for key in blank if key in LOSS_MASKS]
     message = (
         f"The {(masks or blank)[0]!r} that tokenize returns is zero for every token in the rows, so as a loss mask it "
         "would train on nothing. A chat template gives such assistant_masks if it has no {% generation %} tag."

@@ -1,0 +1,81 @@
+"""What is cached of each block's documents beside its count. docs/formats.md gives the layouts."""
+
+import itertools
+import struct
+import zlib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jaxshard._indexes.index import Body
+from jaxshard._views.packed.documents import Tokens
+
+_HEAD = struct.Struct("<8sQ")  # Before each array: its dtype as NumPy spells it, and its count of values.
+_ALIGNMENT = 8
+_PLACE = struct.Struct("<QQQ")  # Of a page in a body: its offset, its size and its checksum.
+
+
+def encode(tokens: Tokens, fields: Sequence[str]) -> bytes:
+    """Encodes the lengths and then each field as a page, in the narrowest types."""
+    pieces = []
+    for given in [tokens.lengths, *(tokens.values[field] for field in fields)]:
+        values = given.astype(_narrowest_type(given), copy=False)
+        pieces.append(_HEAD.pack(values.dtype.str.encode(), len(values)))
+        pieces.append(values.tobytes())
+        pieces.append(bytes(-values.nbytes % _ALIGNMENT))
+    return b"".join(pieces)
+
+
+def decode(page: bytes, fields: Sequence[str]) -> Tokens:
+    """Decodes a page. The values are read-only, and integers may have a narrower type than they had."""
+    arrays = []
+    offset = 0
+    while offset < len(page):
+        dtype, count = _HEAD.unpack_from(page, offset)
+        arrays.append(np.frombuffer(page, dtype.rstrip(b"\0").decode(), count, offset + _HEAD.size))
+        offset += _HEAD.size + arrays[-1].nbytes
+        offset += -offset % _ALIGNMENT
+    return Tokens(dict(zip(fields, arrays[1:], strict=True)), arrays[0].astype(np.int64))
+
+
+def token_bytes(tokens: Tokens) -> int:
+    """Returns the most that a token takes in a page, with all its fields."""
+    return sum(_narrowest_type(values).itemsize for values in tokens.values.values())
+
+
+def _narrowest_type(values: np.ndarray) -> np.dtype:
+    if values.dtype.kind not in "iu" or values.min(initial=0) < 0:
+        return values.dtype
+    return np.min_scalar_type(values.max(initial=0))
+
+
+def body_of(pages: Sequence[bytes], entries: Iterable[bytes]) -> bytes:
+    """Returns a body that starts with its pages' places, so that opening reads none of those.
+
+    A page's checksum covers its block's entry among the counts too, so it serves no other count.
+    """
+    offsets = itertools.accumulate(map(len, pages), initial=_PLACE.size * len(pages))
+    places = (
+        _PLACE.pack(offset, len(page), zlib.crc32(page, zlib.crc32(entry)))
+        for page, entry, offset in zip(pages, entries, offsets, strict=False)
+    )
+    return b"".join([*places, *pages])
+
+
+def page_in(body: bytes | Body, number: int, entry: bytes) -> bytes:
+    """Returns a page of such a body. It is empty if the page is lost, damaged or of another count."""
+    place = body[number * _PLACE.size : (number + 1) * _PLACE.size]
+    offset, size, checksum = _PLACE.unpack(place) if len(place) == _PLACE.size else (0, 0, 0)
+    page = body[offset : offset + size] if size and offset + size <= len(body) else b""
+    return page if zlib.crc32(page, zlib.crc32(entry)) == checksum else b""
+
+
+def checksums(tokens: Tokens, fields: Sequence[str]) -> np.ndarray:
+    """Returns each document's checksum, which does not depend on the types that its neighbours give a field."""
+    found = [0] * len(tokens.lengths)
+    bounds = np.append(0, np.cumsum(tokens.lengths)).tolist()
+    for field, dtype in zip(fields, itertools.chain(["<i4"], itertools.repeat("<f8")), strict=False):
+        values = np.ascontiguousarray(tokens.values[field], dtype).data
+        spans = itertools.starmap(slice, itertools.pairwise(bounds))
+        found = list(map(zlib.crc32, map(values.__getitem__, spans), found))
+    return np.array(found, np.uint32)
