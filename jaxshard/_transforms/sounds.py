@@ -108,7 +108,9 @@ def as_fields(record: Mapping[str, Any], field: str, value: Any) -> dict[str, An
     """Returns a sound, or a list of them, as its samples and its rate. Where a list's rates differ, each is given."""
     rates = rates_in(value)
     rate = Rates(rates) if len(set(rates)) > 1 else Rate(max(rates, default=0))
-    if rates and not np.array_equal(record.get(rate_name(field), rate), rate):
+    if not rates and rate_name(field) in record:
+        return {field: value}
+    if not np.array_equal(record.get(rate_name(field), rate), rate):
         raise Error(
             f"Its rate is {rate}, which goes in {rate_name(field)!r}, but that field already holds "
             f"{record[rate_name(field)]!r:.40}. Rename or drop it."

@@ -228,6 +228,7 @@ def test_a_list_of_sounds_may_be_empty_or_have_several_rates(tmp_path):
         batch = js.Loader(source, batch_size=3, transforms=transforms).read(0)
         assert batch["clips_mask"].sum(1).tolist() == [0, 2, 1] and batch["clips_rate"].tolist() == [16_000] * 3
         assert_close(batch["clips"][batch["clips_mask"]], np.stack([tone(1600, 16_000)] * 3))
+    assert js.Decode().map(Resample("audios", 8000).map({"audios": []}))["audios_rate"] == 8000
     records = [{"audios": each} for each in ([], [slow, None, slow], None)]
     batch = js.Loader(records, batch_size=3, transforms=[js.Decode()], ragged=["audios"]).read(0)
     assert batch["audios_rate"].tolist() == [0, 8000, 0]
