@@ -12,6 +12,7 @@ os.environ.setdefault("SVT_LOG", "1")  # The AV1 encoder would print its setting
 CODECS = {
     "h264": ("libx264", {"x264-params": "keyint=12:bframes=3:b-adapt=0:scenecut=0"}),
     "open h264": ("libx264", {"x264-params": "keyint=12:bframes=4:b-adapt=0:scenecut=0:open-gop=1"}),
+    "short h264": ("libx264", {"g": "2", "preset": "ultrafast"}),
     "refreshed h264": ("libx264", {"x264-params": "keyint=12:bframes=0:intra-refresh=1"}),
     "open hevc": ("libx265", {"x265-params": "keyint=12:bframes=4:b-adapt=0:open-gop=1:log-level=none:pools=none"}),
     "av1": ("libsvtav1", {"g": "12", "preset": "12", "svtav1-params": "lp=1"}),

@@ -1,5 +1,6 @@
 """`js.open` tells the format of some paths by their suffixes, and opens them as a source."""
 
+import contextlib
 import inspect
 import itertools
 import os
@@ -7,11 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxshard._common import arguments, videos
-from jaxshard._common.errors import Error, unknown
+from jaxshard._common.errors import Error, StorageError, unknown
 from jaxshard._formats import delimited, tfds
 from jaxshard._formats.custom import CustomSource, Format
 from jaxshard._formats.folder import metadata
 from jaxshard._formats.folder.index import MEDIA_WEIGHT, is_media, listing_task
+from jaxshard._formats.lerobot import meta
 from jaxshard._formats.manifest import open_manifest
 from jaxshard._formats.registry import FORMATS, PLAIN, SIGNS, STRONG, suffixes
 from jaxshard._formats.splits import Splits
@@ -19,7 +21,8 @@ from jaxshard._formats.tokens.megatron import listing_by_prefix
 from jaxshard._indexes.manifest import has_magic
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.file import File
-from jaxshard._storage.listing import Listing, Paths, listing
+from jaxshard._storage.http import Http
+from jaxshard._storage.listing import Listing, Paths, absolute_paths, listing
 from jaxshard._storage.local import DISK
 from jaxshard._storage.stores import Network, Stores, absolute, network_among
 from jaxshard._views.source import Source, as_source
@@ -35,7 +38,7 @@ def open(paths: Paths | Any, **options: Any) -> Source:
         source of your own, anything with `__len__` and `__getitem__`, which then gets `select`, `split` and the rest.
       **options: Those of the format's source, such as `split`, `fields` and `index_dir`, and these:
         format: A `js.Format`; or, where the suffix does not tell, `"tar"`, `"parquet"`, `"array_record"`, `"tfds"`,
-          `"tfrecord"`, `"arrow"`, `"jsonl"`, `"tokens"` or `"folder"`.
+          `"tfrecord"`, `"arrow"`, `"jsonl"`, `"tokens"`, `"folder"` or `"lerobot"`.
         executor: A `concurrent.futures.Executor` or a Dask client, to build the indexes of this source and its views.
         storage_options: For the fsspec file system: credentials, endpoint, headers.
         cache_dir, cache_bytes: A local folder for the disk cache, and its limit; by default none, and 50 GiB.
@@ -70,10 +73,14 @@ def is_user_source(given: Any) -> bool:
     return not all(isinstance(first, str | os.PathLike) for first in itertools.islice(given, 1))
 
 
+def _options_of(opener: Any) -> list[str]:
+    parameters = inspect.signature(opener).parameters.values()
+    return [*(p.name for p in parameters if p.kind is p.KEYWORD_ONLY), *Network.__annotations__]
+
+
 def open_as(kind: str, paths: Any, options: dict[str, Any]) -> Source:
     opener: Any = FORMATS[kind].source if kind in FORMATS else {"custom": CustomSource, "manifest": open_manifest}[kind]
-    parameters = inspect.signature(opener).parameters.values()
-    known = [*(p.name for p in parameters if p.kind is p.KEYWORD_ONLY), *Network.__annotations__]
+    known = _options_of(opener)
     for name in options.keys() - set(known):
         advice = " A manifest fixes the others, so give those to js.prepare." if kind == "manifest" else ""
         raise Error(unknown(f"option for {kind} files:", name, known) + advice)
@@ -87,11 +94,32 @@ def identify(paths: Paths, options: dict[str, Any]) -> tuple[str, Any]:
     stores = _stores(options)
     if is_known_folder(paths, options, stores):
         return "folder", paths
+    first, *others = absolute_paths(paths) or [""]
+    if not others and _may_be_web_folder(first, stores):
+        with contextlib.suppress(StorageError):  # If it is a file, a server may refuse any path below it.
+            if _is_lerobot(first, options, stores):
+                return "lerobot", first
     found = listing_by_prefix(paths, stores)
+    has_info = any(in_folder and file.path.endswith(f"/{meta.INFO}") for file, in_folder in found.named)
+    if has_info and _is_one_folder(found) and _is_lerobot(first, options, stores):
+        return "lerobot", first
     kind = format_of(found, options)
     if kind in ("tfds", "folder"):  # They find their own files.
         return kind, paths[0] if isinstance(paths, list) and len(paths) == 1 else paths
     return kind, found
+
+
+def _may_be_web_folder(path: str, stores: Stores) -> bool:
+    """A web server lists nothing, so any URL may be a folder's unless its name says otherwise."""
+    is_file = _says_data(path) or path.endswith(".manifest") or "?" in path or "{" in path
+    return isinstance(stores.store(path), Http) and not is_file
+
+
+def _is_lerobot(root: str, options: Mapping[str, Any], stores: Stores) -> bool:
+    """The root of version 2 has Parquet files in `data/` alone, so with Parquet's own options it opens as those."""
+    version = meta.version_at(root, stores)
+    as_parquet = options.keys() - _options_of(FORMATS["lerobot"].source) and "episodes" not in options
+    return version is not None and not (as_parquet and version.startswith("v2"))
 
 
 def _stores(options: dict[str, Any]) -> Stores:

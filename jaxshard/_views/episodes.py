@@ -1,7 +1,7 @@
 """Finds where episodes start, in a cached pass. An *episode* is consecutive records with one value in a field."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,21 +9,62 @@ import numpy as np
 from jaxshard._common.columns import values_of
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error
+from jaxshard._common.integers import distinct
 from jaxshard._indexes.index import Index
 from jaxshard._views import column, passes
 from jaxshard._views.fetch import Request
-from jaxshard._views.view import View
+from jaxshard._views.view import Derived, View
 
 _VERSION = 1
+_IDS_AT_ONCE = 1 << 20
+
+
+class Recorded(Derived):
+    """A view whose format knows its episodes. They hold for every view of it, with no field being named."""
+
+    episodes: np.ndarray  # As `episode_bounds` gives them.
+
+    @property
+    def separate_fields(self) -> Sequence[str]:
+        """The large fields, if each has stored blocks of its own, and `with_fields` shares all blocks."""
+        return ()
+
+
+def views_down_to_recorded(view: View) -> tuple[list[Derived], Recorded | None]:
+    """Returns the views above the recorded one that lies under this, and that one."""
+    above = []
+    while isinstance(view, Derived) and not isinstance(view, Recorded):
+        above.append(view)
+        view = view.source
+    return above, view if isinstance(view, Recorded) else None
 
 
 def episode_bounds(view: View, field: str | None) -> np.ndarray:
     """Returns the id of each episode's first record, and then the count of records.
 
-    With no field, all are one episode.
+    With no field, all are one episode, unless the format knows better.
     """
-    if field is None or not view.records:
-        return np.array([0, view.records])
+    if not view.records:
+        return np.array([0, 0])
+    bounds = _recorded_bounds(view)
+    return bounds if field is None else distinct(np.append(bounds, _bounds_by_field(view, field)))
+
+
+def _recorded_bounds(view: View) -> np.ndarray:
+    above, recorded = views_down_to_recorded(view)
+    if recorded is view:
+        return recorded.episodes
+    bounds = [np.array([0, view.records])]
+    for start in range(1, view.records if recorded else 0, _IDS_AT_ONCE):
+        assert recorded
+        ids = np.arange(start - 1, min(start + _IDS_AT_ONCE, view.records))
+        for each in above:
+            ids = each.needs(ids, np.zeros_like(ids))[0].ids
+        bounds.append(start + np.flatnonzero(np.diff(recorded.episodes.searchsorted(ids, "right"))))
+    return np.sort(np.concatenate(bounds))
+
+
+def _bounds_by_field(view: View, field: str) -> np.ndarray:
     store = passes.store_of(view)
     narrow = view.narrowed([field])
     name = passes.name_of(narrow, _VERSION, field)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error, MissingExtra, StorageError, unknown
 from jaxshard._common.integers import distinct, ranges
 from jaxshard._views.breaks import with_breaks
-from jaxshard._views.episodes import episode_bounds
+from jaxshard._views.episodes import episode_bounds, views_down_to_recorded
 from jaxshard._views.fetch import Request
 from jaxshard._views.footprint import Footprint
+from jaxshard._views.subset import Subset
 from jaxshard._views.view import Derived, Need, Origin, View, check_fixed
 
 ID_BYTES = 32  # What planning and gathering take for each offset of a record.
@@ -24,6 +25,28 @@ _MOST_OFFSETS = 1 << 16  # In one window.
 _FARTHEST = 2**31
 _JOINED = 6  # Blocks that are read for each one that is read twice. It shapes released orders.
 _VERSION = 1  # It is part of the identity.
+
+
+@dataclasses.dataclass(frozen=True)
+class FieldDecode:
+    """A `decode` that works on each of some fields alone, so that a window decodes only the values that it holds."""
+
+    decoders: Mapping[str, Callable[[list[Any]], list[np.ndarray]]]  # Each takes all the values of a window at once.
+    windowed: frozenset[str] = frozenset()
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        record = dict(row)
+        for field, decode in self.decoders.items():
+            try:
+                if field in self.windowed:
+                    record[field] = np.stack(decode(row[field]))
+                else:
+                    record[field] = np.ascontiguousarray(decode([row[field]])[0])
+            except (StorageError, MissingExtra, MemoryError):
+                raise
+            except Exception as error:
+                raise Error(f"The field {field!r} cannot be decoded: {error}") from error
+        return record
 
 
 def windows(view: View, offsets: Any, within: str | None, across_gaps: Any, across_files: Any) -> "Windows":
@@ -42,13 +65,21 @@ def windows(view: View, offsets: Any, within: str | None, across_gaps: Any, acro
             raise Error(unknown("field in within:", within, known))
     episodes = episode_bounds(view, within)
     identity = digest(view.identity, "windows", _VERSION, offsets, episodes.astype("<i8").tobytes())
-    kind = OfColumns if view.specs and not view.decode else OfRecords
+    kind = OfColumns if view.specs and isinstance(view.decode, FieldDecode | None) else OfRecords
     # Breaks change only values. The identity and the blocks leave them out, as they do in released states.
     stretches = with_breaks(view, episodes, across_gaps, across_files) if any(reach(offsets)) else episodes
     origin = view.origin
     if len(stretches) > len(episodes):
         origin = dataclasses.replace(origin, settings=digest(origin.settings, stretches.astype("<i8").tobytes()))
-    return kind(view, offsets, stretches, identity, _block_sizes(view, offsets, episodes), origin)
+    large = _separate_fields(view) if kind is OfColumns else ()
+    costly = {field: each for field, each in offsets.items() if field in large or not large}
+    return kind(view, offsets, stretches, identity, _block_sizes(view, costly, episodes), origin)
+
+
+def _separate_fields(view: View) -> Sequence[str]:
+    """Returns the large fields that have blocks of their own. A window of any other field never needs those."""
+    above, recorded = views_down_to_recorded(view)
+    return recorded.separate_fields if recorded and all(isinstance(each, Subset) for each in above) else ()
 
 
 def _checked(offsets: Any) -> Offsets:
@@ -152,11 +183,15 @@ class Windows(Derived):
         return found, found == wanted
 
     def blocks_under(self, blocks: np.ndarray) -> list[tuple[View, np.ndarray]]:
-        back, forward = reach(self.offsets)
+        return [(self.source, self._blocks_reached(blocks, self.offsets))]
+
+    def _blocks_reached(self, blocks: np.ndarray, offsets: Offsets) -> np.ndarray:
+        """Returns the source's blocks that these offsets reach from some of the view's own."""
+        back, forward = reach(offsets)
         starts = self.block_starts[blocks]
         first = self.source.blocks_of(self.neighbours(starts, [-back])[0][:, 0])
         last = self.source.blocks_of(self.neighbours(starts + self.block_sizes[blocks] - 1, [forward])[0][:, 0])
-        return [(self.source, ranges(first, last + 1 - first))]
+        return ranges(first, last + 1 - first)
 
     def with_fields(self, fields: Sequence[str]) -> View:
         windowed = {mask_name(field): field for field in self.offsets}
@@ -186,6 +221,11 @@ class OfColumns(Windows):
 
     def __init__(self, source: View, offsets: Offsets, *others: Any) -> None:
         super().__init__(source, offsets, *others)
+        decode = source.decode
+        self._encoded = frozenset(decode.decoders if isinstance(decode, FieldDecode) else ())
+        if isinstance(decode, FieldDecode):
+            self.decode = dataclasses.replace(decode, windowed=decode.windowed | self._encoded.intersection(offsets))
+        self._is_separate = bool(_separate_fields(source))
         self._reads_blocks = Footprint(source).reads_blocks
         # A row of a block or of an array costs less to take again than to look up.
         self._distinct = not self._reads_blocks and bool(source.origin.files)
@@ -198,9 +238,13 @@ class OfColumns(Windows):
 
     def _group(self, fields: tuple[str, ...], offsets: tuple[int, ...]) -> "_Group":
         # Blocks are shared with every other view of the source, so they are read with all their fields.
-        return _Group(
-            fields, offsets, self.source if self._reads_blocks or not fields else self.source.with_fields(fields)
-        )
+        is_whole = not self._is_separate and (self._reads_blocks or not fields)
+        return _Group(fields, offsets, self.source if is_whole else self.source.with_fields(fields))
+
+    def blocks_under(self, blocks: np.ndarray) -> list[tuple[View, np.ndarray]]:
+        if not self._is_separate:
+            return super().blocks_under(blocks)
+        return [(each.view, self._blocks_reached(blocks, {"": each.offsets})) for each in (self._own, *self._groups)]
 
     def _bytes(self, group: "_Group") -> float:
         """Estimates what one neighbour's values take."""
@@ -226,7 +270,9 @@ class OfColumns(Windows):
                 columns = take(columns, np.unique(found.ravel(), return_inverse=True)[1])
             for field, values in columns.items():
                 windows = values.reshape(*found.shape, *values.shape[1:])
-                if values.dtype.kind == "O":
+                if field in self._encoded:
+                    windows = objects(windows.tolist(), len(ids))
+                elif values.dtype.kind == "O":
                     windows = objects((stacked(row, self.source.specs[field]) for row in windows.tolist()), len(ids))
                 made[field] = windows
                 made[mask_name(field)] = inside.copy()

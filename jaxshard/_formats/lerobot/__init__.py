@@ -1,0 +1,1 @@
+"""LeRobot's data sets: a table of frames in Parquet, and a video for each camera beside it."""
