@@ -102,7 +102,9 @@ def one_row_group(folder: str, packed: bool) -> list[str]:
     before = peak_memory()
     began = time.perf_counter()
     source: Any = js.open(folder, fields=["text"], block_bytes=BLOCK_BYTES)
-    source = js.Packed(source, "text", length=2048, tokenize=quarter_of_the_bytes) if packed else source
+    source = (
+        js.Packed(source, "text", length=2048, end_token=False, tokenize=quarter_of_the_bytes) if packed else source
+    )
     drain(js.Loader(source, batch_size=256, shuffle=js.shuffle.Stratified(32), memory="512MiB"))
     return ["packed" if packed else "loaded", f"{time.perf_counter() - began:.0f}", f"{peak_memory() - before:,.0f}"]
 

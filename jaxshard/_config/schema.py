@@ -30,6 +30,10 @@ def _count(value: Any) -> Any:
     return value
 
 
+def _count_or_false(value: Any, _: Any) -> Any:
+    return value if value is False else pydantic.TypeAdapter(Count).validate_python(value)
+
+
 def _size(value: Any) -> int:
     try:
         return arguments.size("it", value)
@@ -165,12 +169,14 @@ class Pack(Section):
     length: Count
     mode: str | None = None
     aligned: Names | None = None
-    end_token: Count | None = None
+    end_token: Annotated[int | Literal[False], pydantic.WrapValidator(_count_or_false)] | None = None
     padding: dict[str, int | float] | None = None
     tokenizer: str | None = None
     overflow: str | None = None
     block_documents: Count | None = None
     keep_tokens: bool | None = None
+    on_error: str | None = None
+    max_skipped: float | None = None
     version: str | None = None
 
 

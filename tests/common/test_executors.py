@@ -70,7 +70,7 @@ def test_indexes_from_a_cluster_that_loses_a_worker_are_a_local_runs(tmp_path, s
         rows = js.open(f"{url}/rows", block_bytes=100, **common)
         chosen = rows.filter(logged(tmp_path / "log", 55), version=1, fields=["id"])
         assert [record["id"] for record in cloudpickle.loads(cloudpickle.dumps(chosen))] == list(range(0, 100, 3))
-        assert len(js.Packed(chosen, "text", length=1, tokenize=lambda text: [len(text)])) == 34
+        assert len(js.Packed(chosen, "text", length=1, end_token=False, tokenize=lambda text: [len(text)])) == 34
         kept[name] = contents(f"{url}/{name}", options)
     assert kept["cluster"] == kept["here"]
     assert {name.partition("-")[0] for name in kept["here"]} == {"tar", "footer", "slices", "filter", "packed"}

@@ -238,7 +238,7 @@ def test_every_view(data, source):
 @pytest.mark.slow
 def test_packing(data, source):
     tokenize = None if data.case.field == "tokens" else json.loads
-    packed = js.Packed(source, data.case.field, length=16, mode="best_fit", tokenize=tokenize)
+    packed = js.Packed(source, data.case.field, length=16, mode="best_fit", end_token=False, tokenize=tokenize)
     batches = job(packed, 2, batch_size=4, shuffle=Stratified(2))
     tokens = np.array(column(batches, data.case.field))[np.array(column(batches, "segment_ids")) > 0]
     assert sorted(tokens) == sorted(token for each in data.documents for token in each)

@@ -534,7 +534,7 @@ def test_gcs_objects_that_are_stored_with_gzip_encoding(tmp_path, server):
 
 def test_packing_parses_only_its_field(opened):
     source = opened(b'{"text": "ab"}\n{"text": "c", "other": "\xff"}\n{"text": "d", "other": 1}\n')
-    rows = js.Packed(source, "text", length=4, tokenize=lambda text: list(text.encode()))
+    rows = js.Packed(source, "text", length=4, end_token=False, tokenize=lambda text: list(text.encode()))
     assert rows[0]["text"].tolist() == list(b"abcd")
 
 

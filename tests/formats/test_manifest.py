@@ -188,7 +188,9 @@ def test_an_edited_copy_gets_indexes_of_its_own(tmp_path):
 def test_counts_do_not_outlast_an_edit_that_keeps_the_identity(tmp_path):
     def rows(source):
         words = source.map(lambda record: {"text": record["txt"].decode()}, version=1)
-        return list(js.Packed(words, "text", length=8, tokenize=lambda text: list(map(len, text.split()))))
+        return list(
+            js.Packed(words, "text", length=8, end_token=False, tokenize=lambda text: list(map(len, text.split())))
+        )
 
     path = tmp_path / "a.tar"
     for version, text in enumerate([b"a b c", b"abcde"]):
@@ -399,7 +401,7 @@ def test_passes_over_it_are_found_in_one_index(tmp_path, forbid_work):
 
     def packed(source):
         odd = source.filter(lambda row: row["id"] % 2, version=1)
-        return js.Packed(odd, "text", length=16, tokenize=lambda text: list(text.encode()))
+        return js.Packed(odd, "text", length=16, end_token=False, tokenize=lambda text: list(text.encode()))
 
     expected = packed(js.open(tmp_path / "job/rows"))
     rows = list(expected)
