@@ -5,6 +5,7 @@ Version 2 has a Parquet file and a video for each episode. Version 3 has many ep
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import re
@@ -171,8 +172,9 @@ class Meta:
             # pandas gives the column of texts this name, if its index had none.
             return {row["task_index"]: row["task" if "task" in row else "__index_level_0__"] for row in rows}
 
+    @functools.cached_property
     def statistics(self) -> Statistics:
-        """Returns each field's statistics. Those of a camera are brought to the shape and the scale of its pixels."""
+        """Each field's statistics. Those of a camera are brought to the shape and the scale of its pixels."""
         with self._blame("statistics"):
             if not self._is_v3 and self._optional("meta/episodes_stats.jsonl"):
                 by_episode = [line["stats"] for line in self._lines("meta/episodes_stats.jsonl")]

@@ -3,6 +3,7 @@
 The index's summary has the codec's settings and the length of a tick. Its table has a `PACKET` for each, as stored.
 """
 
+import contextlib
 import functools
 import io
 import threading
@@ -27,6 +28,7 @@ _SETTINGS = ("width", "height", "colorspace", "color_range")  # Some codecs lear
 _GAP = 64 << 10  # Sound may lie between the packets of a remote file.
 # Threads that want the same index wait for one to build it.
 _LOCKS = [freed_in_child(threading.Lock()) for _ in range(256)]
+_local = threading.local()
 
 
 class Codec(NamedTuple):
@@ -150,7 +152,19 @@ class Video:
         ]
 
 
-def _decoder(codec: Codec) -> Any:
+@contextlib.contextmanager
+def _decoder(codec: Codec) -> Iterator[Any]:
+    """Lends a decoder. Each thread keeps its last for AV1, which starts slowly and remembers nothing once flushed.
+
+    H.264's would keep the parameter sets that it has met, so that a picture might depend on what was decoded before.
+    """
+    kept, decoder = vars(_local).pop("kept", (None, None))
+    yield (decoder := decoder if kept == codec else _new_decoder(codec))
+    if decoder.codec.canonical_name == "av1":
+        _local.kept = codec, decoder
+
+
+def _new_decoder(codec: Codec) -> Any:
     decoder = videos.pyav().CodecContext.create(codec.name, "r")
     decoder.thread_count = 1
     decoder.options = dict(videos.DECODING)
@@ -174,14 +188,13 @@ def pictures(frames: Sequence[Encoded]) -> list[np.ndarray]:
     runs: dict[tuple[str, int], list[Encoded]] = {}
     for frame in frames:
         runs.setdefault((frame.file, frame.first), []).append(frame)
-    decoders = {codec: _decoder(codec) for codec in {frame.codec for frame in frames}}
     made = {}
     for (file, first), run in runs.items():
         wanted = {len(frame.packets) - 1 for frame in run}
         packets = max((frame.packets for frame in run), key=len)
         try:
-            with videos.ffmpeg_errors():
-                for decoded in videos.decoded(decoders[run[0].codec], _numbered(packets)):
+            with videos.ffmpeg_errors(), _decoder(run[0].codec) as decoder:
+                for decoded in videos.decoded(decoder, _numbered(packets)):
                     if decoded.pts in wanted:
                         wanted.remove(decoded.pts)
                         made[file, first, decoded.pts] = videos.rgb(decoded)

@@ -1,6 +1,5 @@
 """`js.LeRobotSource`: it checks the arguments, and opens the table that the view of frames is made from."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
@@ -103,10 +102,10 @@ class LeRobotSource(Source):
         self.episodes: list[int] = meta.episodes[chosen].tolist()
         self.fps = meta.fps
 
-    @functools.cached_property
+    @property
     def statistics(self) -> Statistics:
         """The whole data set's `"mean"`, `"std"`, `"min"`, `"max"` and any others, by field, whatever `episodes` is.
 
         They are float32, and fit the records as they are: a camera's have a value from 0 to 255 for each channel.
         """
-        return self._meta.statistics()
+        return self._meta.statistics
