@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxshard._formats.custom import Format
     from jaxshard._formats.folder.format import FolderSource
     from jaxshard._formats.jsonl.format import JsonlSource
+    from jaxshard._formats.lerobot.source import LeRobotSource
     from jaxshard._formats.opening import open
     from jaxshard._formats.parquet.format import ParquetSource
     from jaxshard._formats.tar.format import TarSource
@@ -48,6 +49,7 @@ __all__ = [
     "Format",
     "IndexSampler",
     "JsonlSource",
+    "LeRobotSource",
     "Loader",
     "Mixture",
     "Packed",
@@ -83,6 +85,7 @@ _HOMES = {
     "Format": "_formats.custom",
     "IndexSampler": "_sampler",
     "JsonlSource": "_formats.jsonl.format",
+    "LeRobotSource": "_formats.lerobot.source",
     "Loader": "_loader.loader",
     "Mixture": "_views.mixture",
     "Packed": "_views.packed.rows",

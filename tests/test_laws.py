@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxshard as js
+from robots import TOP, write_robot
 from support import (
     Noise,
     assert_same,
@@ -25,6 +26,7 @@ from support import (
     write_ivecs,
     write_tar,
 )
+from videos import shown
 
 RECORDS = 90
 
@@ -56,6 +58,7 @@ def formats(tmp_path_factory):
     assert len(slices.block_sizes) > 3
     return {
         "slices": slices,
+        "lerobot": js.open(write_robot(folder / "robot", (40, 1, 19, 30), codec="short h264", more={"npy": tokens})),
         "format": js.open(folder / "ivecs", format=manuals_format()[1](block_records=8)),
         "wrapped": js.open([{"npy": document} for document in documents]),
         "subclass": Mirrored(folder / "a.parquet"),
@@ -71,7 +74,8 @@ def summary(record):
     """One number that tells a record's content, whatever its format."""
     value = next(record[name] for name in ("npy", "values", "record") if name in record)
     value = np.load(io.BytesIO(value)) if isinstance(value, bytes) else value
-    return {"sum": int(np.dot(value, np.arange(1, len(value) + 1)))}
+    pictures = np.sum(shown(record[TOP])) if TOP in record else 0
+    return {"sum": int(np.dot(value, np.arange(1, len(value) + 1)) + 10_000 * pictures)}
 
 
 def joined(source):
@@ -106,6 +110,8 @@ def draw_source(draw, formats):
         source = source.weighted(1 + np.arange(len(source)) % 3)
     if extra == "windows" and isinstance(source, js.Packed):
         source = source.windows({"positions": [-1, 0, 2]})
+    elif extra == "windows" and name == "lerobot":
+        source = source.windows({TOP: [-1, 0], "action": range(3)}, across_gaps=False)
     return source
 
 

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxshard as js
+from robots import write_robot
 from support import (
     ROOT,
     bpe,
@@ -91,6 +92,7 @@ def samples(tmp_path_factory):
     classes = [(f"{name}.tar", tar_bytes([(f"{name}_{n}.JPEG", picture) for n in range(4)])) for name in ("n01", "n02")]
     write_tar(folder / "data/imagenet/ILSVRC2012_img_train.tar", classes)
     write_tar(folder / "data/videos.tar", [(f"{n}.mp4", numbered_video(30)) for n in range(2)])
+    write_robot(folder / "data/robot", codec="h264")
     write_array_records(folder / "data/records", [5])
     write_tfrecords(folder / "data/examples", [20, 20])
     write_tfds(folder / "data/tfds").parent.rename(folder / "data/tfds/cifar10")

@@ -82,7 +82,7 @@ def _open(paths: Any, options: dict[str, Any], *, lenient: bool, only_indexes: b
         format = arguments.choice("--format", options.pop("format"), opening.FORMATS)
     else:
         format, paths = opening.identify(paths, options)
-    if (lenient or only_indexes) and format not in ("manifest", "tfds", "folder"):
+    if (lenient or only_indexes) and format not in ("manifest", "tfds", "folder", "lerobot"):
         options = {"split": ALL} | options  # Nothing is trained on, so every split is looked at.
     if format == "tar" and lenient:
         options = {"missing": "none", "allow_truncated": True} | options

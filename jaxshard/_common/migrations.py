@@ -21,6 +21,7 @@ CHOICES_BEFORE_3: dict[str, Any] = {
     "nested_tars": False,
     "token_labels": "read",  # GPT-NeoX's labels beside their tokens, as more documents.
     "doubtful_breaks": "crossed",  # By windows. It has no other value: today's default is to refuse them.
+    "lerobot_blocks": 1 << 20,  # Bytes of video. The format came later, and this was its first default.
     "pack_mode": "concat",
     "pack_overflow": "split",
     "pack_block_documents": 1,

@@ -93,6 +93,8 @@ class ConfigSources:
             options[name] = self._path(options[name])
         if self._default_index_dir and "index_dir" not in options:
             options["index_dir"] = self._default_index_dir(map(self._path, entry.path), options.get("data_dir"))
+        if isinstance(entry.episodes, schema.Range):
+            options["episodes"] = range(entry.episodes.start, entry.episodes.stop, entry.episodes.step)
         if entry.where is not None:
             try:
                 options["where"] = pq.filters_to_expression(entry.where)

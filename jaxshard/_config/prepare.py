@@ -13,6 +13,7 @@ from jaxshard._formats import opening, recipe
 from jaxshard._formats.custom import Format
 from jaxshard._formats.files import Files
 from jaxshard._formats.folder.index import is_media
+from jaxshard._formats.lerobot.source import LeRobotSource
 from jaxshard._formats.manifest import common_folder, identity_of, sources_in, to_manifest
 from jaxshard._indexes import manifest as manifest_file
 from jaxshard._indexes.index import Index
@@ -167,6 +168,8 @@ class _Preparation:
 
 def _files_of(source: Source) -> Files:
     view = view_of(source) if isinstance(source, Source) else None
+    if isinstance(source, LeRobotSource):
+        raise Error("A manifest cannot hold a LeRobot data set. Open its root, with an index_dir that all hosts share.")
     if not isinstance(view, Files) or view.catalog.is_lazy:
         raise Error("A manifest cannot be prepared from another. Give the paths of the data.")
     return view

@@ -214,6 +214,7 @@ class Source(Storage):
     suffixes: Names | None = None
     metadata: bool | None = None
     classes: list[str] | None = None
+    episodes: list[Count] | Range | None = None
     windows: Windows | None = None
     subset: Subset | None = None
     join: "Join | None" = None
