@@ -6,13 +6,15 @@ DEMO := $(ENVS)/demo
 TEST := $(ENVS)/test
 LOWEST := $(ENVS)/lowest
 S3 := $(ENVS)/s3
+TRAINERS ?= $(ENVS)/trainers
+TRAINERS_PYTHON ?= python3.12
 
 # Compiling all of the test environment takes minutes, so Python compiles what it imports, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
 pytest = PATH="$$PATH:$(abspath $(S3))/bin" $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-.PHONY: bench demo docs gpu-check quick test test-lowest trial check kernel s3-server
+.PHONY: bench demo docs gpu-check quick test test-lowest test-trainers trial check kernel s3-server
 
 demo: $(DEMO)/installed kernel
 	$(DEMO)/bin/python examples/digits.py
@@ -26,6 +28,10 @@ quick: $(TEST)/installed kernel
 
 test-lowest: $(LOWEST)/installed kernel s3-server
 	$(call pytest,$(LOWEST))
+
+# The recipes in examples/trainers, in the real trainers. They need Python 3.12, and each gets an environment of its own.
+test-trainers: $(TEST)/installed kernel $(patsubst tests/trainers/%.txt,$(TRAINERS)/%/installed,$(wildcard tests/trainers/*.txt))
+	JAXSHARD_TRAINERS=$(abspath $(TRAINERS)) $(TEST)/bin/python -m pytest tests/trainers $(ARGS)
 
 # Seeded rounds of faults and kills. ARGS='--seed 1 --kills 50' plays others, and fewer than 300.
 trial: $(TEST)/installed kernel s3-server
@@ -67,6 +73,12 @@ $(LOWEST)/installed: pyproject.toml
 	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --extra all pyproject.toml \
 		> $(LOWEST)/versions.txt
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/versions.txt -e '.[all,dev]'
+	touch $@
+
+$(TRAINERS)/%/installed: tests/trainers/%.txt pyproject.toml
+	$(TRAINERS_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --requirements $< --requirements pyproject.toml
 	touch $@
 
 # Without a C compiler or libjpeg-turbo's headers this says so and succeeds, and the kernel's tests skip.

@@ -52,6 +52,7 @@ nav:
       - docs/guides/images.md
       - docs/guides/language-models.md
       - docs/guides/fine-tuning.md
+      - docs/guides/trainers.md
       - docs/guides/tables.md
       - docs/guides/robotics.md
       - docs/guides/speech.md
