@@ -37,6 +37,7 @@ from jaxshard._indexes.index import Index
 from jaxshard._indexes.runner import index_files
 from jaxshard._indexes.store import IndexStore
 from jaxshard._native import byte_strings
+from jaxshard._storage import compression
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Paths, listing
 from jaxshard._storage.stores import Network, PathLike, Stores
@@ -118,6 +119,9 @@ class Jsonl(Framed[JsonlShard]):
 
     def specs(self, catalog: Catalog[JsonlShard]) -> Mapping[str, Spec | None]:
         return {field: spec_of(kinds) for field, kinds in self.kinds.items()}
+
+    def is_compressed(self, file: File) -> bool:
+        return compression.is_compressed(file.read(0, 8))
 
     def index(self, file: File) -> Index:
         return index.build(file, self.growth)
