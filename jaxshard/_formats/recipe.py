@@ -11,7 +11,9 @@ from typing import Any
 from jaxshard._common import arguments
 from jaxshard._common.choices import is_replaying
 from jaxshard._common.errors import Error, advise, require
+from jaxshard._formats.jsonl import counting
 from jaxshard._views.mixture import Mixture
+from jaxshard._views.packed.early import Early
 from jaxshard._views.packed.hugging_face import turn_off_limits
 from jaxshard._views.packed.rows import NoEndToken, Packed
 from jaxshard._views.source import Source
@@ -63,6 +65,28 @@ def _weighted(source: Source, field: str, length: int | None = None) -> Source:
     return source.weighted(source.column(field), length=length)
 
 
+def counting_early(recipes: Sequence[Recipe]) -> contextlib.AbstractContextManager[None]:
+    """Has the files that are indexed inside it counted in the same pass, for those of their recipes that pack them."""
+    packs = [each["pack"] for each in recipes if "pack" in each and not each.keys() & {"join", "windows"}]
+    packs = [pack for pack in packs if not pack.get("aligned") and not pack.get("keep_tokens")]
+    return counting.wanting([functools.partial(_early, pack) for pack in packs])
+
+
+def _early(pack: dict[str, Any]) -> Early | None:
+    """Returns None for options that `Packed` will refuse."""
+    with contextlib.suppress(Error):
+        end = pack.get("end_token", False)
+        return Early(
+            pack["field"],
+            None if end is False else arguments.whole("end_token", end, 0, 2**31 - 1),
+            arguments.whole("length", pack["length"]) if pack.get("overflow") == "truncate" else None,
+            _tokenizer(**pack["tokenizer"]).encode if "tokenizer" in pack else None,
+            keeps="keep_tokens" not in pack,
+        )
+    return None
+
+
+@functools.lru_cache(2)
 def _tokenizer(name: str, json: bytes) -> Any:
     tokenizers = require("tokenizers", "text", "A config's tokenizer")
     try:

@@ -345,6 +345,10 @@ class Stored(View):
         """Returns copies of any records, in the given order."""
         raise NotImplementedError
 
+    def early_page(self, name: str, block: int) -> bytes:
+        """Returns what was counted of a block while its file was indexed, if anything. See `packed/early.py`."""
+        return b""
+
 
 class Block(NamedTuple):
     """A stored block. All views of the same stored records name it alike, and so share it."""

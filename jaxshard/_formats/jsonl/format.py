@@ -22,7 +22,7 @@ from jaxshard._formats.copies import open_once
 from jaxshard._formats.files import FileSource
 from jaxshard._formats.format import Blocks, Mismatch, not_stored, stored_as
 from jaxshard._formats.framed import Framed, FramedShard, Frames, Slab
-from jaxshard._formats.jsonl import arrays, doubts, index, shapes
+from jaxshard._formats.jsonl import arrays, counting, doubts, index, shapes
 from jaxshard._formats.jsonl.decode import LINE, Decode
 from jaxshard._formats.jsonl.fields import (
     Filler,
@@ -98,6 +98,7 @@ class Jsonl(Framed[JsonlShard]):
     suffix: re.Pattern[str] = not_stored(_SUFFIX)
     given: str = not_stored("")  # The paths, for messages.
     passed_over: Sequence[File] = not_stored(())  # The .json files that are taken for descriptions of the data.
+    counts_too: counting.Counting | None = not_stored()  # Only while the files are indexed.
     # `settle` finds the rest.
     kinds: Kinds = dataclasses.field(default_factory=dict)  # Of the chosen fields.
     fillers: Mapping[str, Filler] = stored_as(_fillers_to_json, _fillers_from_json)
@@ -123,8 +124,18 @@ class Jsonl(Framed[JsonlShard]):
     def is_compressed(self, file: File) -> bool:
         return compression.is_compressed(file.read(0, 8))
 
+    def open(self, files: Sequence[File], details: Sequence[Any], store: IndexStore) -> list[JsonlShard]:
+        indexing = dataclasses.replace(self, counts_too=counting.Counting.of(files, store))
+        return Framed.open(indexing, files, details, store)
+
     def index(self, file: File) -> Index:
-        return index.build(file, self.growth)
+        if self.counts_too is None:
+            return index.build(file, self.growth)
+        with self.counts_too.watching(file) as watch:
+            return index.build(file, self.growth, watch)
+
+    def early_page(self, catalog: Catalog[JsonlShard], name: str, block: int) -> bytes:
+        return b"" if self.fillers else counting.page_of(catalog, name, block)
 
     def settle(self, catalog: Catalog[JsonlShard]) -> Self:
         if not self.cut_line:

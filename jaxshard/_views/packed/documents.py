@@ -23,8 +23,8 @@ Tokenize = Callable[[Any], Any]
 _FIRST = 16  # The documents that tell one tokenizer from another. It shapes the names of cached counts.
 _SLAB = 128  # Documents at a time, so that their encodings stay in the processor's cache.
 _SHORT = 100  # Characters.
-_NULL = "records with a null or missing field"
-_UNTOKENIZABLE = "records that cannot be tokenized"
+NULL = "records with a null or missing field"
+UNTOKENIZABLE = "records that cannot be tokenized"
 
 
 class Read(NamedTuple):
@@ -90,7 +90,7 @@ class Documents:
         try:
             _flattened(self.learnt_from(one), one.copy())
         except Error as error:
-            faults.add(one.records[0], _UNTOKENIZABLE, error)
+            faults.add(one.records[0], UNTOKENIZABLE, error)
         return one.records[0] not in faults.found
 
     def learnt_from(self, first: Read) -> "Documents":
@@ -171,9 +171,9 @@ class Documents:
             if (field := next((field for field in fields if known.get(field) is None), None)) is None:
                 found[record] = values
             elif field in known:
-                faults.add(record, _NULL, self.error(record, field, "is null. fill_null= can give it a value"))
+                faults.add(record, NULL, self.error(record, field, "is null. fill_null= can give it a value"))
             else:
-                faults.add(record, _NULL, Error(f"In {self.source.locate(record)}: {unknown('field', field, known)}"))
+                faults.add(record, NULL, Error(f"In {self.source.locate(record)}: {unknown('field', field, known)}"))
         if not self.source.decode:  # Arrays keep their types.
             rows = np.flatnonzero(np.isin(ids, [*found]))
             return Read([*found], {field: stored[field][rows] for field in fields})
@@ -301,7 +301,7 @@ def _good_ones(documents: Documents, read: Read, rows: slice, faults: Faults) ->
         return [_flattened(documents, read.copy(rows))]
     except Error as error:
         if len(places) == 1 or is_io(error):
-            faults.add(read.records[places[0]], _UNTOKENIZABLE, error)
+            faults.add(read.records[places[0]], UNTOKENIZABLE, error)
             return []
     return [each for row in places for each in _good_ones(documents, read, slice(row, row + 1), faults)]
 

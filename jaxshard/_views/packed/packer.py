@@ -1,6 +1,7 @@
 """Packs one block of documents, and counts it."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxshard._common.columns import Columns
 from jaxshard._views import passes
-from jaxshard._views.packed import pages
+from jaxshard._views.packed import early, pages
 from jaxshard._views.packed.documents import Documents, Tokens, tokens_of
 from jaxshard._views.packed.hugging_face import is_encode
 from jaxshard._views.packed.labels import IGNORED
@@ -17,7 +18,6 @@ from jaxshard._views.packed.layout import MODES, Layout, fitted, shortened
 from jaxshard._views.skipping import Faults
 
 CHECKSUMS = "checksums"  # In the page of a block's documents.
-_LEAST_KEPT = 1 / 8  # Of the tokens that are worth keeping. Fewer would not pay for their requests.
 
 
 class Counted(NamedTuple):
@@ -54,6 +54,15 @@ class Packer:
     def trusts_kept(self) -> bool:
         """Whether the names of kept tokens cover all that could change them."""
         return is_encode(self.documents.tokenize)
+
+    @functools.cached_property
+    def _early_name(self) -> str:
+        """Returns the name that early counts of these documents would have, or an empty one."""
+        documents = self.documents
+        if documents.aligned or self.keep_tokens or (documents.tokenize and not self.trusts_kept):
+            return ""
+        limit = self.length if self.overflow == "truncate" else None
+        return early.Early(documents.field, documents.end_token, limit, documents.tokenize).name()
 
     def records(self, block: int) -> range:
         """Returns the ids of a block's documents."""
@@ -92,28 +101,29 @@ class Packer:
     def count(self, block: int, room: int) -> Counted:
         """Counts a block, and keeps up to `room` bytes of its tokens."""
         ids = self.records(block)
-        whole = self._to_count(ids, faults := Faults(self.skips))
-        tokens = self._fitted(ids, whole)
-        layout = self.lay_out(tokens.lengths)
+        faults = Faults(self.skips)
+        if self._early_name and (recalled := early.recall(self.documents, self._early_name, ids, faults)):
+            whole = Tokens({}, recalled.lengths)
+            tokens = self._fitted(ids, whole)
+            layout = self.lay_out(tokens.lengths)
+            at_hand = recalled.kept
+            checksums = recalled.checksums * (tokens.lengths > 0)
+            checksum = early.joined_checksum(checksums, tokens.lengths) if self.documents.tokenize else 0
+            entry = layout.rows, int(tokens.lengths.sum()), checksum
+        else:
+            whole = self._to_count(ids, faults)
+            at_hand = tokens = self._fitted(ids, whole)
+            layout = self.lay_out(tokens.lengths)
+            checksums = pages.checksums(tokens, self.fields) if self.makes_on_demand else tokens.lengths
+            entry = self.entry(tokens, layout)
         is_split = np.bincount(layout.documents(tokens.lengths), minlength=len(ids)) > 1
         notes = self._notes(whole, tokens) | {"split": int(is_split.sum())} | faults.summary(self.documents.source)
-        page = kept = b""
-        if self.keep_tokens:
-            page = pages.encode(tokens, self.fields)
-        elif self.makes_on_demand:
-            page = pages.encode(Tokens({CHECKSUMS: pages.checksums(tokens, self.fields)}, tokens.lengths), [CHECKSUMS])
-            if (lengths := self._to_keep(tokens, is_split, room)).any():
-                kept = pages.encode(shortened(tokens, lengths), self.fields)
-                notes["kept"] = int(lengths.sum())
-        return Counted(self.entry(tokens, layout), notes, page, kept)
-
-    def _to_keep(self, tokens: Tokens, is_split: np.ndarray, room: int) -> np.ndarray:
-        """Returns how many tokens to keep of each document: all of the longest ones, which cost a row most."""
-        wanted = tokens.lengths * (is_split | self.trusts_kept)
-        order = np.argsort(-wanted, kind="stable")
-        lengths = wanted.copy()
-        lengths[order[np.cumsum(wanted[order]) * pages.token_bytes(tokens) > room]] = 0
-        return lengths * (lengths.sum() >= _LEAST_KEPT * wanted.sum())
+        if not self.makes_on_demand:
+            return Counted(entry, notes, pages.encode(tokens, self.fields) if self.keep_tokens else b"", b"")
+        page = pages.encode(Tokens({CHECKSUMS: checksums}, tokens.lengths), [CHECKSUMS])
+        kept = pages.longest(at_hand, np.minimum(at_hand.lengths, tokens.lengths) * (is_split | self.trusts_kept), room)
+        notes["kept"] = int(kept.lengths.sum())
+        return Counted(entry, notes, page, pages.encode(kept, self.fields) if notes["kept"] else b"")
 
     def _notes(self, whole: Tokens, fitted: Tokens) -> dict[str, Any]:
         """Returns the aligned fields' types, which of them may be labels, and what advice needs."""

@@ -9,9 +9,11 @@ import numpy as np
 
 from jaxshard._indexes.index import Body
 from jaxshard._views.packed.documents import Tokens
+from jaxshard._views.packed.layout import shortened
 
 _HEAD = struct.Struct("<8sQ")  # Before each array: its dtype as NumPy spells it, and its count of values.
 _ALIGNMENT = 8
+_LEAST_KEPT = 1 / 8  # Of the tokens that are worth keeping. Fewer would not pay for their requests.
 _PLACE = struct.Struct("<QQQ")  # Of a page in a body: its offset, its size and its checksum.
 
 
@@ -38,9 +40,13 @@ def decode(page: bytes, fields: Sequence[str]) -> Tokens:
     return Tokens(dict(zip(fields, arrays[1:], strict=True)), arrays[0].astype(np.int64))
 
 
-def token_bytes(tokens: Tokens) -> int:
-    """Returns the most that a token takes in a page, with all its fields."""
-    return sum(_narrowest_type(values).itemsize for values in tokens.values.values())
+def longest(tokens: Tokens, wanted: np.ndarray, room: int) -> Tokens:
+    """Returns as many of the documents as `room` bytes hold, by the lengths in `wanted`. Long ones cost a row most."""
+    token_bytes = sum(_narrowest_type(values).itemsize for values in tokens.values.values())
+    order = np.argsort(-wanted, kind="stable")
+    lengths = wanted.copy()
+    lengths[order[np.cumsum(wanted[order]) * token_bytes > room]] = 0
+    return shortened(tokens, lengths * (lengths.sum() >= _LEAST_KEPT * wanted.sum()))
 
 
 def _narrowest_type(values: np.ndarray) -> np.dtype:
