@@ -4,7 +4,6 @@
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 import numbers
@@ -18,8 +17,8 @@ from jaxshard._common.columns import Columns, Spec, mask_name
 from jaxshard._common.errors import Error, advise, unknown
 from jaxshard._common.integers import floor_power
 from jaxshard._loader.advice import MUCH_DATA
-from jaxshard._loader.grouping import Blame, Examples, Grouping, GroupingArgument
-from jaxshard._loader.job import Job
+from jaxshard._loader.grouping import Blame, Examples, Grouping, GroupingArgument, Padding
+from jaxshard._loader.job import Job, Part
 from jaxshard._loader.lengths import Lengths
 from jaxshard._loader.specs import SpecMismatch, TooNarrow, conform
 from jaxshard._plan.bucketed import RECORDS_PER_GROUP, BucketedRows, BucketedStream
@@ -127,6 +126,13 @@ def _default_window(job: Job) -> int:
     return min(window, MAX_WINDOW)
 
 
+def lengths_of(buckets: Buckets, part: Part, masking: bool) -> Lengths:
+    """Returns what tells the buckets of a part's records."""
+    stated = buckets.by is not None
+    fields = buckets.fields if buckets.by is None else (buckets.by,)
+    return Lengths(part, fields, buckets.lengths, stated=stated, rate=buckets.rate, cut=buckets.cut, masking=masking)
+
+
 def put_in_buckets(job: Job, buckets: Buckets, masking: bool) -> None:
     """Replaces the job's stream. With `masking`, a record whose length cannot be told is not an error yet."""
     if buckets.window is not None and buckets.window < job.batch_size:
@@ -135,10 +141,7 @@ def put_in_buckets(job: Job, buckets: Buckets, masking: bool) -> None:
             f"Use {_LEAST_STEPS * job.batch_size:,} or more, or leave it out."
         )
     drawn = job.drawn_parts
-    fields = buckets.fields if buckets.by is None else (buckets.by,)
-    stated = buckets.by is not None
-    measure = functools.partial(Lengths, stated=stated, rate=buckets.rate, cut=buckets.cut, masking=masking)
-    tables = [measure(part, fields, buckets.lengths) if n in drawn else None for n, part in enumerate(job.parts)]
+    tables = [lengths_of(buckets, part, masking) if n in drawn else None for n, part in enumerate(job.parts)]
     job.stream = BucketedStream(
         **{field.name: getattr(job.stream, field.name) for field in dataclasses.fields(job.stream)},
         lengths=buckets.lengths,
@@ -150,10 +153,13 @@ def put_in_buckets(job: Job, buckets: Buckets, masking: bool) -> None:
 
 
 class _Bucketing:
-    """The `Grouping` behind a `Buckets`. A step's key is the length that it is padded to."""
+    """The `Grouping` behind a `Buckets`, and its `Padding`: for steps of any length, or of just one."""
 
-    def __init__(self, buckets: Buckets) -> None:
+    has_filler = False
+
+    def __init__(self, buckets: Buckets, length: int | None = None) -> None:
         self._buckets = buckets
+        self._length = length
         self.fields = buckets.fields
 
     def arrange(self, job: Job, masking: bool) -> None:
@@ -191,6 +197,9 @@ class _Bucketing:
                 raise Error(unknown("field in Buckets:", field, known))
             pad.check_mask_is_free(field, known)
 
+    def padding(self, key: Any) -> Padding:
+        return _Bucketing(self._buckets, key)
+
     def examples(self, record: Mapping[str, Any], known: Examples) -> Examples:
         self.check_fields(record)
         found = dict(known)
@@ -202,7 +211,7 @@ class _Bucketing:
         return found
 
     def samples(self, examples: Examples) -> Iterator[tuple[int, Columns]]:
-        for length in self._buckets.lengths:
+        for length in [self._length] if self._length else self._buckets.lengths:
             padded: Columns = {}
             for field, value in self._buckets.value.items():
                 example = examples[field]
@@ -215,7 +224,9 @@ class _Bucketing:
                 padded |= {field: rows[0], mask_name(field): masks[0]}
             yield length, padded
 
-    def key_of(self, rows: Rows) -> int:
+    def length_of(self, rows: Rows) -> int:
+        if self._length:
+            return self._length
         assert isinstance(rows, BucketedRows)
         return int(rows.length[0])
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from jaxshard._common.integers import groups
+from jaxshard._common.integers import groups, run_starts
 from jaxshard._plan.stream import Rows, Stream
 from jaxshard._views.fetch import Request
 from jaxshard._views.footprint import BlockSet, Footprint, cached_bytes
@@ -27,7 +28,14 @@ class Chunk:
     planned: Rows | None = dataclasses.field(default=None, kw_only=True)  # Its rows, if they are known already.
 
     def __len__(self) -> int:
-        return self.steps * len(self.host_rows)
+        return len(self.rows) if self.stream.grouped else self.steps * len(self.host_rows)
+
+    @property
+    def spans(self) -> list[slice]:
+        """Returns where each step is among its rows."""
+        size = len(self.host_rows)
+        starts = run_starts(self.rows.steps(size)).tolist() if self.stream.grouped else range(0, len(self), size)
+        return [slice(*edges) for edges in itertools.pairwise([*starts, len(self)])]
 
     def step(self, number: int) -> Self:
         """Returns a chunk of just one of its steps."""
@@ -44,8 +52,8 @@ class Chunk:
 
     @property
     def real(self) -> np.ndarray:
-        """Returns, for each row, whether it is not padding. Only the run's last chunk needs `rows` to tell."""
-        padded = self.end < self.position + self.steps * self.stream.batch_size
+        """Returns, for each row, whether it is not padding. Most chunks need no `rows` to tell."""
+        padded = self.stream.grouped or self.end < self.position + self.steps * self.stream.batch_size
         return self.rows.real if padded else np.ones(len(self), bool)
 
     @property

@@ -17,11 +17,12 @@ from jaxshard._common.columns import Columns, Spec
 from jaxshard._common.errors import Error, StorageError, is_io, unknown
 from jaxshard._common.threads import Stopped
 from jaxshard._loader import trees
-from jaxshard._loader.grouping import Grouping, GroupingArgument, grouping_of
+from jaxshard._loader.grouping import Grouping, GroupingArgument, Padding, grouping_of
 from jaxshard._loader.job import Job
 from jaxshard._loader.specs import MASK, RowWriter, SpecMismatch, TooNarrow, conform_column
 from jaxshard._plan.stream import Rows
 from jaxshard._transforms.calls import Call, columnwise, generator
+from jaxshard._transforms.per_key import PerKey, for_key
 from jaxshard._views.user_source import check_draws_anew, indexes_per_epoch
 from jaxshard._views.view import ColumnDecode
 from jaxshard.shuffle import _keyed
@@ -54,8 +55,9 @@ class Specs:
     # How the fields above are nested, each being a leaf. None if they are not.
     record_tree: trees.Tree = None
     batch_tree: trees.Tree = None
-    # With a grouping, the specs once a step is shaped, by its key. Until then, the grouping's fields are objects.
-    by_key: Mapping[int, "Specs"] = dataclasses.field(default_factory=dict)
+    # With `Groups`, each key's specs. With a `Padding`, those of a padded step by its length, until which its fields
+    # are objects.
+    by_key: Mapping[Any, "Specs"] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(slots=True)
@@ -101,10 +103,29 @@ class Collator:
     nested: bool | None = None  # None nests only the fields that hold arrays.
     buckets: GroupingArgument | None = None
     id_field: str | None = None
+    key: Any = None  # That of its records, if it is one of another collator's `by_key`.
 
     @functools.cached_property
     def grouping(self) -> Grouping | None:
         return grouping_of(self.buckets)
+
+    @functools.cached_property
+    def padding(self) -> Padding | None:
+        return self.grouping.padding(self.key) if self.grouping else None
+
+    @functools.cached_property
+    def by_key(self) -> list["Collator"]:
+        """Returns the collators that do the work under `Groups`, by the key's number. Otherwise there are none."""
+        grouped = self.job.stream.grouped
+        return [
+            dataclasses.replace(
+                self,
+                transforms=for_key(self.transforms, key),
+                batch_transforms=for_key(self.batch_transforms, key),
+                key=key,
+            )
+            for key in (grouped.keys if grouped and self.key is None else ())
+        ]
 
     @property
     def has_image_transforms(self) -> bool:
@@ -114,7 +135,8 @@ class Collator:
 
     @property
     def has_mask(self) -> bool:
-        return self.masking or (self.job.stream.pad and self.job.stream.end is not None)
+        may_need_filler = self.job.stream.end is not None or bool(self.grouping and self.grouping.has_filler)
+        return self.masking or (self.job.stream.pad and may_need_filler)
 
     @property
     def own_specs(self) -> dict[str, Spec]:
@@ -192,10 +214,17 @@ class Collator:
         for field in set(self.ragged) & set(grouping.fields if grouping else ()):
             raise Error(f"The field {field!r} is in ragged=, which keeps it as it is, and in Buckets. Choose one.")
 
+    def check_keys(self) -> None:
+        """Refuses a `PerKey` that has no keys, or no transform for one. The job must have been arranged."""
+        for call in () if self.by_key else (*self.transforms, *self.batch_transforms):
+            if isinstance(call.transform, PerKey):
+                raise Error(f"{call.name} needs keys. Give the loader buckets=js.Groups(...).")
+
     def check_random_maps(self) -> None:
         """Refuses a source that is read more than once, if it would repeat its random draws."""
         stream = self.job.stream
-        obstacle = "buckets measure its records only once" if self.grouping else None
+        is_measured = self.grouping and not (stream.grouped and stream.grouped.keyed_by_part)
+        obstacle = "buckets measure its records only once" if is_measured else None
         for number in self.job.drawn_parts:
             part = self.job.parts[number]
             if stream.end is None or stream.cursors(stream.end)[number] > part.view.records:

@@ -16,7 +16,7 @@ from jaxshard._loader import agreement, trees
 from jaxshard._loader.bundle import Bundle
 from jaxshard._loader.narrowing import Narrower
 from jaxshard._loader.specs import MASK
-from jaxshard._plan.stream import check_divides, equal_share, union
+from jaxshard._plan.stream import check_divides, equal_share, rows_in_step, union
 
 _loader_numbers = itertools.count()
 _had_started = _forked_after_jax_started = False
@@ -41,6 +41,14 @@ def _trimmed(sharding: Any, axes: int) -> Any:
         spec = jax.sharding.PartitionSpec(*tuple(sharding.spec)[:axes])
         return jax.sharding.NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
     return sharding
+
+
+def _slices(sharding: Any, size: int, name: str | None = None) -> list[slice]:
+    """Returns the range of a global batch's rows that each of this host's devices holds."""
+    sharding = _trimmed(sharding, 1)
+    devices = len(sharding.device_set)
+    check_divides(size, devices // sharding.shard_shape((devices,))[0], "devices on the data axis", name)
+    return [index[0] for index in sharding.addressable_devices_indices_map((size,)).values()]
 
 
 class _Layout(NamedTuple):
@@ -104,7 +112,7 @@ class Placement:
         if isinstance(sharding, grain.sharding.ShardOptions):
             self._rows = equal_share(batch_size, sharding.shard_index, sharding.shard_count)
         elif self._shardings and all(each is None or each in self._shardings for each in given):
-            self._rows = union(batch_size, [rows for each in self._shardings for rows in self._slices(each)])
+            self._rows = union(batch_size, [rows for each in self._shardings for rows in _slices(each, batch_size)])
             if not len(self._rows):
                 raise Error("The sharding has no device on this host, so this host has no rows to load.")
         elif sharding is not None:
@@ -121,13 +129,12 @@ class Placement:
         spanned = {device.process_index for sharding in self._shardings for device in sharding.device_set}
         return len(spanned) == jax.process_count()
 
-    def _slices(self, sharding: Any) -> list[slice]:
-        """Returns the range of global rows that each of this host's devices holds."""
-        sharding = _trimmed(sharding, 1)
-        devices = len(sharding.device_set)
-        on_data_axis = devices // sharding.shard_shape((devices,))[0]
-        check_divides(self._batch_size, on_data_axis, "devices on the data axis")
-        return [index[0] for index in sharding.addressable_devices_indices_map((self._batch_size,)).values()]
+    def check_size(self, size: int, name: str) -> None:
+        """Refuses another size of a global batch, if it cannot be divided as `batch_size` is."""
+        for sharding in self._shardings:
+            _slices(sharding, size, name)
+        if not self._shardings:
+            check_divides(size, self._batch_size // len(self.rows), "hosts", name)
 
     @property
     def on_devices(self) -> bool:
@@ -164,7 +171,8 @@ class Placement:
             self._by_field = trees.spread("sharding", self._sharding, tree | {MASK: MASK})
 
     def _layout(self, field: str, local_shape: tuple[int, ...]) -> _Layout:
-        shape = self._batch_size, *local_shape[1:]
+        size = local_shape[0] * self._batch_size // len(self.rows)  # Under `Groups`, each key has its own.
+        shape = size, *local_shape[1:]
         sharding = _trimmed(self._sharding_of(field), len(shape))
         if sharding is None:
             return _Layout(None, shape, {})
@@ -173,9 +181,10 @@ class Placement:
         except Exception as error:
             raise Error(f"The field {field!r} has the shape {shape}, which does not divide: {error}") from error
         local_rows = {}
-        for rows in self._slices(sharding):
-            start, stop, _ = rows.indices(self._batch_size)
-            local_rows[start] = slice(*np.searchsorted(self.rows, [start, stop]).tolist())
+        ours = rows_in_step(self.rows, self._batch_size, size)
+        for rows in _slices(sharding, size):
+            start, stop, _ = rows.indices(size)
+            local_rows[start] = slice(*np.searchsorted(ours, [start, stop]).tolist())
         return _Layout(sharding, shape, local_rows)
 
     def arrays(self, batch: dict[str, Any], x64: bool, locate: Callable[[int], object]) -> dict[str, Any]:

@@ -86,9 +86,12 @@ def _masking(collator: Collator, rows: Rows, row: int, failures: dict[int, BadRe
 
 def finish(collator: Collator, columns: Columns, rows: Rows, failures: dict[int, BadRecord], specs: Specs) -> Columns:
     """Returns one step's batch, from its rows. Rows that fail here are added to `failures`."""
-    if grouping := collator.grouping:
-        specs = specs.by_key[grouping.key_of(rows)]
-        columns = grouping.shaped(columns, specs.records, failures, lambda row: _masking(collator, rows, row, failures))
+    for row in rows.keyless_rows:
+        with _masking(collator, rows, row, failures):
+            raise Failed("its key cannot be told. Without on_error='mask', Groups says why")
+    if padding := collator.padding:
+        specs = specs.by_key[padding.length_of(rows)]
+        columns = padding.shaped(columns, specs.records, failures, lambda row: _masking(collator, rows, row, failures))
     if collator.batch_transforms or failures:
         given = filler.unmasked(columns, ~rows.real)
         columns = _without_failures(collator, given, rows, failures, specs)

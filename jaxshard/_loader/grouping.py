@@ -1,6 +1,7 @@
 """The seam for `Loader(buckets=)`. A *grouping* gives each step one *key*, which decides the shapes of its batch.
 
-For `js.Buckets` the key is a length. The planner's side of this seam is `Sorting`, in `_plan/stream.py`.
+For `js.Buckets` the key is a length, and the planner's side of this seam is `Sorting`, in `_plan/stream.py`. For
+`js.Groups` that side is `Stream.grouped`, and each key has a `Collator` of its own.
 """
 
 import abc
@@ -22,10 +23,11 @@ Blame = Callable[[int], AbstractContextManager[None]]  # Lays an error on a row,
 class Grouping(Protocol):
     """What the loader asks of a grouping."""
 
-    fields: tuple[str, ...]  # They stay one object a row until `shaped` makes arrays of them.
+    fields: tuple[str, ...]  # They stay one object a row until `Padding.shaped` makes arrays of them.
+    has_filler: bool  # Whether steps may have filler rows before the run's last.
 
     def arrange(self, job: Job, masking: bool) -> None:
-        """Replaces the job's stream with one that has a `sorting`."""
+        """Replaces the job's stream with one that has a `sorting`, or is `grouped`."""
 
     def advise(self, job: Job, readers: int) -> None:
         """Warns of settings that cost more than the user can see."""
@@ -33,17 +35,24 @@ class Grouping(Protocol):
     def check_fields(self, known: Mapping[str, Any]) -> None:
         """Refuses records with these fields, if it cannot shape them."""
 
+    def padding(self, key: Any) -> "Padding | None":
+        """Returns what pads the steps of one key of a `Groups`, or with None those of a `Buckets`."""
+
+
+class Padding(Protocol):
+    """Brings a grouping's fields to the length of their step."""
+
     def examples(self, record: Mapping[str, Any], known: Examples) -> Examples:
         """Returns `known`, with what one more record tells of its fields."""
 
     def samples(self, examples: Examples) -> Iterator[tuple[int, Columns]]:
-        """Yields each key, with one row's values as `shaped` would make them. They tell that key's specs."""
+        """Yields each length, with one row's values as `shaped` would make them. They tell that length's specs."""
 
-    def key_of(self, rows: Rows) -> int:
-        """Returns the key of one step's rows."""
+    def length_of(self, rows: Rows) -> int:
+        """Returns the length of one step's rows."""
 
     def shaped(self, columns: Columns, specs: Mapping[str, Spec], bad: Container[int], blame: Blame) -> Columns:
-        """Returns one step's columns in the specs of its key. It leaves the `bad` rows empty."""
+        """Returns one step's columns in the specs of its length. It leaves the `bad` rows empty."""
 
 
 class GroupingArgument(abc.ABC):
@@ -56,5 +65,5 @@ class GroupingArgument(abc.ABC):
 def grouping_of(buckets: Any) -> Grouping | None:
     """Returns the grouping that a `buckets=` argument stands for."""
     if not isinstance(buckets, GroupingArgument | None):
-        raise Error(f"buckets must be js.Buckets(fields, lengths) or None, not {buckets!r}.")
+        raise Error(f"buckets must be js.Buckets(fields, lengths), js.Groups(by) or None, not {buckets!r}.")
     return buckets._grouping() if buckets else None  # noqa: SLF001

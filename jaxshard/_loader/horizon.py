@@ -75,7 +75,7 @@ class Horizon:
             stage.bytes * len(stage.excerpts) / max(len(stage.excerpts) + len(stage.unread), 1) for stage in stages
         )
         self.peak_bytes = max(self.peak_bytes, int(held))
-        return -((position - coming[0].end) // self._plan.stream.batch_size)
+        return self._plan.stream.steps_between(position, coming[0].end)
 
     def _has_room(self, memory: float) -> bool:
         """Returns whether there is another stage, and room for one like the last."""
@@ -83,7 +83,7 @@ class Horizon:
         return self._steps_from(last.end) > 0 and sum(stage.bytes for stage in self._stages) + last.bytes <= memory
 
     def _steps_from(self, position: int) -> float:
-        return math.inf if self._end is None else -((position - self._end) // self._plan.stream.batch_size)
+        return math.inf if self._end is None else self._plan.stream.steps_between(position, self._end)
 
     def _stage(self, position: int, memory: float) -> _Stage:
         """Plans as many steps as about fill `memory`, and at least one."""

@@ -6,47 +6,31 @@ One pass over the data finds the lengths, and caches them as indexes. docs/forma
 import contextlib
 import dataclasses
 import decimal
-import functools
 import math
 import numbers
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxshard._common.columns import Columns, records_of, values_of
+from jaxshard._common.columns import values_of
 from jaxshard._common.digest import digest
-from jaxshard._common.errors import Error, StorageError, is_io, unknown
-from jaxshard._common.integers import groups
-from jaxshard._common.lru import LruCache
-from jaxshard._common.threads import Stopped, parallel
+from jaxshard._common.errors import Error
 from jaxshard._indexes.index import Index
-from jaxshard._indexes.store import Pages
+from jaxshard._loader import by_record
 from jaxshard._loader.job import Part
-from jaxshard._storage.listing import REMOTE_THREADS
-from jaxshard._transforms import pixels
 from jaxshard._transforms.pad import MAX_LENGTH
 from jaxshard._views import passes
 from jaxshard._views.fetch import Request
 from jaxshard._views.view import View
-from jaxshard._views.weighted import drawn_from
 
 VERSION = 1
 _UNKNOWN = 2**32 - 1  # The length of a bad record. It goes in the last bucket.
-_PAGE_RECORDS = 1 << 14
-_PAGE = np.dtype([("records", "<u4"), ("size", "<u4"), ("checksum", "<u4")])
-_HELD_BYTES = 64 << 20  # For the buckets of the latest pages, at one byte a record.
 _TICKS = 100  # In a second. Durations are cached in these, so that one pass serves every rate.
 
 
-def _decoded(field: str, value: Any) -> Any:
-    codec = pixels.codec(field) if isinstance(value, bytes) else None
-    return codec(value) if codec else value
-
-
 def _length_of(field: str, value: Any) -> int:
-    value = _decoded(field, value)
+    value = by_record.decoded(field, value)
     if isinstance(value, list | tuple) or (hasattr(value, "ndim") and value.ndim):
         return len(value)
     if value is None:
@@ -59,7 +43,7 @@ def _length_of(field: str, value: Any) -> int:
 
 def _stated_length(field: str, value: Any) -> int:
     """Returns the length that the field in `by=` holds."""
-    value = _decoded(field, value)
+    value = by_record.decoded(field, value)
     if isinstance(value, bytes) and value.strip().isdigit():  # A tar's member.
         value = int(value)
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not 0 <= int(value) <= MAX_LENGTH:
@@ -72,7 +56,7 @@ def _stated_length(field: str, value: Any) -> int:
 
 def _stated_ticks(field: str, value: Any) -> int:
     """Returns the duration that the field in `by=` holds."""
-    value = _decoded(field, value)
+    value = by_record.decoded(field, value)
     if isinstance(value, bytes | str):  # A tar's member.
         with contextlib.suppress(ValueError):
             value = float(value)
@@ -82,17 +66,12 @@ def _stated_ticks(field: str, value: Any) -> int:
     return round(float(value) * _TICKS)
 
 
-class _NoSuchField(Error):
-    """A field that the source lacks. It is a mistake in the arguments, so it is never masked as a bad record."""
-
-
 def _check_fields(fields: tuple[str, ...], known: Any, label: str) -> None:
-    for field in fields:
-        if field not in known:
-            raise _NoSuchField(
-                f"{unknown(f'field of {label} in Buckets:', field, known)} Lengths are needed before the loader's "
-                "transforms run, so make the field in source.map(), or name one that holds the length with by=."
-            )
+    remedy = (
+        "Lengths are needed before the loader's transforms run, so make the field in source.map(), or name one that "
+        "holds the length with by=."
+    )
+    by_record.check_fields(fields, known, f"{label} in Buckets", remedy)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,9 +88,7 @@ class _Measurer:
     masking: bool
     timed: bool = False  # Whether it holds seconds instead. The lengths are then in ticks.
 
-    def _record_length(self, stored: dict[str, Any]) -> int:
-        record = self.view.decode(stored) if self.view.decode else stored
-        record = record if isinstance(record, Mapping) else {"record": record}
+    def _record_length(self, record: Mapping[str, Any]) -> int:
         _check_fields(self.fields, record, self.label)
         measure = _stated_ticks if self.timed else _stated_length if self.stated else _length_of
         return max(measure(field, record[field]) for field in self.fields)
@@ -142,21 +119,8 @@ class _Measurer:
             found = [self._column_lengths(columns[field]) for field in self.fields]
             if all(lengths is not None for lengths in found):
                 return np.asarray(np.max(np.array(found), 0))
-        return self._record_by_record(ids, columns)
-
-    def _record_by_record(self, ids: np.ndarray, columns: Columns) -> np.ndarray:
-        lengths = np.full(len(ids), _UNKNOWN)
-        for row, stored in enumerate(records_of(columns, len(ids))):
-            try:
-                lengths[row] = self._record_length(stored)
-            except (_NoSuchField, Stopped):
-                raise
-            except Exception as error:
-                if is_io(error) or not self.masking:
-                    reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-                    message = f"Cannot tell the length of {self.view.locate(int(ids[row]))}: {reason.rstrip('.')}."
-                    raise (StorageError if is_io(error) else Error)(message) from error
-        return lengths
+        told = by_record.of_each_record(self.view, ids, columns, self._record_length, "length", self.masking)
+        return np.array([_UNKNOWN if length is None else length for length in told])
 
     def __call__(self, blocks: range) -> Index:
         lengths = np.concatenate(list(map(self._request_lengths, passes.requests(self.view, blocks)))).astype("<u4")
@@ -165,18 +129,10 @@ class _Measurer:
             "longest": int(known.max()),
             "longest_record": int(self.view.block_starts[blocks[0]] + known.argmax()),
             "bad": int((lengths == _UNKNOWN).sum()),
-            "checksum": zlib.crc32(lengths.tobytes()),
         }
         if self.timed:
             summary["fractions"] = int(np.count_nonzero(known % _TICKS))
-        pieces = np.split(lengths, range(_PAGE_RECORDS, len(lengths), _PAGE_RECORDS))
-        pages = [zlib.compress(piece.tobytes()) for piece in pieces]
-        table = [(len(piece), len(page), zlib.crc32(page)) for piece, page in zip(pieces, pages, strict=True)]
-        return Index(summary, np.array(table, _PAGE).tobytes(), b"".join(pages))
-
-
-def _changed(label: str) -> StorageError:
-    return StorageError(f"The lengths in {label} have changed since the loader was made. Make it anew.")
+        return by_record.index_of(lengths, summary)
 
 
 class Lengths:
@@ -197,10 +153,7 @@ class Lengths:
         cut: bool,
         masking: bool,
     ) -> None:
-        view = part.view
-        self._weighted = None
-        if view.redrawn:  # The lengths are those of the records that it draws from.
-            self._weighted, view = drawn_from(view)
+        self._weighted, view = by_record.measured(part.view)
         if view.specs:
             _check_fields(fields, view.specs, part.label)
         measurer = _Measurer(view.narrowed(fields), part.label, fields, stated, masking, timed=rate is not None)
@@ -208,12 +161,8 @@ class Lengths:
         name = passes.name_of(measurer.view, VERSION, "seconds" if rate else stated, masking, *fields)
         indexes = passes.run(measurer.view, f"lengths-{name}", measurer, store, "Reading the lengths in")
         self._limits = limits
-        self._threads = REMOTE_THREADS if store and store.remote else 1
-        self._held: LruCache[int, np.ndarray] = LruCache(_HELD_BYTES, len)
-        tables = [np.frombuffer(index.table, _PAGE) for index in indexes]
-        sizes, checksums, records = ([table[key] for table in tables] for key in ("size", "checksum", "records"))
-        self._pages = Pages(indexes, sizes, checksums, functools.partial(_changed, measurer.label))
-        self._starts = np.cumsum(np.concatenate([[0], *records]), dtype=np.int64)[:-1]  # Each page's first record.
+        self.view = measurer.view
+        self.buckets = by_record.ByRecord(indexes, store, self._buckets_in, f"lengths in {part.label}")  # Of `view`.
         summaries = [index.summary for index in indexes]
         self.identity = digest(*(summary["checksum"] for summary in summaries))
         if sum(summary["bad"] for summary in summaries) == view.records:
@@ -237,17 +186,8 @@ class Lengths:
                 "Add a length that holds it, pass cut=True, or leave such records out with source.filter()."
             )
 
-    def _read(self, page: int) -> np.ndarray:
-        data = self._pages.read(page)
-        return np.searchsorted(self._limits[:-1], np.frombuffer(zlib.decompress(data), "<u4")).astype(np.uint8)
+    def _buckets_in(self, index: int, page: bytes) -> np.ndarray:
+        return np.searchsorted(self._limits[:-1], np.frombuffer(page, "<u4")).astype(np.uint8)
 
     def __call__(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray:
-        ids = self._weighted.needs(ids, epochs)[0].ids if self._weighted else ids
-        buckets = np.empty(len(ids), np.uint8)
-
-        def look_up(group: tuple[int, Any]) -> None:
-            page, where = group
-            buckets[where] = self._held.get(page, self._read)[ids[where] - self._starts[page]]
-
-        parallel(look_up, groups(np.searchsorted(self._starts, ids, "right") - 1), self._threads)
-        return buckets
+        return by_record.look_up(self.buckets, self._weighted, ids, epochs)

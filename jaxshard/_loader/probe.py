@@ -1,10 +1,12 @@
 """Learns each field's spec from the first record, so that it never depends on the batch or the host."""
 
 import contextlib
+import copy
 import dataclasses
+import itertools
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,16 +18,19 @@ from jaxshard._loader.collate import BadRecord, Collator, Failed, Specs, as_fiel
 from jaxshard._loader.finish import batch_columns, batch_transformed
 from jaxshard._loader.grouping import Examples
 from jaxshard._loader.specs import RowWriter, blank, check_names, common_spec, conform_column, spec_of
-from jaxshard._views.fetch import Request, first_rows
+from jaxshard._views.fetch import BlockCache, Request, first_rows
 from jaxshard._views.view import View
+from jaxshard._views.weighted import drawn_from
 
 _MOST_TRIED = 64  # Records of a source.
+_HELD_BYTES = 64 << 20  # Of blocks, since the first records of most keys lie in the same few.
+_Row = tuple[int, dict[str, Any], Columns]  # As `first_rows` yields them.
 
 
 def probe(collator: Collator) -> Specs:
     """Returns the job's specs, after trying them on the records that the indexes know to be uneven."""
     specs = first_specs(collator)
-    for part in () if collator.masking else collator.job.drawn_parts:
+    for part in () if collator.masking or collator.by_key else collator.job.drawn_parts:
         view = collator.job.parts[part].view
         if ids := view.uneven_records()[:_MOST_TRIED]:
             rows = records_of(Request(view, np.array(ids)).fetch(), len(ids))
@@ -36,23 +41,72 @@ def probe(collator: Collator) -> Specs:
 
 def first_specs(collator: Collator) -> Specs:
     """Returns the job's specs. For a source that is never drawn, it checks what is declared and reads nothing."""
+    if collator.by_key:
+        return _specs_by_key(collator)
     found = {}
     for number, part in enumerate(collator.job.parts):
         declared = _declared(collator, part.view)
         if specs := _without_reading(collator, part.view, declared):
             found[part.name] = specs
         elif number in collator.job.drawn_parts:
-            found[part.name] = _FirstRecords(collator, number, declared).specs()
+            found[part.name] = _FirstRecords(collator, number, declared).specs(first_rows(part.view))
     return _job_specs(collator, found)
+
+
+def _specs_by_key(collator: Collator) -> Specs:
+    """Returns the specs under `Groups`, where each key's first records tell its own."""
+    by_source: dict[Any, dict[str | None, Specs]] = {each.key: {} for each in collator.by_key}
+    for keyed, number, rows in _first_records(collator):
+        part = keyed.job.parts[number]
+        declared = _declared(keyed, part.view)
+        specs = _without_reading(keyed, part.view, declared) or _FirstRecords(keyed, number, declared).specs(rows)
+        by_source[keyed.key][part.name] = specs
+    by_key = {each.key: _job_specs(each, by_source[each.key]) for each in collator.by_key}
+    (first_key, first), *others = by_key.items()
+    for key, specs in others:
+        if specs.batches.keys() != first.batches.keys() or specs.batch_tree != first.batch_tree:
+            raise Error(
+                f"The keys of Groups need the same fields, but {first_key!r} has {list(first.batches)} and {key!r} has "
+                f"{list(specs.batches)}. Make them alike in a transform; their shapes may differ."
+            )
+    grouped = collator.job.stream.grouped
+    assert grouped
+    scaled = [(specs, size / grouped.batch_size) for specs, size in zip(by_key.values(), grouped.sizes, strict=True)]
+    row_bytes = math.ceil(max(specs.row_bytes * scale for specs, scale in scaled))
+    padded_bytes = math.ceil(max(specs.padded_bytes * scale for specs, scale in scaled))
+    return dataclasses.replace(first, row_bytes=row_bytes, padded_bytes=padded_bytes, by_key=by_key)
+
+
+def _first_records(collator: Collator) -> Iterator[tuple[Collator, int, Iterable[_Row]]]:
+    """Yields the first rows of each part that is drawn or, under `Groups`, of each key in each part."""
+    grouped = collator.job.stream.grouped
+    if not grouped:
+        yield from ((collator, part, first_rows(collator.job.parts[part].view)) for part in collator.job.drawn_parts)
+        return
+    job = copy.copy(collator.job)  # A weighted part's examples are among the records that it draws from.
+    job.parts = [dataclasses.replace(p, view=drawn_from(p.view)[1]) if p.view.redrawn else p for p in job.parts]
+    cache = BlockCache(_HELD_BYTES)
+    for number, (part, known) in enumerate(zip(job.parts, grouped.parts, strict=True)):
+        for key, ids in sorted(known.examples.items(), key=lambda pair: pair[1]):
+            # If a rare key has only bad records, those of other keys may still tell its specs.
+            others = first_rows(part.view) if collator.masking and len(ids) == known.counts[key] else ()
+            rows = itertools.chain(_rows(part.view, ids, cache), others)
+            yield dataclasses.replace(collator.by_key[key], job=job), number, rows
+
+
+def _rows(view: View, ids: list[int], cache: BlockCache) -> Iterator[_Row]:
+    for number in ids:
+        columns = Request(view, np.array([number])).fetch(cache)
+        yield number, next(iter(records_of(columns, 1))), columns
 
 
 def fields_with_fractions(collator: Collator) -> set[str]:
     """Returns the fields, by path, in which the first records have floats that are not whole. Those are not ids."""
     fields = set()
-    for part in collator.job.drawn_parts:
-        for number, stored, _ in first_rows(collator.job.parts[part].view):
-            with contextlib.suppress(BadRecord), collator.blame(part, number):
-                record = collator.transformed(part, collator.decoded(part, stored), 0, number)
+    for each, part, rows in _first_records(collator):
+        for number, stored, _ in rows:
+            with contextlib.suppress(BadRecord), each.blame(part, number):
+                record = each.transformed(part, each.decoded(part, stored), 0, number)
                 leaves = trees.leaves_by_path(record, collator.ragged)
                 fields |= {field for field, value in leaves.items() if _has_fraction(value)}
     return fields
@@ -92,12 +146,12 @@ def _declared(collator: Collator, view: View) -> dict[str, Spec | None]:
     """Returns the specs that a source states."""
     stated = {**view.stored_specs(), **collator.added_specs}
     declared = {field: HOST if field in collator.ragged else spec for field, spec in stated.items()}
-    return trees.inner_specs(declared) if collator.nested or collator.grouping else declared
+    return trees.inner_specs(declared) if collator.nested or collator.padding else declared
 
 
 def _without_reading(collator: Collator, view: View, declared: Mapping[str, Spec | None]) -> Specs | None:
     """Returns a source's specs, if it declares them all in full and its records go into batches as they are stored."""
-    changed = collator.transforms or collator.batch_transforms or view.decode or collator.nested or collator.grouping
+    changed = collator.transforms or collator.batch_transforms or view.decode or collator.nested or collator.padding
     known = {field: spec for field, spec in declared.items() if spec and spec.shape is not None}
     if changed or collator.masking or len(known) < len(declared):
         return None
@@ -144,9 +198,9 @@ class _FirstRecords:
         self._filled: Any = None
         self._tree: trees.Tree = None
 
-    def specs(self) -> Specs:
+    def specs(self, rows: Iterable[_Row]) -> Specs:
         errors = []
-        for number, stored, columns in first_rows(self._view):
+        for number, stored, columns in rows:
             try:
                 with self._collator.blame(self._part, number):
                     record = self._learn(number, stored, columns)
@@ -165,7 +219,7 @@ class _FirstRecords:
 
     def _specs_from(self, record: Mapping[str, Any]) -> Specs:
         specs = {field: spec or HOST for field, spec in self._found.items()}
-        return _for_each_key(self._collator, {**record, **self._examples}, specs, self._tree)
+        return _for_each_length(self._collator, {**record, **self._examples}, specs, self._tree)
 
     def _learn(self, number: int, stored: dict[str, Any], columns: Columns) -> Mapping[str, Any]:
         """Notes the specs that one record tells, and gives a flat record to try the batch transforms on."""
@@ -175,8 +229,8 @@ class _FirstRecords:
         if collator.nested:
             decoded = trees.leaves_by_path(decoded, collator.whole_fields)
         record = self._transformed(record, number)
-        if collator.grouping:
-            self._examples = collator.grouping.examples(record, self._examples)
+        if collator.padding:
+            self._examples = collator.padding.examples(record, self._examples)
         if is_nested := self._is_nested(record):
             record = self._flattened(record)
         elif self._first is None:
@@ -242,12 +296,12 @@ class _FirstRecords:
                 )
 
 
-def _for_each_key(collator: Collator, record: Mapping[str, Any], specs: dict[str, Spec], tree: trees.Tree) -> Specs:
-    """Returns the specs that follow from one record's, for each key of a grouping."""
-    if not collator.grouping:
+def _for_each_length(collator: Collator, record: Mapping[str, Any], specs: dict[str, Spec], tree: trees.Tree) -> Specs:
+    """Returns the specs that follow from one record's, for each length that steps are padded to."""
+    if not collator.padding:
         return _with_batch_specs(collator, record, specs, tree)
     by_key = {}
-    for key, samples in collator.grouping.samples(record):
+    for key, samples in collator.padding.samples(record):
         padded = {field: Spec(array.dtype, array.shape) for field, array in samples.items()}
         tree_with_masks = tree and tree | {field: field for field in samples}
         by_key[key] = _with_batch_specs(collator, {**record, **samples}, specs | padded, tree_with_masks)
@@ -289,5 +343,5 @@ def _with_batch_specs(collator: Collator, record: Mapping[str, Any], specs: dict
             batches[field] = HOST if stays else spec_of(column[0], None) or HOST
         record = {field: column[0] for field, column in result.items()}
     blanks = {field: blank(value) for field, value in record.items()}
-    padded_bytes = dense_bytes if collator.transforms or collator.grouping else 0
+    padded_bytes = dense_bytes if collator.transforms or collator.padding else 0
     return Specs(specs, batches, blanks, row_bytes, reuses_buffers, padded_bytes, tree, batch_tree)

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxshard._common.columns import keep_freed_memory
 from jaxshard._common.integers import groups
+from jaxshard._common.lru import LruCache
 from jaxshard._loader import permuted
 from jaxshard._loader.chunk import Chunk
 from jaxshard._plan.mixture import Blend
@@ -34,6 +35,10 @@ _BYTES_PER_BLOCK = 64 << 10
 _ROWS_PER_BLOCK = 8
 _PLANNED_POSITIONS = 1 << 17
 _MANY_LANES = 1024
+# Under `js.Groups`, a block is kept if it is needed again within at least so many records, and so many steps.
+_NEAR_RECORDS = 1 << 19
+_NEAR_STEPS = 256
+_HELD_WINDOWS = 64  # Of that length, for which the blocks are known.
 _UNEVEN = 2  # Records are uneven if those of some block take this many times the average.
 _SLOW_START = 8  # Where records are slow to make, a chunk has one step, and one more for every so many before it.
 _FIRST_ROWS = 64  # In the first chunk of single reads, which tells what they take.
@@ -91,22 +96,30 @@ class Measures:
         return max(self.block_growth, self.row_growth)
 
 
-class _LastUses:
-    """For one sort window, the last step in which a host's rows need each block."""
+class _Uses:
+    """For some consecutive steps, the first and the last in which a host's rows need each block."""
 
-    def __init__(self, window_start: int, rows: Rows, rows_per_step: int, footprints: Sequence[Footprint]) -> None:
-        self.window_start = window_start
-        self._by_part: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # The blocks, and the last step of each.
-        steps = np.arange(len(rows)) // rows_per_step
+    def __init__(self, rows: Rows, rows_per_step: int, footprints: Sequence[Footprint]) -> None:
+        self._by_part: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}  # The blocks, and those steps.
+        steps = rows.steps(rows_per_step)
         for part, where in groups(rows.part):
             view = footprints[part].view
-            backwards = view.blocks_of(rows.ids[where] % view.records)[::-1]
-            blocks, last = np.unique(backwards, return_index=True)
-            self._by_part[part] = blocks, steps[where][::-1][last]
+            needed = view.blocks_of(rows.ids[where] % view.records)
+            blocks, first = np.unique(needed, return_index=True)
+            _, last = np.unique(needed[::-1], return_index=True)
+            self._by_part[part] = blocks, steps[where][first], steps[where][::-1][last]
 
     def needed_from(self, step: int) -> dict[int, np.ndarray]:
-        """Returns, by part, the blocks that this step of the window, or a later one, needs."""
-        return {part: blocks[last >= step] for part, (blocks, last) in self._by_part.items()}
+        """Returns, by part, the blocks that this step, or a later one, needs."""
+        return {part: blocks[last >= step] for part, (blocks, _, last) in self._by_part.items()}
+
+    def needed_before(self, step: int) -> dict[int, np.ndarray]:
+        return {part: blocks[first < step] for part, (blocks, first, _) in self._by_part.items()}
+
+
+def _joined(by_part: Sequence[dict[int, np.ndarray]]) -> dict[int, np.ndarray]:
+    parts = {part for each in by_part for part in each}
+    return {part: np.concatenate([each[part] for each in by_part if part in each]) for part in parts}
 
 
 class HostPlan:
@@ -119,7 +132,9 @@ class HostPlan:
         self.memory = memory
         self.measures = Measures()
         self._seen_lanes = [np.zeros(order.lanes, bool) for order in stream.orders]
-        self._last_uses: _LastUses | None = None  # In the latest sort window.
+        self._uses: LruCache[tuple[int, int], _Uses] = LruCache(
+            _HELD_WINDOWS if stream.grouped else 1
+        )  # By a position, and a count of steps from it.
         self._planned_steps = 0
 
     def open_blocks(self, part: int) -> BlockSet:
@@ -185,6 +200,11 @@ class HostPlan:
     def needed_bytes_after(self, chunk: Chunk) -> int:
         """Returns the memory of the blocks that this host's lanes are in the middle of after `chunk`."""
         position, in_window = self._rest_of_window(chunk.end)
+        if self.stream.grouped:  # Of the blocks that come later, only those that have been read take room.
+            before = self._near(chunk.end, later=False)
+            in_window = {
+                part: np.intersect1d(blocks, before.get(part, blocks[:0])) for part, blocks in in_window.items()
+            }
         sets = []
         for part, cursor in enumerate(self.stream.cursors(position)):
             footprint = self.footprints[part]
@@ -306,7 +326,7 @@ class HostPlan:
 
         They get shorter where their rows, or their blocks if those are held `whole`, would take too much memory.
         """
-        short_cuts = short_cuts and whole and not self.stream.sorting
+        short_cuts = short_cuts and whole and not self.stream.sorting and not self.stream.grouped
         make_chunk = permuted.chunk_maker(self.stream, self.footprints) if short_cuts else Chunk
         if max(order.lanes for order in self.stream.orders) >= _MANY_LANES:
             keep_freed_memory()  # Fresh pages for its temporary arrays take two thirds of the planner's GIL time.
@@ -344,7 +364,7 @@ class HostPlan:
     @functools.cached_property
     def _steps_at_once(self) -> float:
         """Returns how many steps' rows to work out in one go, however short chunks are. Each go has a fixed price."""
-        if self.stream.sorting or not any(order.lanes > 1 for order in self.stream.orders):
+        if self.stream.sorting or self.stream.grouped or not any(order.lanes > 1 for order in self.stream.orders):
             return 1
         by_epochs = min(map(self._limit_by_epochs, self.drawn_parts)) / len(self.rows)
         return min(_PLANNED_POSITIONS / self.stream.batch_size, _CHUNK_STEPS, by_epochs)
@@ -389,12 +409,40 @@ class HostPlan:
         The orders can tell which blocks are open only between windows. Without sorting they can at any position.
         """
         stream = self.stream
+        if stream.grouped:
+            return position, self._near(position, later=True)
         if not stream.sorting or stream.steps(position) == 0:
             return position, {}
         start, steps = stream.sorting.bounds(position)
-        if self._last_uses is None or self._last_uses.window_start != start:
-            self._last_uses = _LastUses(start, stream.rows(start, steps, self.rows), len(self.rows), self.footprints)
-        return stream.after(start, steps), self._last_uses.needed_from((position - start) // stream.batch_size)
+        return stream.after(start, steps), self._uses_in(start, steps).needed_from(
+            (position - start) // stream.batch_size
+        )
+
+    def _uses_in(self, position: int, steps: int) -> _Uses:
+        return self._uses.get(
+            (position, steps), lambda key: _Uses(self.stream.rows(*key, self.rows), len(self.rows), self.footprints)
+        )
+
+    def _near(self, position: int, *, later: bool) -> dict[int, np.ndarray]:
+        """Returns, by part, the blocks that these rows need in many steps from `position` on, or in many before it.
+
+        It is for `js.Groups`, under which a rare key's records come long before or after the others in their blocks.
+        """
+        grouped = self.stream.grouped
+        assert grouped
+        if grouped.end is not None and position >= grouped.end:
+            return {}
+        round_ = grouped.round_at(position)
+        step = round_.step_at(position)
+        length = max(_NEAR_RECORDS * round_.steps // (round_.stop - round_.start), _NEAR_STEPS)
+        here = step - step % length
+        found = []
+        for window in range(math.ceil(round_.reach / _NEAR_RECORDS) + 1):
+            first = here + window * length * (1 if later else -1)
+            if 0 <= first < round_.steps:
+                uses = self._uses_in(round_.position_of(first), min(length, round_.steps - first))
+                found.append(uses.needed_from(step - first) if later else uses.needed_before(step - first))
+        return _joined(found)
 
     def worth_keeping(self, chunk: Chunk, idle: BlockSet) -> list[np.ndarray]:
         """Returns a mask for each of `idle`: the blocks that are still open after `chunk`, or that come up again."""

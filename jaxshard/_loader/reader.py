@@ -67,6 +67,7 @@ class Step:
     masked: list[str]
     read_at: float
     made_at: float
+    size: int  # The step's rows, over all hosts.
 
     def log_masked(self) -> None:
         for message in self.masked:
@@ -75,6 +76,8 @@ class Step:
 
 def jpeg_kernel(collator: Collator) -> "Fusion | None":
     """Returns the short cut for JPEGs, if it applies. A run with no image transform does not import it."""
+    if collator.by_key:
+        return next(filter(None, map(jpeg_kernel, collator.by_key)), None)
     if not collator.has_image_transforms:
         return None
     from jaxshard._loader.fused import fusion_of
@@ -112,6 +115,16 @@ class Batcher:
     meter: Meter
     plan: HostPlan
     pacer: Pacer
+    size: int  # The rows of a step, over all hosts.
+
+    @functools.cached_property
+    def _by_key(self) -> list["Batcher"]:
+        """Returns the batchers that do the work under `Groups`, by the key's number."""
+        assert self.plan.stream.grouped
+        return [
+            dataclasses.replace(self, collator=collator, specs=self.specs.by_key[collator.key], size=size)
+            for collator, size in zip(self.collator.by_key, self.plan.stream.grouped.sizes, strict=True)
+        ]
 
     @functools.cached_property
     def fusion(self) -> "Fusion | None":
@@ -153,14 +166,16 @@ class Batcher:
     def _steps(self, chunk: Chunk, fetched: Fetched) -> list[Coming]:
         read_at = time.monotonic()
         size = len(chunk.host_rows)
-        spans = [slice(start, start + size) for start in range(0, len(chunk), size)]
+        spans = chunk.spans
         real = chunk.real
         fetched = [
             (part, rows, emptied(self.collator.job, part, stored, ~real[rows])) for part, rows, stored in fetched
         ]
+        if chunk.stream.grouped:
+            return self._paced(chunk, [self._start_with_key(chunk, fetched, where, read_at) for where in spans])
         columns = self._columns(fetched, len(chunk))
         if columns is None:
-            parts = [self._records(chunk, *each) for each in fetched]
+            parts = [self._records(chunk.rows, *each) for each in fetched]
             return self._paced(
                 chunk, [functools.partial(_StepOfRecords, self, chunk.rows, parts, where, read_at) for where in spans]
             )
@@ -176,10 +191,26 @@ class Batcher:
             columns[MASK] = real
         made_at = time.monotonic()
         by_step = {name: list(column.reshape(len(spans), size, *column.shape[1:])) for name, column in columns.items()}
-        return [Step(_sliced(by_step, step), [], read_at, made_at) for step in range(len(spans))]
+        return [Step(_sliced(by_step, step), [], read_at, made_at, self.size) for step in range(len(spans))]
 
-    def _records(self, chunk: Chunk, part: int, rows: np.ndarray, stored: Columns) -> _Records:
-        crops = self.fusion.planned(self.specs, part, stored, chunk.rows[rows]) if self.fusion else None
+    def _start_with_key(
+        self, chunk: Chunk, fetched: Fetched, where: slice, read_at: float
+    ) -> Callable[[Paced], object]:
+        """Returns what starts one step under `Groups`. It is made apart from the others, by its key's batcher."""
+        rows: Any = chunk.rows[where]
+        batcher = self._by_key[rows.key[0]]
+        pieces = []
+        for part, places, stored in fetched:
+            some = slice(*places.searchsorted([where.start, where.stop]))
+            if len(places[some]):
+                pieces.append((part, places[some] - where.start, _sliced(stored, some)))
+        if (columns := batcher._columns(pieces, len(rows))) is not None:  # noqa: SLF001
+            return functools.partial(self.pool.submit, batcher.finish_step, columns, rows, {}, read_at)
+        parts = [batcher._records(rows, *piece) for piece in pieces]  # noqa: SLF001
+        return functools.partial(_StepOfRecords, batcher, rows, parts, slice(0, len(rows)), read_at)
+
+    def _records(self, all_rows: Rows, part: int, rows: np.ndarray, stored: Columns) -> _Records:
+        crops = self.fusion.planned(self.specs, part, stored, all_rows[rows]) if self.fusion else None
         return _Records(part, rows, stored, crops)
 
     def _paced(self, chunk: Chunk, starts: list[Callable[[Paced], object]]) -> list[Coming]:
@@ -201,7 +232,7 @@ class Batcher:
                 batch = finish(self.collator, columns, rows, failures, self.specs)
             masked = [str(failures[row]) for row in sorted(failures) if rows.real[row]]
             size = memory_of(batch)
-            made = Step(batch, masked, read_at, time.monotonic())
+            made = Step(batch, masked, read_at, time.monotonic(), self.size)
         except BaseException as error:
             made = error
         self.pacer.finish(paced, made, size)
@@ -363,7 +394,15 @@ class _Feeder:
         step_bytes = specs.row_bytes * len(assignment.rows)
         self.pacer = Pacer(assignment.position, assignment.steps, self._read_ahead, step_bytes)
         self._batcher = Batcher(
-            assignment.collator, specs, self.cache, self.work_pool, assignment.threads, self.meter, plan, self.pacer
+            assignment.collator,
+            specs,
+            self.cache,
+            self.work_pool,
+            assignment.threads,
+            self.meter,
+            plan,
+            self.pacer,
+            assignment.stream.batch_size,
         )
         self._shortage = 0 if plan.fits else max(plan.needed_bytes, plan.largest_block)
         position = self._feed_blocks(chunks, sizes) if plan.fits else assignment.position
@@ -378,7 +417,8 @@ class _Feeder:
 
     def _plan_read_ahead(self, specs: Specs) -> ReadAhead:
         collator = self._assignment.collator
-        row_bytes = specs.row_bytes if collator.column_steps is None else None
+        by_records = any(each.column_steps is None for each in collator.by_key or [collator])
+        row_bytes = specs.row_bytes if by_records else None
         by_step = bool(collator.batch_transforms or collator.grouping)
         return self._plan.read_ahead(self._assignment.threads, row_bytes, specs.padded_bytes, by_step=by_step)
 

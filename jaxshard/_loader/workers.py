@@ -12,6 +12,7 @@ slot with its rows of the step and its usage. An answer is a pair: a value and N
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import pickle
@@ -36,6 +37,7 @@ from jaxshard._loader import shared_memory
 from jaxshard._loader.environment import worker_environment
 from jaxshard._loader.probe import probe
 from jaxshard._loader.reader import Assignment, Reader, Step, Usage
+from jaxshard._plan.stream import rows_in_step
 
 _START = "import sys; sys.path[:] = sys.argv[3:]; from jaxshard._loader.workers import serve; serve(*sys.argv[1:3])"
 _SLOTS_AHEAD = 2  # Steps that workers may write before the parent takes them.
@@ -49,7 +51,9 @@ class _InWorker(Exception):
 
 def divide(assignment: Assignment, processes: int) -> list[Assignment]:
     """Returns an assignment for each worker, with a share of the rows, the threads and the memory."""
-    shares = np.array_split(assignment.rows, min(processes, len(assignment.rows)))
+    stream = assignment.stream
+    least = -(-stream.batch_size // min(stream.grouped.sizes)) if stream.grouped else 1  # For a row of every step.
+    shares = np.array_split(assignment.rows, min(processes, max(len(assignment.rows) // least, 1)))
     threads = max(assignment.threads // len(shares), 1)
     memory = assignment.memory // len(shares)
     return [dataclasses.replace(assignment, rows=rows, threads=threads, memory=memory) for rows in shares]
@@ -94,7 +98,7 @@ class Workers:
         shares = divide(assignment, processes)
         first_rows = itertools.accumulate((len(share.rows) for share in shares), initial=0)
         try:
-            self._payloads = [pickling.dumps((share, next(first_rows), len(assignment.rows))) for share in shares]
+            self._payloads = [pickling.dumps((share, next(first_rows), assignment.rows)) for share in shares]
         except Exception as error:
             raise Error(
                 f"processes={processes} needs the source and the transforms to be picklable: {error}. "
@@ -193,7 +197,7 @@ class Workers:
             batch = self._joined([step.batch for step in steps])
             self._name_a_slot()
         masked = [message for step in steps for message in step.masked]
-        return Step(batch, masked, max(step.read_at for step in steps), time.monotonic())
+        return Step(batch, masked, max(step.read_at for step in steps), time.monotonic(), steps[0].size)
 
     def close(self) -> None:
         self._closed = True
@@ -247,12 +251,20 @@ def serve(descriptor: str, parent: str) -> None:
     try:
         probing = connection.recv_bytes()
         assignment, first_row, all_rows = connection.recv()
+
+        @functools.cache
+        def place(size: int) -> list[int]:
+            """Returns how many of the host's rows come before this worker's in a step of this size, and all of them."""
+            return [
+                len(rows_in_step(rows, assignment.stream.batch_size, size)) for rows in (all_rows[:first_row], all_rows)
+            ]
+
         if probing:
             connection.send_bytes(cloudpickle.dumps((probe(assignment.collator), None)))
         reader = Reader(dataclasses.replace(assignment, specs=connection.recv()))
         for number in itertools.islice(itertools.count(), assignment.steps):
             step = reader.next()
-            step.batch = shared_memory.write(int(connection.recv_bytes()), step.batch, first_row, all_rows)
+            step.batch = shared_memory.write(int(connection.recv_bytes()), step.batch, *place(step.size))
             connection.send_bytes(_pickled(assignment, number, step, reader.usage()))
     except BaseException as error:
         message = str(error) if isinstance(error, Error) else f"A worker process failed: {error!r}"

@@ -6,7 +6,7 @@ A stream has one *part* for each source: one for a plain source, several for a m
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from jaxshard._common.integers import groups
 from jaxshard._plan.mixture import BY_SOURCE, Blend, lanes_on
 from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._stratified import bit_reverse
+
+if TYPE_CHECKING:
+    from jaxshard._plan.grouped import GroupedStream
 
 _SAMPLED_ROWS = 1 << 16
 _SAMPLED_STEPS = 64
@@ -36,6 +39,15 @@ class Rows:
 
     def __getitem__(self, where: slice | np.ndarray) -> Self:
         return type(self)(*(values[where] for values in vars(self).values()))
+
+    def steps(self, rows_per_step: int) -> np.ndarray:
+        """Returns each row's step, from 0, given how many rows of a step were asked for."""
+        return np.arange(len(self)) // rows_per_step
+
+    @property
+    def keyless_rows(self) -> list[int]:
+        """Returns the rows that must be masked, since `js.Groups` could not tell their keys."""
+        return []
 
 
 class Sorting(Protocol):
@@ -88,6 +100,11 @@ class Stream:
         return None
 
     @property
+    def grouped(self) -> "GroupedStream | None":
+        """Returns None, unless each step holds one key. Steps may then differ in their rows, and have filler."""
+        return None
+
+    @property
     def by_source(self) -> bool:
         """Returns whether a batch's rows are sorted by part first."""
         return self.blend is not None and self.blend.layout == BY_SOURCE
@@ -103,6 +120,10 @@ class Stream:
             return None
         left = max(self.end - position, 0)
         return -(-left // self.batch_size) if self.pad else left // self.batch_size
+
+    def steps_between(self, position: int, stop: int) -> int:
+        """Returns how many steps lead from `position` to a later one."""
+        return -((position - stop) // self.batch_size)
 
     def after(self, position: int, steps: int) -> int:
         """Returns the position `steps` steps after `position`. It stops at the end, since padding has no positions."""
@@ -126,18 +147,21 @@ class Stream:
         starts = np.arange(steps)[:, None] * self.batch_size
         positions = (position + starts + (np.arange(self.batch_size) if seated else rows)).ravel()
         positions, real = self._padded(positions)
-        part, epoch, lane, lane_place, seat = self._deal(positions)
+        part, epoch, lane, lane_place, seat = self.deal(positions)
         if seated:
             by_seat = self._by_seat(part, seat, steps)
             ours = (starts + (by_seat if len(rows) == self.batch_size else by_seat[:, rows])).ravel()
             part, epoch, lane, lane_place, real = (values[ours] for values in (part, epoch, lane, lane_place, real))
+        return Rows(part, self.ids(part, epoch, lane, lane_place), epoch, lane, lane_place, real)
 
+    def ids(self, part: np.ndarray, epoch: np.ndarray, lane: np.ndarray, lane_place: np.ndarray) -> np.ndarray:
+        """Returns the ids of the records at the places that `deal` gave."""
         ids = np.empty(len(lane_place), np.int64)
         for number, where in groups(part):
             ids[where] = self.orders[number].ids(epoch[where], lane[where], lane_place[where])
             if number in self.redrawn:
                 ids[where] += (self.first_draw + epoch[where]) * self.orders[number].records
-        return Rows(part, ids, epoch, lane, lane_place, real)
+        return ids
 
     def _padded(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the positions, with those past the end replaced by the ones they repeat, and which are real."""
@@ -148,7 +172,7 @@ class Stream:
         turn = self._padding_turn(self.end)
         return np.where(real, positions, self.end - turn + (positions - self.end) % turn), real
 
-    def _deal(self, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+    def deal(self, positions: np.ndarray) -> tuple[np.ndarray, ...]:
         """Returns each position's part, epoch, lane, lane place and seat."""
         if self.blend is None:
             epoch, lane, lane_place = self.orders[0].deal(positions)
@@ -229,11 +253,16 @@ def equal_share(batch_size: int, index: int, count: int) -> np.ndarray:
     return np.arange(batch_size).reshape(count, -1)[index]
 
 
-def check_divides(batch_size: int, count: int, what: str) -> None:
+def rows_in_step(rows: np.ndarray, batch_size: int, size: int) -> np.ndarray:
+    """Returns the rows of a step of `size` that lie where these do in one of `batch_size`."""
+    return np.flatnonzero(np.isin(np.arange(size) * batch_size // size, rows, kind="table"))
+
+
+def check_divides(batch_size: int, count: int, what: str, name: str | None = None) -> None:
     if batch_size % count:
         below = batch_size - batch_size % count
         raise Error(
-            f"batch_size={batch_size} is the global batch, and does not divide over {count} {what}. "
+            f"{name or 'batch_size'}={batch_size} is the global batch, and does not divide over {count} {what}. "
             f"Use {f'{below} or ' if below else ''}{below + count}."
         )
 
