@@ -19,6 +19,7 @@ from jaxshard._transforms.sounds import Sound, rate_name
 __all__ = ["Resample"]
 
 _MOST_CHANNELS = 255
+_MOST_RATIO = 1000  # Of two rates. Far beyond it, soxr takes seconds for a few samples.
 
 
 def _floats(value: Any) -> np.ndarray:
@@ -86,6 +87,8 @@ class Resample(grain.transforms.Map):
         elif channels not in (1, self.channels):
             raise Error(f"The sound has {channels} channels, not 1 or {self.channels}. Mix them in a transform.")
         sounds.check_size(len(samples) * self.channels * self.rate / rate)
+        if max(rate, self.rate) > _MOST_RATIO * min(rate, self.rate):
+            raise Error(f"Its rate of {rate:,} and the new one differ more than {_MOST_RATIO:,} times.")
         if rate != self.rate:
             samples = sounds.library("soxr").resample(samples, rate, self.rate)
         return samples if samples.ndim == 2 or self.channels == 1 else np.stack([samples] * self.channels, 1)

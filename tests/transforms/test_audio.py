@@ -200,6 +200,7 @@ def test_resample_refuses_what_it_would_have_to_guess():
     for record, problem in [
         ({"x": TONE}, "Put that in the field 'x_rate'"),
         ({"x": None}, "is None"),
+        ({"x": TONE[:9], "x_rate": 1}, "differ more than 1,000 times"),
         ({"y": TONE}, "Unknown field 'x'"),
         ({"x": struct_of(None, "a.wav")}, "paths in the data are never opened"),
         (js.Pad("x", 20_001).map({"x": TONE, "x_rate": 8000}), "before js.Pad"),
