@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     from jaxshard._formats.tfrecord.format import TfRecordSource
     from jaxshard._formats.tokens.format import TokenSource
     from jaxshard._loader.buckets import Buckets
+    from jaxshard._loader.groups import Groups
     from jaxshard._loader.loader import Loader
     from jaxshard._sampler import IndexSampler
     from jaxshard._transforms.categories import Categories
     from jaxshard._transforms.decode import Decode
     from jaxshard._transforms.pad import Pad
+    from jaxshard._transforms.per_key import PerKey
     from jaxshard._transforms.stack import Stack
     from jaxshard._views.arrays import ArraySource
     from jaxshard._views.mixture import Mixture
@@ -47,6 +49,7 @@ __all__ = [
     "Error",
     "FolderSource",
     "Format",
+    "Groups",
     "IndexSampler",
     "JsonlSource",
     "LeRobotSource",
@@ -55,6 +58,7 @@ __all__ = [
     "Packed",
     "Pad",
     "ParquetSource",
+    "PerKey",
     "Stack",
     "TarSource",
     "TfRecordSource",
@@ -78,6 +82,8 @@ _HOMES = {
     "ArraySource": "_views.arrays",
     "ArrowSource": "_formats.arrow.format",
     "Buckets": "_loader.buckets",
+    "Groups": "_loader.groups",
+    "PerKey": "_transforms.per_key",
     "Categories": "_transforms.categories",
     "Decode": "_transforms.decode",
     "Error": "_common.errors",

@@ -78,6 +78,10 @@ def summary(record):
     return {"sum": int(np.dot(value, np.arange(1, len(value) + 1)) + 10_000 * pictures)}
 
 
+def third(record):
+    return summary(record)["sum"] % 3
+
+
 def joined(source):
     keyed = source.map(lambda record: record | summary(record), version=1)
     sums = js.ArraySource({"sum": np.unique(keyed.column("sum"))[1:]}).map(lambda record: record | {"more": 0})
@@ -131,8 +135,12 @@ def test_the_laws(formats, data):
         "epochs": draw(st.integers(1, 2)),
         "transforms": [summary, Noise()],
     }
+    if by := draw(st.sampled_from([None, None, third, "__source__" if len(sources) == 2 else third])):
+        sizes = draw(st.sampled_from([None, lambda key: 6 if key in (0, "a") else 18]))
+        options["buckets"] = js.Groups(by, batch_sizes=sizes, version=1 if by is third else None)
     loader = js.Loader(source, threads=1, **options)
     expected = job(source, 1, threads=1, **options)
+    assert by is not third or all(len(set(batch["sum"][batch["__mask__"]] % 3)) == 1 for batch in expected)
     records = np.concatenate([loader.records(step) for step in range(len(loader))])
     records = records[records >= 0].tolist()
     assert len(records) == options["epochs"] * len(source)

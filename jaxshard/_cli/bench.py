@@ -31,6 +31,7 @@ class _Timing:
     peak_cache_bytes: int
     seconds: float
     steps: int
+    records: int
     bytes_read: int
     wait_seconds: dict[str, float]  # By stage.
 
@@ -43,7 +44,7 @@ def bench(target: Target, seconds: float) -> Result:
     loader = js.Loader(**arguments)
     timing = _measure(loader, seconds)
 
-    records = timing.steps * arguments["batch_size"]
+    records = timing.records
     bottleneck = max(timing.wait_seconds, key=timing.wait_seconds.__getitem__)
     remedy = _ALL_IN_MEMORY if bottleneck == "reading" and not timing.bytes_read else _REMEDIES[bottleneck]
     data: dict[str, Any] = {
@@ -79,6 +80,7 @@ def _measure(loader: Any, seconds: float) -> _Timing:
         asked = time.perf_counter()
         next(batches)
         before = batches.stats()
+        position = batches.get_state()["position"]
         start = time.perf_counter()
         steps = 0
         reported = 0.0
@@ -89,11 +91,13 @@ def _measure(loader: Any, seconds: float) -> _Timing:
                 advance(elapsed - reported)
                 reported = elapsed
         after = batches.stats()
+        records = batches.get_state()["position"] - position
     return _Timing(
         first_batch_seconds=start - asked,
         peak_cache_bytes=after.peak_cache_bytes,
         seconds=elapsed,
         steps=steps,
+        records=records,
         bytes_read=after.bytes_read - before.bytes_read,
         wait_seconds={stage: getattr(after, name) - getattr(before, name) for stage, name in _WAITS.items()},
     )

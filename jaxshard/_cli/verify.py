@@ -30,7 +30,8 @@ def bad_records(target: Target) -> list[str]:
     collator = _collator(target)
     specs = None
     with contextlib.suppress(BadRecord, StorageError):  # Then the first records are among those listed below.
-        specs = first_specs(collator) if target.is_config else None
+        has_one_spec = target.is_config and not isinstance(collator.buckets, js.Groups)
+        specs = first_specs(collator) if has_one_spec else None
     blocks = []
     for number, part in enumerate(collator.job.parts):
         checks = with_checks(collator.transforms, _media_fields(part), from_config=target.is_config)

@@ -187,7 +187,7 @@ def loader_arguments(path: PathLike, overrides: Mapping[str, Any], executor: Any
     name = os.fspath(path)
     sources = ConfigSources(name, executor)
     config = sources.config
-    arguments = config.given("version", "source", "mixture", *schema.Storage.model_fields)
+    arguments = config.given("version", "source", "mixture", "groups", *schema.Storage.model_fields)
     arguments["epochs"] = config.epochs
     for key, options in (("remainder", ("pad", "drop")), ("on_error", ("raise", "mask"))):
         with blame_key(f"{name}: {key}"):
@@ -201,6 +201,12 @@ def loader_arguments(path: PathLike, overrides: Mapping[str, Any], executor: Any
     if config.buckets:
         with blame_key(f"{name}: buckets"):
             arguments["buckets"] = jaxshard.Buckets(**config.buckets.given())
+    if config.groups:
+        with blame_key(f"{name}: groups"):
+            if (config.groups.by is None) == (config.buckets is None):
+                raise Error("Give either `by`, or `buckets:` beside `groups:`, whose lengths are then the keys.")
+            by = arguments["buckets"] if config.groups.by is None else config.groups.by
+            arguments["buckets"] = jaxshard.Groups(by, batch_sizes=config.groups.batch_sizes)
     for place, entry in enumerate(config.transforms or ()):
         with blame_key(f"{name}: transforms[{place}]"):
             arguments["transforms"][place] = _transform(entry)

@@ -140,6 +140,11 @@ class Buckets(Section):
     window: Count | None = None
 
 
+class Groups(Section):
+    by: str | None = None
+    batch_sizes: dict[int | str | float | bool, Count] | None = None
+
+
 class Range(Section):
     start: int = 0
     stop: int
@@ -276,6 +281,7 @@ class Config(Storage):
     id_field: str | None = None
     nested: bool | None = None
     buckets: Buckets | None = None
+    groups: Groups | None = None
 
     @pydantic.field_validator("epochs", mode="before")
     @classmethod

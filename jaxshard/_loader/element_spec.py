@@ -29,13 +29,18 @@ def element_spec(settings: Settings, first_batch: Callable[[], dict[str, Any]]) 
     if settings.maps and not settings.collator.grouping:
         return _described(settings.mapped(first_batch()))
     specs = settings.specs or first_specs(settings.collator)
-    by_key = {key: _described(settings.mapped(_blank(settings, each))) for key, each in specs.by_key.items()}
-    return by_key or _described(_blank(settings, specs))
+    stream = settings.collator.job.stream
+    sizes = dict(zip(stream.grouped.keys, stream.grouped.sizes, strict=True)) if stream.grouped else {}
+    by_key = {
+        key: _described(settings.mapped(_blank(settings, each, sizes.get(key, stream.batch_size))))
+        for key, each in specs.by_key.items()
+    }
+    return by_key or _described(_blank(settings, specs, stream.batch_size))
 
 
-def _blank(settings: Settings, specs: Specs) -> dict[str, Any]:
-    """Returns a batch of zeros, which has gone the way of a real one."""
-    rows = len(settings.placement.rows)
+def _blank(settings: Settings, specs: Specs, size: int) -> dict[str, Any]:
+    """Returns a global batch of so many rows of zeros, which has gone the way of a real one."""
+    rows = len(settings.placement.rows) * size // settings.collator.job.batch_size
     batch = {
         field: objects([specs.blanks.get(field)] * rows, rows)
         if spec.on_host

@@ -213,7 +213,7 @@ class Iterator(grain.DatasetIterator):
         self._rows_per_step = len(settings.placement.rows)
         self._usage = Usage()  # That of the pipelines that have ended.
         self._read_wait = self._transform_wait = self._transfer_wait = 0.0
-        self._masked_rows = self._delivered_rows = 0
+        self._masked_rows = self._delivered_rows = self._delivered_steps = 0
         self._seek(Start(settings.collator.job, settings.collator.job.stream))
 
     def __str__(self) -> str:
@@ -274,6 +274,7 @@ class Iterator(grain.DatasetIterator):
                 "position": stream.cursors(self._position),
                 "number of steps": self._steps_left,
                 "buckets": stream.sorting.facts if stream.sorting else None,
+                "groups": stream.grouped.facts if stream.grouped else None,
                 "JPEG decoder": kernel.name if kernel else _NO_KERNEL,
             },
             self._check_open,
@@ -325,7 +326,7 @@ class Iterator(grain.DatasetIterator):
     def _count_rows(self, step: Step) -> None:
         """Logs the masked rows, and raises if there have been too many."""
         masked = self._masked_rows + len(step.masked)
-        delivered = self._delivered_rows + self._rows_per_step
+        delivered = self._delivered_rows + self._rows_per_step * step.size // self._job.batch_size
         if step.masked and masked > self._settings.max_masked * max(delivered, _LEAST_ROWS):
             raise Error(
                 f"{masked:,} of this host's {delivered:,} rows are bad, which passes max_masked="
@@ -334,12 +335,12 @@ class Iterator(grain.DatasetIterator):
         step.log_masked()
         self._masked_rows = masked
         self._delivered_rows = delivered
+        self._delivered_steps += 1
 
     def _advise_on_memory(self, pipeline: Pipeline) -> None:
         """Warns of a lack of memory that could not be told before blocks were read."""
         allowance = self._settings.memory
-        steps = self._delivered_rows // self._rows_per_step
-        if allowance.warned or (steps % _STEPS_BETWEEN_CHECKS != 1 and self._steps_left != 1):
+        if allowance.warned or (self._delivered_steps % _STEPS_BETWEEN_CHECKS != 1 and self._steps_left != 1):
             return
         if shortage := pipeline.reader.usage().shortage:
             allowance.advise_on_shortage(shortage, pipeline.memory)
@@ -371,7 +372,8 @@ class Iterator(grain.DatasetIterator):
         """Gives a mixture other weights from the next step on, with nothing repeated. Call it on every host.
 
         The state has them, so they outlast a restore, unless the program's own weights have changed. They hold until
-        the next call, or a curriculum's next phase. With `js.Buckets` they begin where the present window ends.
+        the next call, or a curriculum's next phase. With `js.Buckets` they begin where the present window ends, and
+        with `js.Groups` where the epoch does, unless its keys are the sources.
 
         Args:
           weights: By name, for every source. They may be JAX's scalars, and must be the same on all hosts.

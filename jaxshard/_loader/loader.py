@@ -36,6 +36,7 @@ from jaxshard.shuffle import Schedule
 
 if TYPE_CHECKING:
     from jaxshard._loader.buckets import Buckets
+    from jaxshard._loader.groups import Groups
 
 
 class Loader(grain.IterDataset, Previewed):
@@ -63,7 +64,7 @@ class Loader(grain.IterDataset, Previewed):
       nested: Whether dicts and tuples inside a record are pytrees, each leaf of which is stacked and sharded; by
         default, those that hold arrays. `sharding` may then be a prefix of the batch, and `ragged` may name paths
         such as `"meta/boxes"`.
-      buckets: A `js.Buckets`, to put records of like length in one step.
+      buckets: A `js.Buckets`, to put records of like length in one step; or a `js.Groups`, for one key in each.
       id_field: Adds an int32 field of this name with each row's record id, for `source.locate`, and -1 for filler.
         Past 2**31 records, or with a `weighted` source, it has two columns, which `np.asarray(ids).view(np.int64)`
         joins.
@@ -93,7 +94,7 @@ class Loader(grain.IterDataset, Previewed):
         on_error: Literal["raise", "mask"] = "raise",
         max_masked: float = 0.25,
         nested: bool | None = None,
-        buckets: "Buckets | None" = None,
+        buckets: "Buckets | Groups | None" = None,
         id_field: str | None = None,
     ) -> None:
         super().__init__()
@@ -131,6 +132,7 @@ class Loader(grain.IterDataset, Previewed):
         self._settings = Settings(collator, placement, threads, processes, allowance, max_masked)
         self._checked = False
         self._detour = advice.Detour()
+        collator.check_keys()
         collator.check_random_maps()
         if placement.rows_are_known:
             self._check_for_this_host()
@@ -166,6 +168,9 @@ class Loader(grain.IterDataset, Previewed):
         if self._checked:
             return
         job = self._job
+        if grouped := job.stream.grouped:
+            for key, size in zip(grouped.keys, grouped.sizes, strict=True):
+                self._settings.placement.check_size(size, f"batch_sizes[{key!r}]")
         host = self._settings.assignment(job.stream, position=0, steps=None)
         workers = divide(host, self._settings.processes or 1)
         worker = workers[0]  # It has the most rows.
@@ -222,7 +227,7 @@ class Loader(grain.IterDataset, Previewed):
         """Returns a batch's tree with a `jax.ShapeDtypeStruct` for each array, so that a step can be compiled first.
 
         They have their shardings. A field of objects has just a `shape` and a `dtype`. With `buckets`, it is a dict of
-        such trees by key. It reads the first record at most or, after `map`, the first batch.
+        such trees by key. It reads the first record at most, of each key, or, after `map`, the first batch.
 
         Example:
           >>> js.Loader(js.ArraySource({"x": np.ones((8, 3), np.float32)}), batch_size=2).element_spec["x"]

@@ -1,6 +1,6 @@
 """Turns a place in a job into a state, which is plain JSON, and back. docs/formats.md gives its layout.
 
-A *plain* state is one without buckets. A state with buckets holds the plain state at its window's start.
+A *plain* state is one without buckets or groups. One with them holds the plain state at its window's or round's start.
 `saved.py` reads and checks the sections, `pinning.py` takes from them what was left to a default, and `steering.py`
 fits a state to a mixture that has changed.
 """
@@ -18,6 +18,7 @@ from jaxshard._loader import steering
 from jaxshard._loader.job import MAX_POSITION, Job
 from jaxshard._loader.pinning import check_same_records, pinned
 from jaxshard._loader.saved import SavedBuckets, SavedMixture, SavedSource, get, get_seed
+from jaxshard._loader.saved_groups import SavedGroups
 from jaxshard._plan.stream import Stream
 
 STATE_FILE = "jaxshard_state.json"  # In a checkpoint. It is one file for all hosts.
@@ -34,10 +35,22 @@ class Start:
     carried: SavedMixture | None = None  # What later states must repeat, such as the cursors of removed sources.
 
     @property
+    def epoch_end(self) -> int:
+        """Returns a position at which an epoch ends."""
+        return self.carried.remaining.position if self.carried and self.carried.remaining else 0
+
+    @property
+    def has_new_source(self) -> bool:
+        return self.carried is not None and any(part.name not in self.carried.sources for part in self.job.parts)
+
+    @property
     def is_detour(self) -> bool:
         """Tells whether the steps from here on are other than those of a fresh run."""
         fresh, position = self.job.stream, self.position
-        if fresh.steps(position) != 0 and fresh.sorting is None and position % fresh.batch_size:
+        if fresh.grouped and self.stream.grouped:
+            if not self.stream.grouped.follows(fresh.grouped):
+                return True
+        elif fresh.steps(position) != 0 and fresh.sorting is None and position % fresh.batch_size:
             return True
         if not (fresh.blend and self.stream.blend):
             return False
@@ -50,6 +63,10 @@ def state_at(start: Start, position: int) -> State:
     if sorting := start.stream.sorting:
         buckets = SavedBuckets.at(sorting, position, _plain_state_at(start, sorting.bounds(position)[0]))
         return {"version": STATE_VERSION, "position": position, "seed": start.job.seed, "buckets": buckets.to_json()}
+    if grouped := start.stream.grouped:
+        names = [str(part.name) for part in start.job.parts]
+        groups = SavedGroups.at(grouped, position, _plain_state_at(start, grouped.round_at(position).start), names)
+        return {"version": STATE_VERSION, "position": position, "seed": start.job.seed, "groups": groups.to_json()}
     return _plain_state_at(start, position)
 
 
@@ -76,9 +93,14 @@ def reweighted(start: Start, position: int, weights: Any) -> Start:
     if start.job.mix is None:
         raise Error("reweight changes the weights of a js.Mixture, and this loader has a single source.")
     state = state_at(start, position)
-    plain = state["buckets"]["start"] if "buckets" in state else state
-    if plain["position"] < position:
-        position = start.stream.after(position, state["buckets"]["steps_left"])
+    if (grouped := start.stream.grouped) and grouped.keyed_by_part:
+        state = SavedGroups.read(state["groups"], position).as_plain()
+    section = state.get("buckets") or state.get("groups")
+    plain = section["start"] if section else state
+    if section and plain["position"] < position:
+        position = grouped.round_at(position).stop if grouped else start.stream.after(position, section["steps_left"])
+        if grouped and grouped.end is not None and position >= grouped.end:
+            raise Error("Under js.Groups, new weights wait for the epoch's end, and the run ends there.")
     saved = SavedMixture.read(plain["mixture"], plain["position"])
     plain["mixture"] = steering.with_weights(start.job, saved, weights, position).to_json()
     return resume(start.job, state)
@@ -103,20 +125,43 @@ def resume(job: Job, state: Any, restart: Collection[str] = ()) -> Start:
     _check_version(state)
     position = get(state, "position", int)
     buckets = SavedBuckets.read(get(state, "buckets", Mapping), position) if "buckets" in state else None
+    if "groups" in state:
+        return _resume_groups(job, SavedGroups.read(get(state, "groups", Mapping), position), restart)
     plain = _resume_plain(job, buckets.start if buckets else state, restart)
-    job = plain.job
-    inside_window = position > plain.position
-    carried = plain.carried
+    if buckets and position > plain.position:
+        return _resume_window(plain, buckets, position)
+    return _from(plain, buckets.origin if buckets else 0)
+
+
+def _from(plain: Start, window_origin: int = 0) -> Start:
+    """Returns a plain start at which a sort window or a round begins, since the settings may have changed."""
     stream = plain.stream
     if stream.sorting:
-        origin = buckets.origin if buckets else 0
-        epoch_end = carried.remaining.position if carried and carried.remaining else 0
-        # Between windows the settings may have changed, and with them the windows.
-        stream = stream.sorting.resumed(origin, epoch_end, None if inside_window else position)
-    if buckets and inside_window:
-        has_new_source = carried is not None and any(part.name not in carried.sources for part in job.parts)
-        buckets.check_inside_window(stream, position, has_new_source)
-    return Start(job, stream, position, carried)
+        stream = stream.sorting.resumed(window_origin, plain.epoch_end, plain.position)
+    elif stream.grouped:
+        stream = dataclasses.replace(stream.grouped, origin=plain.position, epoch_end=plain.epoch_end)
+    return dataclasses.replace(plain, stream=stream)
+
+
+def _resume_window(plain: Start, saved: SavedBuckets, position: int) -> Start:
+    stream = plain.stream
+    if stream.sorting:
+        stream = stream.sorting.resumed(saved.origin, plain.epoch_end, None)
+    saved.check_inside_window(stream, position, plain.has_new_source)
+    return dataclasses.replace(plain, stream=stream, position=position)
+
+
+def _resume_groups(job: Job, saved: SavedGroups, restart: Collection[str]) -> Start:
+    here = None
+    if saved.sources and (grouped := job.stream.grouped) and grouped.keyed_by_part:
+        # Each source has given just the records before its cursor, so a changed mixture can begin a round here.
+        here = _from(_resume_plain(job, saved.as_plain(), restart))
+        if here.has_new_source or not saved.has_shares_of(here.stream):
+            return here
+    start = _from(_resume_plain(job, saved.start, restart))
+    if here and not saved.has_records_of(start.stream):
+        return here
+    return dataclasses.replace(start, stream=saved.resumed(start.stream, start.has_new_source), position=saved.position)
 
 
 def _check_version(state: Any) -> None:

@@ -1,6 +1,7 @@
 """Shows what sources, mixtures, loaders and batches hold: fields, sizes and a few records, with long values cut."""
 
 import contextlib
+import dataclasses
 import json
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -155,8 +156,10 @@ def _loader(loader: Any) -> Iterator[Part]:
     if not len(shown):
         yield _TOO_LARGE
         return
+    size = len(job.stream.rows(0, 1, np.arange(job.batch_size)))  # Under Groups, it is that of the first key.
     try:
-        assignment = Assignment(collator, job.stream, 0, 1, shown, settings.threads, settings.memory.share(), None)
+        stream = dataclasses.replace(job.stream, batch_size=size)
+        assignment = Assignment(collator, stream, 0, 1, shown, settings.threads, settings.memory.share(), None)
         with contextlib.closing(Reader(assignment)) as reader:
             batch = dict(reader.next().batch)
         names = names_by_row(
@@ -167,7 +170,7 @@ def _loader(loader: Any) -> Iterator[Part]:
         return
     good = np.asarray(batch.pop(MASK, rows.real), bool)
     kinds = [
-        [_cut(field), f"{column.dtype}{[job.batch_size, *column.shape[1:]]}"]
+        [_cut(field), f"{column.dtype}{[size, *column.shape[1:]]}"]
         for field, column in list(batch.items())[:_MOST_FIELDS]
     ]
     yield [["field", "in a global batch"], *kinds]

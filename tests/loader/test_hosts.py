@@ -8,6 +8,7 @@ import pytest
 import jaxshard as js
 from jaxshard._native import build
 from jaxshard._views.mixture import sources_of
+from loader import test_groups
 from loader.test_buckets import assert_padded, write
 from support import ROOT, free_port, state_after, take, write_parquet
 
@@ -112,6 +113,22 @@ def test_buckets_give_all_hosts_the_shapes_and_batches_of_one(warm_python, tmp_p
             assert step["tokens"] == batch["x_mask"].sum()
         assert steps[6]["state"] == state_after(loader, 7)
         assert "disagree on the buckets" in last["error"]
+
+
+def test_groups_give_all_hosts_the_keys_and_batches_of_one_from_its_state(warm_python, tmp_path):
+    (tmp_path / "data").mkdir()
+    source = test_groups.write(tmp_path / "data/a.parquet", range(101))
+    groups = js.Groups("width", batch_sizes={2: 16, 5: 4})
+    loader = js.Loader(source, batch_size=8, shuffle=js.shuffle.Stratified(4), epochs=2, buckets=groups)
+    (tmp_path / "state.json").write_text(json.dumps(state_after(loader, 5)))
+    alone = take(loader)[5:]
+    assert {batch["x"].shape for batch in alone} == {(16, 2), (8, 3), (4, 5), (8, 7)}
+    for *steps, last in run_job(warm_python, "groups", tmp_path, 2, 2):
+        for step, batch in zip(steps, alone, strict=True):
+            assert step["batch"] == {field: column.tolist() for field, column in batch.items()}
+            assert step["total"] == batch["x"].sum()
+        assert steps[1]["state"] == state_after(loader, 7)
+        assert "disagree on the groups" in last["error"]
 
 
 @pytest.fixture

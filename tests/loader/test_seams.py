@@ -11,7 +11,7 @@ import pytest
 import jaxshard as js
 from support import Noise, numbers, take, write_parquet
 
-BUCKETS = ("_loader/buckets", "_loader/lengths.py", "_plan/bucketed.py")
+BUCKETS = ("_loader/buckets", "_loader/lengths.py", "_plan/bucketed.py", "_loader/groups.py", "_plan/grouped.py")
 KERNEL = ("_loader/fused.py", "_loader/image_masks.py")
 
 
