@@ -50,12 +50,8 @@ def _unpacked_path(file: File) -> str:
     return _PACKED.sub("", _PACKED_TAR.sub(".tar", file.path))
 
 
-def is_named_compressed(path: str) -> bool:
-    return bool(_PACKED.search(path) or _PACKED_TAR.search(path))
-
-
 def _is_packed(file: File) -> bool:
-    return is_named_compressed(file.path)
+    return _unpacked_path(file) != file.path
 
 
 def _spare_copies(alike: Sequence[Sequence[File]], found: Listing, store: IndexStore) -> set[str]:

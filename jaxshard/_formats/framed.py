@@ -57,6 +57,11 @@ def index_of(blocks: Sequence[IndexedBlock], summary: dict[str, Any], row: np.dt
 class FramedShard(Shard):
     plain: File  # The file, or its content if it is compressed.
 
+    @property
+    def memory_bytes(self) -> int:
+        content = self.plain.store
+        return super().memory_bytes + (content.memory_bytes if isinstance(content, Content) else 0)
+
 
 F = TypeVar("F", bound=FramedShard)
 

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -20,7 +21,6 @@ from jaxshard._common.forks import freed_in_child
 from jaxshard._common.lru import LruCache
 from jaxshard._formats import recipe
 from jaxshard._formats.catalog import Catalog, Shard
-from jaxshard._formats.copies import is_named_compressed
 from jaxshard._formats.custom import Custom, Format, given_again
 from jaxshard._formats.files import Files, FileSource
 from jaxshard._formats.format import Blocks, FileFormat, from_stored, to_stored
@@ -39,6 +39,7 @@ from jaxshard._views.view import Costs, Origin
 OPEN_BYTES = 256 << 20  # For the shards that stay in memory.
 _SHARD_BYTES = 16 << 10  # What each takes for its objects, besides its `memory_bytes`.
 _SAMPLED_FILES = 8  # From which each field's share of the costs is taken.
+_COMPRESSED = re.compile(rb"\.t?(gz|bz2?|xz|zstd?|lz4)\0")
 # Threads that want the same file wait for one to open it. Being shared, the locks never have to be pickled.
 _LOCKS = [freed_in_child(threading.Lock()) for _ in range(1024)]
 
@@ -254,12 +255,15 @@ def _format_of(entry: Entry, users_format: Format | None) -> FileFormat[Any]:
     return from_stored(FORMATS[name].format, entry["options"])
 
 
-def _has_compressed_files(entry: Entry) -> bool:
-    """Tells by their names and sizes, since 0.2.0 stored that such files are read by record, like local ones."""
-    names = entry["files"]["names"].decode(errors="replace").split("\0")
-    return "max_unpacked" in entry["options"] and (
-        entry["block_bytes"].sum() > entry["files"]["sizes"].sum() or any(map(is_named_compressed, names))
-    )
+def _with_compression(blocks: Blocks, entry: Entry, remote: bool) -> Blocks:
+    """Release 0.2.0 described compressed files as their unpacked copies. Their sizes or their names give them away."""
+    if blocks.reads_blocks or "max_unpacked" not in entry["options"]:
+        return blocks
+    share = entry["files"]["sizes"].sum() / max(blocks.data_bytes.sum(), 1)
+    if share >= 1 and not _COMPRESSED.search(entry["files"]["names"]):
+        return blocks
+    costs = blocks.costs._replace(read_bytes=np.ceil(blocks.data_bytes * min(share, 1)))
+    return dataclasses.replace(blocks, reads_blocks=True, remote=remote, costs=costs)
 
 
 def from_manifest(entry: Entry, path: str, store: IndexStore, users_format: Format | None) -> Files:
@@ -284,8 +288,7 @@ def from_manifest(entry: Entry, path: str, store: IndexStore, users_format: Form
         first, _ = catalog.find(int(np.argmax(catalog.sizes > 0)))
         here = format.describe(Catalog.of([first], catalog.store), None)
         blocks = dataclasses.replace(blocks, reads_blocks=here.reads_blocks, remote=here.remote)
-    if not blocks.reads_blocks and _has_compressed_files(entry):
-        blocks = dataclasses.replace(blocks, reads_blocks=True, remote=remote)
+    blocks = _with_compression(blocks, entry, remote)
     origin = Origin(
         files=catalog.files,
         indexes=store,

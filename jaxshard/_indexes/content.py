@@ -87,6 +87,10 @@ class Content(Store):
     def file(self) -> File:
         return dataclasses.replace(self._packed, store=self, size=self._index.summary["unpacked"])
 
+    @property
+    def memory_bytes(self) -> int:
+        return len(self._version.table)
+
     def stored_bytes(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Returns what reading each of these ranges fetches."""
         layout = _Layout.of(self._version.table, self._version.codec)

@@ -30,7 +30,7 @@ PIECE_BYTES = 256 << 10
 FINE_BYTES = 16 << 10  # The pieces of a file whose blocks are scattered all over it.
 _LARGEST_PIECE = 256 << 20
 _KEPT_SHARE = 0.04  # The most that the table and the leads take, of the bytes that they index.
-_LEVEL = 6
+_LEVEL = 3  # Level 6 saves a further 7 to 14%, in three times the time.
 
 
 class Reading(NamedTuple):

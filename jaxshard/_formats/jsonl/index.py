@@ -46,7 +46,7 @@ def line_of(entry: np.void, page: np.ndarray, row: int, *, is_array: bool) -> in
 
 @dataclasses.dataclass(frozen=True)
 class FoundPages:
-    """The pages of a compressed file. Its blocks are read whole, and short lines' pages would be a tenth of its size."""
+    """The pages of a compressed file. They are not kept, since those of short lines are a tenth of its size."""
 
     file: File
     table: np.ndarray
