@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = ("README.md", "CHANGELOG.md")
-FOLDERS = ("docs", "configs", "examples", "notebooks")
+FOLDERS = ("docs", "benchmarks", "configs", "examples", "notebooks")
 
 
 def build(site: Path) -> None:

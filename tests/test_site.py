@@ -16,6 +16,7 @@ MANUAL = {
     "README.md": "# Home\n\n[Part](docs/tutorial.md#part)\n",
     "CHANGELOG.md": "# Changelog\n",
     "docs/tutorial.md": "# Page\n\n## Part\n\n[Home](../README.md) [Config](../configs/a.yaml)\n",
+    "benchmarks/a.py": "",
     "configs/a.yaml": "",
     "examples/a.py": "",
     "notebooks/a.py": "",
