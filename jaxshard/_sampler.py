@@ -75,8 +75,11 @@ class IndexSampler:
     """Any schedule, for `grain.DataLoader`. It keeps the open blocks in the source's cache, so each is read about once.
 
     With `batch_size`, each host gets the very rows that `Loader(remainder="drop")` gives it. The DataLoader then needs
-    the same `shard_options` and `worker_count`, and `Batch(batch_size // hosts)`. Without `batch_size`, index `i` is
-    position `i`, and Grain decides what a batch is. Either way, a restore on another host or host count is refused.
+    the same `shard_options` and `worker_count`, and `Batch(batch_size // hosts)`.
+
+    Without it, index `i` is position `i`, and Grain deals those to the hosts in turn. Batches then depend on the hosts
+    and workers, hosts can take different numbers of steps, and each may read every block. Either way, a restore on
+    another host or host count is refused.
 
     Args:
       source: The one that the DataLoader gets.
@@ -85,7 +88,8 @@ class IndexSampler:
       batch_size: The rows in a global batch.
       shard_options: This host's; by default this JAX process's.
       worker_count: The DataLoader's. Each worker reads all of this host's blocks.
-      memory: Bounds this host's blocks; by default as in `Loader`.
+      memory: Bounds this host's blocks; by default as in `Loader`. Without `batch_size` it is each process's, and
+        by default a worker gets one core's share.
 
     Example:
       >>> source = js.ArraySource({"x": range(9)})

@@ -65,6 +65,17 @@ def _check_iterator(iterator: Any) -> None:
 class Save(ocp.args.CheckpointArgs):
     """Saves the place that the iterator has when `save` is called, however far it goes on during the write.
 
+    Orbax's `primary_host` writes one file for all hosts. With `primary_host=None`, or a manager for each host, every
+    host's folder gets it.
+
+    The managers in `orbax.checkpoint.experimental.emergency` take the iterator as follows:
+
+    - `checkpoint_manager`: as `dataset=Save(batches)`, into `persistent_non_replicated_directory`, and only at its
+      persistent steps. To go on from a later local step, restore the last state and `skip` the steps in between.
+    - `replicator_checkpoint_manager`: as `dataset=Save(batches)`, into `persistent_directory`.
+    - `p2p.checkpoint_manager`: only as Grain's `data_iter=grain.checkpoint.CheckpointSave(batches)`, which needs the
+      same number of hosts to restore.
+
     Args:
         iterator: The `iter(loader)` in use.
 
@@ -91,6 +102,7 @@ class Restore(ocp.args.CheckpointArgs):
     Args:
         iterator: The `iter(loader)` to restore in place. Without one, Orbax returns the saved state.
         restart: Sources of a `Mixture` that start afresh if their data or schedule has changed, as in `set_state`.
+            Orbax's v1 API has no such argument: there, give `jaxshard_state.json` from the checkpoint to `set_state`.
 
     Example:
         >>> import os

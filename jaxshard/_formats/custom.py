@@ -47,9 +47,13 @@ class Format(abc.ABC):
     Where single records are cheap to read, also define `read_records(file, index, block, rows, fields)`, which is
     `read` for some ascending rows of the block. Local files then need no block in memory.
 
+    The block sizes shape the order, so a state is refused once they change. Any exception becomes a `js.Error` that
+    names the file and the block.
+
     Attributes:
       suffixes: The endings of the files to take from a folder; by default, any.
-      version: Change it when `index` would give another result, so that cached indexes are built again.
+      version: Change it when a function that the methods call would give another index. A cached index is built again
+        when the file, its place, the format's attributes or the source text of its methods change.
 
     Example:
       >>> class Digits(js.Format):
@@ -82,7 +86,8 @@ class Format(abc.ABC):
           file: The file. Each `read` of a remote one is a request, so take a block in one call.
           index: What `index` gave for that file.
           block: Its number in the file.
-          fields: The names that are wanted, or None for all. It is fine to give more.
+          fields: The names that are wanted, or None for all, which must be the same in every block. It is fine to
+            give more.
         """
 
 

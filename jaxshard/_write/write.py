@@ -54,7 +54,17 @@ def write(
     """Writes a source as Parquet with small row groups and a page index, and opens the result.
 
     The files are the same for any executor and memory. After a kill, the same call carries on; until it ends, the
-    folder does not open. Nothing is overwritten that this write did not make.
+    folder does not open. Nothing is overwritten that this write did not make. A folder that an earlier release
+    began keeps the records that its defaults gave.
+
+    Parquet's columns keep their types, after `where`, `types` and `fill_null`, and its partitions become columns. Other
+    values are written as `source[i]` gives them:
+
+    - Arrays keep their dtype. Those that differ in an axis after the first come back as nested lists.
+    - A Python int is an int64, a dict a struct, a tuple a list, and a key that a record lacks a null.
+    - Values that no one type holds unchanged, such as ints and floats, are an error. So are complex and bfloat16.
+    - INT96 times become microseconds. A dictionary column gets int32 indices, or its values if it is nested.
+    - A file's own metadata, such as Hugging Face's features, is not copied.
 
     Args:
       source: Any source whose records are dicts, but not a `Mixture`.
@@ -62,9 +72,10 @@ def write(
       shuffle: Writes the records in a random order. That takes two passes, and room for one more copy meanwhile.
       seed: With the count of records, it alone decides that order.
       executor: A `concurrent.futures.Executor` or a Dask client whose workers can reach the source and the folder;
-        by default, threads.
+        by default, threads. For worker processes, the source must pickle.
       memory: Bounds the records that those default threads hold; by default this process's share of a quarter
-        of the RAM.
+        of the RAM. Records are measured as they are read, in whole blocks or 128 at a time after a `map`, so one such
+        read can pass it.
       storage_options, network: For a folder in object storage, as in `js.open`.
 
     Example:

@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-_LEAST_WORTH = 3 / 5  # Of a group's rows. Below it, Fashion-MNIST loses accuracy: see docs/shuffles.md.
+_LEAST_WORTH = 3 / 5  # Of a group's rows. Below it, Fashion-MNIST loses accuracy: see benchmarks/README.md.
 _CHANCE = 4  # Standard errors, by which the mean of a few groups may miss what is expected of them.
 _SIMULATED_GROUPS = 64
 _SIMULATED_ROWS = 1 << 18

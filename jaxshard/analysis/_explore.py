@@ -319,14 +319,17 @@ def explore(
 
     The report draws itself in a notebook, prints in a terminal, and `save(path)` writes it as one HTML file. It has the
     `schedule` to use, whether that `mixes_well` over a batch, and `stored_shuffled`, which is None if nothing tells.
-    Large data is sampled.
+
+    It reads about 256 MiB of labels at most, from blocks all over the data, and says where a figure is an estimate.
+    With more sorted classes than sampled blocks, it may call a good mix poor.
 
     Args:
       source: A source or a mixture.
       batch_size, memory, seed: As in `Loader`.
       hosts: Count worker processes as hosts.
       label: The field by which mixing is judged, such as the class. Numbers that seldom repeat count in ten ranges.
-        Without one, ten equal stretches of storage stand in.
+        Without one, ten equal stretches of storage stand in, and the stored order is judged by numbers, times, short
+        texts and the sizes of other values.
       devices: Over all hosts; by default eight for each, or as many as divide its rows.
       shuffle: A schedule to report on in place of the default.
       others: Whether to try the schedules of other loaders too.

@@ -110,8 +110,8 @@ class Stratified(_Value):
 
     Args:
         lanes: A power of two. On tiny data it is lowered until a lane has 16 records.
-        interleave: Whether pairs of lanes take turns in a batch, so that neighbouring rows are from different blocks.
-            Hosts then share no blocks only while each has two lanes.
+        interleave: Whether pairs of lanes take turns in a batch, so that neighbouring rows are from different blocks,
+            as mixup with a neighbour needs. Hosts then share no blocks only while each has two lanes.
 
     Example:
         >>> order = js.shuffle.Stratified(4).order([100] * 4)
@@ -137,12 +137,12 @@ class Stratified(_Value):
 
 @dataclasses.dataclass(frozen=True)
 class Block(_Value):
-    """Permutes the blocks, then shuffles each lane within windows of `size` records.
+    """Permutes the blocks, then shuffles each lane within fixed buffers of `size` records.
 
     Args:
-        size: The records in a window. A lane holds one window's blocks at a time.
+        size: The records in a buffer. A lane holds one buffer's blocks, and reads ahead for the next.
         lanes: The number of sub-streams that take turns. Hosts that read different lanes share few blocks.
-        jitter: Whether windows vary from 0.75 to 1.25 of `size`, so that the lanes do not all fetch at once.
+        jitter: Whether buffers vary from 0.75 to 1.25 of `size`, so that the lanes do not all fetch at once.
 
     Example:
         >>> js.shuffle.Block(8).order([4, 4, 4])(np.arange(12)).tolist()
@@ -184,7 +184,7 @@ class Buffer(_Value):
     The buffer is worked out from the position, so a checkpoint does not hold it.
 
     Args:
-        size: The slots in each lane's buffer.
+        size: The slots in each lane's buffer. A record may wait long, so blocks of several times that are held.
         lanes: The number of sub-streams that take turns. Hosts that read different lanes share few blocks.
         shuffle_blocks: Whether the blocks are permuted first.
 

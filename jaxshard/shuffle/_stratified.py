@@ -1,4 +1,14 @@
-"""The order of `Stratified`. docs/shuffles.md describes the algorithm."""
+"""The order of `Stratified`.
+
+1. Storage order is cut into `K` equal, contiguous strata, one for each lane.
+2. Each epoch, a lane reads its stratum's blocks in a random order, and each block's records in a random order. A random
+   starting offset keeps the lanes from changing blocks together.
+3. Lane `q` reads stratum `a * q mod K`, and rows are sorted by the bit reversal of `q`. So the lanes of any host or
+   device lie far apart in storage.
+4. Each round of `K` positions visits every lane once, in a keyed order, so that batches smaller than `K` do not always
+   pair the same strata.
+5. With `interleave`, the rows of the first two lanes take turns, then those of the next two, and so on.
+"""
 
 import functools
 from typing import Any, NamedTuple

@@ -310,14 +310,12 @@ class ArrowSource(FileSource):
     Local files that are not compressed are read by record, so that any shuffle is cheap. Others are read by block.
 
     Args:
-      paths: A path, URL, folder, glob or brace range, or a list of them. Of a folder that `save_to_disk` wrote, only
-        the files that it lists are read.
+      paths: A path, URL, folder, glob or brace range, or a list of them. A folder gives its `.arrow`, `.arrows`,
+        `.feather` and `.ipc` files or, if `save_to_disk` wrote it, those that it lists, in that order.
       split: A split of such a folder; otherwise, takes the files whose names or folders say so, as on the hub.
-        `"all"` takes every split. Without it, files of several splits are refused.
-      fields: The columns to read; by default all, with the Hive partitions (`year=2024/`) below the given folder.
-      fill_null: By column, the value that stands in for a null, or for the column in a file that lacks it. One
-        number stands in for the nulls of all the columns of integers or floats.
-      types: By column or partition, the type to read it as: pyarrow's, NumPy's, or a name such as `"float32"`.
+        `"all"` takes every split. Without it, files of several splits are refused. One saved `Dataset` is the split
+        that its folder is named for, or else the one that was saved.
+      fields, fill_null, types: As in `ParquetSource`. Unions and run-end encoding must be left out.
       allow_truncated: Accepts a stream that stops between two record batches, with no end mark.
       index_dir: Where indexes are cached; by default the user's cache folder. It may be a URL.
       storage_options, network: For object storage, as in `js.open`.

@@ -310,20 +310,27 @@ def _with_details(choice: Choice, in_tables: Mapping[str, LiveFile]) -> tuple[Ch
 class ParquetSource(FileSource):
     """Parquet files. A record is `{column: value}`: a null is None, and a list of numbers a NumPy array.
 
+    `types`, `where` and `fill_null` apply in that order.
+
     Args:
       paths: A path, URL, folder, glob or brace range, or a list of them. In a Delta or Iceberg table, only
         the live files are read, and its metadata gives the columns, their types and the partitions' values.
       split: Takes the files whose names or folders say `"train"`, `"validation"` or `"test"`, as on the hub; or
         `"all"`. Without it, files of several splits are refused.
       fields: The columns to read; by default all, with the Hive partitions (`year=2024/`) below the given folder.
-      fill_null: By column, the value that stands in for a null, or for the column in a file that lacks it. One
-        number stands in for the nulls of all the columns of integers or floats.
-      where: A pyarrow expression. Only the rows that pass are records; they are found once, and indexed.
+        A partition is an integer if its values are distinct integers, so `types={"zip": "string"}` keeps zeros.
+      fill_null: By column, the value that stands in for a null, or for the column in a file that lacks it, where it
+        may be None. In a list of numbers, a number fills null elements, and a null list becomes empty or, if its size
+        is fixed, full. One number stands in for the nulls of all the columns of integers or floats, and their lists.
+      where: A pyarrow expression. Only the rows that pass are records; they are found once, and indexed. A file is
+        filtered again if it is rewritten, copied or moved, or if its server gives no version.
       block_bytes: By default, the row groups of data over 1 GiB are read in slices where that pays, since those shuffle
         far better in the same memory. None keeps row groups whole. A size such as `"1MiB"` cuts data of any size,
-        after finding all its pages. Blocks shape the shuffled order.
+        after finding all its pages, and in the same places in every release. Such a slice grows until it has 6 times
+        the bytes of the pages and dictionaries that it shares with the next. Blocks shape the shuffled order.
       raw_files: Reads the files of a Delta, Iceberg, Hudi or Paimon table as plain Parquet, deleted rows included.
       types: By column or partition, the type to read it as: pyarrow's, NumPy's, or a name such as `"float32"`.
+        For a list or a tensor it may be the elements'. Floats are rounded; an integer or a time must fit.
       index_dir: Where indexes and remote files' footers are cached; by default the user's cache folder.
       storage_options, network: For object storage, as in `js.open`.
 
