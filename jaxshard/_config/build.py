@@ -17,7 +17,7 @@ from jaxshard._common.arguments import choice
 from jaxshard._common.errors import Error, unknown
 from jaxshard._config import schema
 from jaxshard._formats import opening
-from jaxshard._formats.recipe import VIEWS, Recipe, blame_key, follow
+from jaxshard._formats.recipe import VIEWS, Recipe, blame_key, counting_early, follow
 from jaxshard._storage.stores import PathLike, is_url
 from jaxshard._views.source import Source
 
@@ -49,6 +49,7 @@ class ConfigSources:
         self._executor = executor
         self._default_index_dir = default_index_dir
         self._files: list[tuple[str, schema.Source]] = []  # Each with its place in the config.
+        self._recipes: list[Recipe] = []  # Of each source.
 
     def _path(self, path: str) -> str:
         return path if is_url(path) else os.path.join(self._folder, os.path.expanduser(path))
@@ -69,6 +70,7 @@ class ConfigSources:
         if entry.pack and entry.pack.tokenizer:
             with blame_key(f"{self.name}: {place}.pack"):
                 recipe["pack"]["tokenizer"] = _tokenizer_file(self._path(entry.pack.tokenizer))
+        self._recipes.append(recipe)
         return recipe
 
     def recipe(self) -> Recipe:
@@ -121,8 +123,9 @@ class ConfigSources:
     def open_files(self) -> list[Source]:
         """Opens the sources that the recipe's numbers stand for."""
         opened = []
-        for place, entry in self._files:
-            with blame_key(f"{self.name}: {place}"):
+        for number, (place, entry) in enumerate(self._files):
+            recipes = [recipe for recipe in self._recipes if recipe["files"] == number]
+            with blame_key(f"{self.name}: {place}"), counting_early(recipes):
                 opened.append(self._open(entry))
         return opened
 

@@ -122,6 +122,9 @@ class Files(Stored):
         """Returns the nulls of the fields for which the indexes tell them, unless files would have to be opened."""
         return {} if self.catalog.is_lazy else self.format.null_counts(self.catalog, self._fields)
 
+    def early_page(self, name: str, block: int) -> bytes:
+        return self.format.early_page(self.catalog, name, int(self._used[block]))
+
     def uneven_records(self) -> list[int]:
         """Returns records that may not fit in an array with the others. If these do, the rest do too."""
         return sorted(set(self.format.uneven_records(self.catalog, self._fields)))

@@ -129,6 +129,10 @@ class FileFormat(Generic[S]):
         """Returns, for fields whose names do not tell, whether they hold "images", "sounds" or other files."""
         return {}
 
+    def early_page(self, catalog: Catalog[S], name: str, block: int) -> bytes:
+        """Returns what was counted of a block in the pass that indexed it, if anything."""
+        return b""
+
     def for_manifest(self, catalog: Catalog[S]) -> Self:
         """Returns the format with what only a manifest needs, if that is too costly for `settle`."""
         return self

@@ -102,7 +102,8 @@ def test_show_lists_the_documents_of_packed_rows_and_reads_each_block_once(run, 
     texts = [f"line {n}\n\x1b" * (1 + n % 3) for n in range(60)]
     bpe(texts, 5).save("tokenizer.json")
     pq.write_table(pa.table({"text": texts}), "a.parquet", row_group_size=20)
-    source = "{path: a.parquet, pack: {field: text, length: 64, mode: best_fit, end_token: false, tokenizer: tokenizer.json}}"
+    pack = "{field: text, length: 64, mode: best_fit, end_token: false, tokenizer: tokenizer.json}"
+    source = f"{{path: a.parquet, pack: {pack}}}"
     Path("run.yaml").write_text(
         f"{{mixture: {{sources: {{a: {source}, b: {source}}}}}, batch_size: 16, shuffle: true}}"
     )

@@ -13,6 +13,8 @@ BAD = {
     "cut": b'{"text": "abc',
     "no JSON": b"<html>",
     "no object": b"17",
+    "like an array": b"[INFO] done",
+    "like UTF-16": b"\xff\xfe\0",
     "not UTF-8": b'{"text": "\xff\xfe"}',
     "null": b'{"text": null}',
     "missing": b'{"body": "abc"}',

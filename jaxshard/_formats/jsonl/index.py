@@ -3,8 +3,9 @@
 import codecs
 import dataclasses
 import itertools
+import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,21 +22,33 @@ from jaxshard._views.view import BLOCK_BYTES
 
 BLOCK = np.dtype([*framed.BLOCK.descr, ("line", "<i8"), ("checksum", "<u8")])
 _WIDE_STARTS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\0{", b"{\0", b"\0[", b"[\0", b"\0\0\xfe\xff")
+_JOIN = re.compile(rb"\}(,?)[ \t\r]*\n[ \t]*\{")
+_TRIED_BYTES = 1 << 18
+Watch = Callable[[Block, bool], None]  # Gets each block, and whether it is part of an array.
 _TRIED_LINES = 1000  # They tell whether a file whose first line is broken is JSON Lines at all.
 
 
-def build(file: File, growth: int = 1) -> Index:
+def build(file: File, growth: int = 1, watch: Watch = lambda block, is_array: None) -> Index:
     head = file.read(0, 4096)
-    if head.startswith(_WIDE_STARTS):
+    is_wide = head.startswith(_WIDE_STARTS)
+    is_array = head.removeprefix(codecs.BOM_UTF8).lstrip(b" \t\r\n").startswith(b"[")
+    if (is_wide or is_array) and _has_lines(file):  # Then it is only its first line that is bad.
+        is_wide = is_array = False
+    if is_wide:
         raise Error(
             f"{file.name} is in UTF-16 or UTF-32, as PowerShell's > writes, but JSON is UTF-8. "
             "Convert it: iconv -f UTF-16 -t UTF-8 IN > OUT"
         )
-    is_array = head.removeprefix(codecs.BOM_UTF8).lstrip(b" \t\r\n").startswith(b"[")
-    indexed, summary = (_index_array if is_array else _index_lines)(file, file.name, BLOCK_BYTES * growth)
+    indexed, summary = (_index_array if is_array else _index_lines)(file, file.name, BLOCK_BYTES * growth, watch)
     summary["sampled"] = int(np.array([row for row, _ in indexed], BLOCK)["records"].sum())  # All; in 0.2.0, some.
     summary["unpacked"] = None
     return framed.index_of(indexed, summary, BLOCK)
+
+
+def _has_lines(file: File) -> bool:
+    """Tells whether objects follow each other with no comma, as they do neither in an array nor in UTF-16."""
+    joins = _JOIN.findall(file.read(0, _TRIED_BYTES))
+    return joins.count(b"") > joins.count(b",") + 1
 
 
 def line_of(entry: np.void, page: np.ndarray, row: int, *, is_array: bool) -> int:
@@ -78,7 +91,9 @@ def _indexed(block: Block, stored_lines: bytes) -> framed.IndexedBlock:
     return (*row, block.lines[0], block.checksum()), page
 
 
-def _index_lines(file: File, name: str, block_bytes: int) -> tuple[list[framed.IndexedBlock], dict[str, Any]]:
+def _index_lines(
+    file: File, name: str, block_bytes: int, watch: Watch
+) -> tuple[list[framed.IndexedBlock], dict[str, Any]]:
     """A file of something else is refused. A few broken lines are only bad records."""
 
     def scan() -> Iterator[Block]:
@@ -95,6 +110,7 @@ def _index_lines(file: File, name: str, block_bytes: int) -> tuple[list[framed.I
             if is_last and not is_object and not block.record(row).endswith(b"\n"):
                 cut = int(block.lines[row])
         indexed.append(_indexed(block, lines.stored_lines(block)))
+        watch(block, False)
     return indexed, {"kinds": survey.kinds, "firsts": survey.shapes.firsts, "cut": cut}
 
 
@@ -121,7 +137,9 @@ def _not_lines(name: str, number: int, line: bytes, error: Error) -> Error:
     return Error(f'{start} Each line must be one object, such as {{"text": "..."}}.')
 
 
-def _index_array(file: File, name: str, block_bytes: int) -> tuple[list[framed.IndexedBlock], dict[str, Any]]:
+def _index_array(
+    file: File, name: str, block_bytes: int, watch: Watch
+) -> tuple[list[framed.IndexedBlock], dict[str, Any]]:
     """A broken element refuses the file: a lost quote or bracket joins records, which one mask would hide together."""
     scanner = arrays.Scanner(block_bytes)
     survey = Survey(is_array=True)
@@ -138,6 +156,7 @@ def _index_array(file: File, name: str, block_bytes: int) -> tuple[list[framed.I
                     f"{whole.starts[row]:,}, and {error}. Each element must be one object. Mend it or remove it."
                 )
         indexed.append(_indexed(whole, arrays.stored_lines(whole)))
+        watch(whole, True)
         records += len(whole)
     if scanner.extra is not None:
         raise Error(
