@@ -88,6 +88,7 @@ nav:
       - docs/configs.md
       - The command: docs/command.md
       - docs/formats.md
+      - benchmarks/README.md
       - CHANGELOG.md
   - Contributing:
       - docs/architecture.md
