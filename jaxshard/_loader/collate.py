@@ -21,7 +21,7 @@ from jaxshard._loader.grouping import Grouping, GroupingArgument, Padding, group
 from jaxshard._loader.job import Job
 from jaxshard._loader.specs import MASK, RowWriter, SpecMismatch, TooNarrow, conform_column
 from jaxshard._plan.stream import Rows
-from jaxshard._transforms.calls import Call, columnwise, generator
+from jaxshard._transforms.calls import Call, columnwise, generator, types_given
 from jaxshard._transforms.per_key import PerKey, for_key
 from jaxshard._views.user_source import check_draws_anew, indexes_per_epoch
 from jaxshard._views.view import ColumnDecode
@@ -308,8 +308,8 @@ class Collator:
         if isinstance(decode := self.job.parts[part].view.decode, ColumnDecode):
             arrays = {field for field, spec in specs.records.items() if not spec.on_host}
             # A matrix may take the name of one of its fields, whose integers must not reach `Stack` as floats.
-            matrices = {getattr(call.transform, "into", None) for call in self.transforms}
-            stored = decode.columns(stored, arrays - matrices)
+            retyped = {field for call in self.transforms for field in types_given(call.transform, {})}
+            stored = decode.columns(stored, arrays - retyped)
         self._check_added(part, stored)
         for field, value in self._added_values[part].items():
             stored = {**stored, field: np.full(count, value, self.added_specs[field].dtype)}

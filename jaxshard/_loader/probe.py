@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import itertools
 import math
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from jaxshard._loader.collate import BadRecord, Collator, Failed, Specs, as_fiel
 from jaxshard._loader.finish import batch_columns, batch_transformed
 from jaxshard._loader.grouping import Examples
 from jaxshard._loader.specs import RowWriter, blank, check_names, common_spec, conform_column, spec_of
+from jaxshard._transforms.calls import types_given
 from jaxshard._views.fetch import BlockCache, Request, first_rows
 from jaxshard._views.view import View
 from jaxshard._views.weighted import drawn_from
@@ -167,15 +167,6 @@ def _spec_of_value(collator: Collator, field: str, value: Any, stated: Spec | No
     return None if type(value) is OnlyPadding else spec_of(value, stated)
 
 
-def _is_only_padded(collator: Collator, field: str) -> bool:
-    """Tells whether all the transforms are pads, which keep a field's type, and one of them is this field's."""
-    pad = sys.modules.get("jaxshard._transforms.pad")  # Importing it would cost a worker process the import of Grain.
-    transforms = [call.transform for call in collator.transforms]
-    return bool(
-        pad and all(type(each) is pad.Pad for each in transforms) and field in map(pad.padded_field, transforms)
-    )
-
-
 def _is_same(earlier: Mapping[str, Any], field: str, value: Any) -> bool:
     return field in earlier and earlier[field] is value
 
@@ -228,7 +219,7 @@ class _FirstRecords:
         decoded = dict(record) if isinstance(record, Mapping) else {}
         if collator.nested:
             decoded = trees.leaves_by_path(decoded, collator.whole_fields)
-        record = self._transformed(record, number)
+        record, types = self._transformed(record, number)
         if collator.padding:
             self._examples = collator.padding.examples(record, self._examples)
         if is_nested := self._is_nested(record):
@@ -245,23 +236,33 @@ class _FirstRecords:
             stated = self._declared.get(field) if _is_same(decoded, field, value) else None
             if not self._view.specs and _is_same(stored, field, value) and columns[field].dtype.kind != "O":
                 stated = Spec(columns[field].dtype, columns[field].shape[1:])
-            elif type(decoded.get(field)) is list and _is_only_padded(collator, field):
-                declared = self._declared.get(field) or HOST  # A list of floats in JSON may hold only whole numbers.
-                stated = Spec(declared.dtype, None) if declared.dtype.kind == "f" else None
+            elif field in types and not _is_same(decoded, field, value):
+                stated = Spec(types[field], None)
             self._found[field] = _spec_of_value(collator, field, value, stated)
         return self._first if is_nested else record
 
-    def _transformed(self, record: Any, number: int) -> Mapping[str, Any]:
-        """Transforms a record, and checks on the way that no image is cropped or flipped without its masks."""
-        collator = self._collator
-        if not collator.has_image_transforms:
-            return collator.transformed(self._part, record, 0, number)
-        from jaxshard._loader.image_masks import check_record  # It imports Grain, which a worker may do without.
+    def _transformed(self, record: Any, number: int) -> tuple[Mapping[str, Any], dict[str, np.dtype]]:
+        """Transforms a record, and returns the types that its values may not tell, as the transforms state them.
 
-        for place in range(len(collator.transforms)):
-            check_record(collator.transforms, place, record)
+        On the way, it checks that no image is cropped or flipped without its masks.
+        """
+        collator = self._collator
+        types = {  # A list of floats in JSON may hold only whole numbers.
+            field: spec.dtype
+            for field, spec in self._declared.items()
+            if spec and spec.dtype.kind == "f" and type(as_fields(record).get(field)) is list
+        }
+        for place, call in enumerate(collator.transforms):
+            if collator.has_image_transforms:
+                from jaxshard._loader.image_masks import check_record  # It imports Grain, as workers need not.
+
+                check_record(collator.transforms, place, record)
+            before = {field: as_fields(record).get(field) for field in types}
             record = collator.applied([place], self._part, record, 0, number)
-        return as_fields(record)
+            kept = {field: types[field] for field, value in before.items() if _is_same(as_fields(record), field, value)}
+            given = kept | dict(types_given(call.transform, types))
+            types = {field: dtype for field, dtype in given.items() if dtype is not None}
+        return as_fields(record), types
 
     def _is_nested(self, record: Mapping[str, Any]) -> bool:
         if self._collator.nested is not None:

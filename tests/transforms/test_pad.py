@@ -122,3 +122,12 @@ def test_json_lists_of_floats_may_start_with_whole_numbers(tmp_path):
     batches = list(js.Loader(js.open(tmp_path / "a.jsonl"), batch_size=100, transforms=[js.Pad("x", 2)]))
     assert [batch["x"].dtype for batch in batches] == [np.float64] * 2
     assert batches[1]["x"][-2:].tolist() == [[1, 2], [0.5, 0]]
+
+
+def test_json_lists_of_floats_stay_floats_beside_other_transforms(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"x": [1, 2], "n": 1}\n' * 3 + '{"x": [0.5], "n": 2}\n')
+    source, pad = js.open(tmp_path / "a.jsonl"), js.Pad("x", 2)
+    for transforms in ([dict, pad], [pad, dict], [js.Stack(["n"], "m"), pad]):
+        assert js.Loader(source, batch_size=4, transforms=transforms).read(0)["x"][2:].tolist() == [[1, 2], [0.5, 0]]
+    for transforms in ([lambda record: {"x": [1]}, pad], [pad, lambda record: {"x": record["x"].astype(int)}]):
+        assert js.Loader(source, batch_size=4, transforms=transforms).read(0)["x"].dtype == np.int64
