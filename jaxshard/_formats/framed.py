@@ -127,7 +127,8 @@ class Framed(FileFormat[F]):
         return index_name if growth == 1 else f"{index_name}-x{growth}"
 
     def is_compressed(self, file: File) -> bool:
-        return compression.is_compressed(file.read(0, 8))
+        """A format whose files may be compressed tells them here."""
+        return False
 
     @property
     def _reading(self) -> pieces.Reading:
@@ -261,11 +262,11 @@ def with_compression(catalog: Catalog[F], costs: Costs) -> Costs:
             # Blocks are taken to share the content in proportion. A tar's index does not tell where they lie.
             edges = np.append(0, shard.table["bytes"].cumsum(dtype=np.int64))
             edges = np.rint(edges * (shard.plain.size / edges[-1])).astype(np.int64)
-            requests[ours] = shard.table["members"] if content.is_scattered else 1
-            read[ours] = content.stored_bytes(edges[:-1], edges[1:])
-            if content.is_scattered:
-                whole = content.stored_bytes(edges[:1], edges[-1:])
-                read[ours] = np.minimum(read[ours] + requests[ours] * pieces.FINE_BYTES * whole / edges[-1], whole)
+            read[ours], requests[ours] = content.stored_bytes(edges[:-1], edges[1:]), 1
+            if content.is_scattered:  # Each member but a record's first is taken to lie in any piece.
+                requests[ours] = strays = shard.table["members"] - shard.table["records"] + 1
+                share = -np.expm1(strays * (-pieces.FINE_BYTES / edges[-1]))
+                read[ours] = read[ours] + share * (content.stored_bytes(edges[:1], edges[-1:]) - read[ours])
     return Costs(memory, read, requests)
 
 

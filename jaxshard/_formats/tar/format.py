@@ -26,6 +26,7 @@ from jaxshard._formats.tar.scan import UNIT
 from jaxshard._indexes.index import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._native import byte_strings, reads
+from jaxshard._storage.compression import is_compressed
 from jaxshard._storage.file import File, Meter
 from jaxshard._storage.listing import Paths, listing
 from jaxshard._storage.scattered import for_kernel
@@ -148,7 +149,7 @@ class Tar(Framed[TarShard]):
         return index.build(file, bool(self.nested), self.growth)
 
     def is_compressed(self, file: File) -> bool:
-        return super().is_compressed(file) and not scan.is_tar(file.read(0, UNIT))
+        return is_compressed(head := file.read(0, UNIT)) and not scan.is_tar(head)
 
     def open(self, files: Sequence[File], details: Sequence[Any], store: IndexStore) -> list[TarShard]:
         name = self.grown("nested-tar" if self.nested else "tar")
