@@ -255,7 +255,9 @@ def equal_share(batch_size: int, index: int, count: int) -> np.ndarray:
 
 def rows_in_step(rows: np.ndarray, batch_size: int, size: int) -> np.ndarray:
     """Returns the rows of a step of `size` that lie where these do in one of `batch_size`."""
-    return np.flatnonzero(np.isin(np.arange(size) * batch_size // size, rows, kind="table"))
+    is_ours = np.zeros(batch_size, bool)
+    is_ours[rows] = True
+    return np.flatnonzero(is_ours[np.arange(size) * batch_size // size])
 
 
 def check_divides(batch_size: int, count: int, what: str, name: str | None = None) -> None:
