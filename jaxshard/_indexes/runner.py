@@ -139,7 +139,9 @@ def file_task(
 ) -> IndexTask:
     """Returns the task that `index_files` runs for one file."""
     name = digest(file.base_name, file.size, content(file)) if store.portable else file.place
-    return IndexTask(f"{kind}-{name}", functools.partial(_build, build, file), functools.partial(_fits, file), file.name)
+    return IndexTask(
+        f"{kind}-{name}", functools.partial(_build, build, file), functools.partial(_fits, file), file.name
+    )
 
 
 def _build(build: Callable[[File], Index], file: File) -> Index:

@@ -87,6 +87,9 @@ def test_compressed_files_on_an_executor(tmp_path, cache, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr("jaxshard._views.packed.packer.Packer._to_count")
         once = js.prepare(config, tmp_path / "run.manifest", executor=Pickling())
+    with monkeypatch.context() as patch:  # The tokens were kept too.
+        patch.delattr("jaxshard._views.packed.packer.Packer.tokens")
+        once = list(once)
     encode = compiled(bpe(["0123456789abcdef"], 9)).encode
     assert_same(
         list(once), list(js.Packed(js.open(tmp_path / "data"), "text", length=256, end_token=99, tokenize=encode))

@@ -69,7 +69,7 @@ def test_a_resume_tokenizes_a_few_batches(tmp_path, cache, monkeypatch, size, co
     loader = js.Loader(packed(path, tokenize := Tokenize()), **options)
     tokenize.made.clear()
     batches = take(loader, 1, state)
-    assert sum(tokenize.made) < 5 * 32 * LENGTH < total / 10  # The second batch may have been made too.
+    assert sum(tokenize.made) < 7 * 32 * LENGTH < total / 8  # Two more batches may have been made meanwhile.
     assert_same(batches, [expected.read(9)])
 
 
@@ -108,6 +108,20 @@ def test_a_hugging_face_tokenizer_runs_again_only_where_its_tokens_may_be_stale(
     assert 0 < tokenized_for_a_row(path) < 5
 
 
+def test_hosts_share_the_kept_tokens_in_an_object_store(tmp_path, s3, encoded):
+    options, upload = s3
+    path, _ = corpus(tmp_path, 64, 150)
+    url = upload(tmp_path)
+    encode = compiled(bpe(["0123456789 "], 3)).encode
+    expected = list(packed(path, encode, keep_tokens=True))
+    for _ in range(2):
+        encoded.clear()
+        source = js.open(url, storage_options=options, index_dir=f"{url}-index")
+        rows = js.Packed(source, "text", length=LENGTH, end_token=0, tokenize=encode, block_documents=1)
+        assert_same(list(rows), expected)
+    assert len(encoded) == 16
+
+
 @pytest.mark.parametrize("lost", ["kept", "packed", ""])
 def test_a_run_does_without_what_vanishes_from_the_cache(tmp_path, cache, lost):
     path, _ = corpus(tmp_path, 100, 200)
@@ -128,6 +142,13 @@ def test_a_change_that_no_digest_shows_is_found_in_spite_of_kept_tokens(tmp_path
     hidden[0] = 1
     with pytest.raises(js.Error, match=r"line 151 .*tokenizer has changed"):
         list(rows)
+
+
+def test_counts_that_every_start_must_make_again_are_told(tmp_path, cache, caplog):
+    source = js.open(corpus(tmp_path, 100, 5)[0])
+    for version in (1, None):
+        js.Packed(source.map(dict, version=version), "text", length=LENGTH, end_token=0, tokenize=Tokenize())
+        assert ("count of the tokens is not cached" in caplog.text) == (version is None)
 
 
 def with_labels(size):

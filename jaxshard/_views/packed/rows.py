@@ -137,6 +137,8 @@ class Packed(Sifted):
         if view.origin.cacheable:  # Otherwise nothing would tell when the counts had gone stale.
             store = view.origin.indexes or IndexStore(None, Stores())
             store = store if index_dir is None else store.elsewhere(index_dir)
+        if tokenize:
+            passes.warn_unless_cacheable(view, "count of the tokens")
 
         has_limits = tokenize is not None and hugging_face.has_limits(tokenize)
         if choose("pack_whole_texts", None, lambda: has_limits) and tokenize and has_limits:
