@@ -42,6 +42,7 @@ class _Cursor:
 
 class _Stream(Store):
     remote = False
+    compressed = True
     gap = 0
 
     def __init__(self, parts: Iterator[bytes], again: Callable[[], Iterator[bytes]]) -> None:
