@@ -68,8 +68,6 @@ nav:
       - docs/packing.md
       - docs/mixtures.md
       - docs/writing.md
-      - docs/dask.md
-      - docs/manifests.md
   - Batches:
       - docs/batches.md
       - docs/images.md

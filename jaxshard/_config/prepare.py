@@ -30,10 +30,13 @@ def prepare(config_or_paths: Paths, manifest: PathLike, *, executor: Any = None,
 
     Args:
       config_or_paths: What `js.open` takes. Or a YAML config, whose source or mixture is pinned with its views.
-      manifest: The path or URL to write. An existing file is never replaced.
+      manifest: The path or URL to write. An existing file is never replaced: preparing the same data again changes
+        nothing, and other data needs a new name. An object store has no locks, so of two jobs at one moment the later
+        wins. If it and the data are both remote, they must be in one kind of store, and neither by a signed URL.
       executor: A `concurrent.futures.Executor` or a Dask client, to do the indexing and counting.
       **options: With paths, those of `js.open`. The manifest fixes those that choose or shape records, and holds no
-        credentials. `index_dir` is by default in the folder `.jaxshard-indexes` beside it.
+        credentials or code, so `js.open` takes `storage_options` and a `format` of your own again. `index_dir` is by
+        default in the folder `.jaxshard-indexes` beside it. Do not share one with an edited copy of the data.
 
     Returns:
       The source, opened from the manifest.
