@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import numbers
@@ -133,6 +134,22 @@ def lengths_of(buckets: Buckets, part: Part, masking: bool) -> Lengths:
     return Lengths(part, fields, buckets.lengths, stated=stated, rate=buckets.rate, cut=buckets.cut, masking=masking)
 
 
+@dataclasses.dataclass
+class _Measured:
+    """A part's lengths, found on first use. A part with no weight needs them only if `reweight` gives it one."""
+
+    buckets: Buckets
+    part: Part
+    masking: bool
+
+    @functools.cached_property
+    def lengths(self) -> Lengths:
+        return lengths_of(self.buckets, self.part, self.masking)
+
+    def __call__(self, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray:
+        return self.lengths(ids, epochs)
+
+
 def put_in_buckets(job: Job, buckets: Buckets, masking: bool) -> None:
     """Replaces the job's stream. With `masking`, a record whose length cannot be told is not an error yet."""
     if buckets.window is not None and buckets.window < job.batch_size:
@@ -140,13 +157,12 @@ def put_in_buckets(job: Job, buckets: Buckets, masking: bool) -> None:
             f"Buckets' window counts records, and {buckets.window:,} is less than a batch of {job.batch_size:,}. "
             f"Use {_LEAST_STEPS * job.batch_size:,} or more, or leave it out."
         )
-    drawn = job.drawn_parts
-    tables = [lengths_of(buckets, part, masking) if n in drawn else None for n, part in enumerate(job.parts)]
+    tables = [_Measured(buckets, part, masking) for part in job.parts]
     job.stream = BucketedStream(
         **{field.name: getattr(job.stream, field.name) for field in dataclasses.fields(job.stream)},
         lengths=buckets.lengths,
         buckets_of=tables,
-        identity=[table.identity for table in tables if table],
+        identity=[tables[part].lengths.identity for part in job.drawn_parts],
         window=buckets.window or _default_window(job),
         epoch_length=job.epoch_length,
     )

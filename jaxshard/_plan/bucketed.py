@@ -62,7 +62,7 @@ class BucketedStream(Stream):
     """A stream whose `rows` come from sorted windows. It caches the last few that it has sorted."""
 
     lengths: tuple[int, ...]  # By bucket, ascending.
-    buckets_of: Sequence[BucketsOf | None]  # By part. None for one that is never drawn.
+    buckets_of: Sequence[BucketsOf]  # By part.
     identity: Sequence[str]  # The digests of the records' lengths.
     window: int  # The most records in a window.
     epoch_length: int
@@ -143,9 +143,7 @@ class BucketedStream(Stream):
         plain = Stream.rows(stream, start, steps, np.arange(self.batch_size))
         bucket = np.empty(len(plain), np.uint8)
         for part, where in groups(plain.part):
-            buckets_of = self.buckets_of[part]
-            assert buckets_of
-            bucket[where] = buckets_of(plain.ids[where], plain.epoch[where])
+            bucket[where] = self.buckets_of[part](plain.ids[where], plain.epoch[where])
 
         places = self._arranged(bucket, steps)
         lengths = np.array(self.lengths, np.int32)[bucket]

@@ -503,3 +503,13 @@ def test_durations_that_cannot_work_are_refused():
         with pytest.raises(js.Error, match=message):
             make()
     assert len(take(loader(3.0, [1000, 3000], cut=True))) == 2
+
+
+def test_a_source_with_no_weight_is_measured_once_it_gets_one():
+    sources = {name: [{"id": n, "x": tokens(n)} for n in ids] for name, ids in [("a", range(9)), ("b", range(9, 21))]}
+    loader = js.Loader(
+        js.Mixture(sources, {"a": 1, "b": 0}), batch_size=4, epochs=None, buckets=js.Buckets("x", LENGTHS)
+    )
+    with iter(loader) as batches:
+        batches.reweight({"a": 0, "b": 1})
+        assert min(column([next(batches)])) >= 9
