@@ -31,6 +31,7 @@ class SavedGroups:
     # As in `Progress`. The lists are empty at the round's start.
     delivered: list[int]
     before: list[int]
+    cuts: list[int]
     page: int
     tally: list[int]
     start: Mapping[str, Any]
@@ -38,7 +39,7 @@ class SavedGroups:
     @classmethod
     def at(cls, stream: "GroupedStream", position: int, start: Mapping[str, Any], names: list[str]) -> "SavedGroups":
         is_inside = position > start["position"]
-        progress = stream.round_at(position).progress(position) if is_inside else ([], [], 0, [])
+        progress = stream.round_at(position).progress(position) if is_inside else ([], [], [], 0, [])
         sources = names if stream.keyed_by_part else []
         return cls(position, stream.bands, stream.digests(position), sources, *progress, start)
 
@@ -103,7 +104,7 @@ class SavedGroups:
         if not has_our_keys:
             raise _refusal("the records' keys have changed")
         before = self.before if digests["steps"] == self.digests["steps"] else self.delivered
-        return grouped.restored(self.bands, self.delivered, before, self.page, self.tally)
+        return grouped.restored(self.bands, self.delivered, before, self.cuts, self.page, self.tally)
 
 
 def _refusal(difference: str) -> Error:

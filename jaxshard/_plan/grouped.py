@@ -6,8 +6,9 @@ only the last is partial. The keys take turns as evenly as their counts of steps
 that have been delivered.
 
 So that hosts keep to their lanes, a batch's rows are cut into *bands*, each of which draws from lanes of its own. A
-*cell* is one key's records in one band. A key takes from its cells in turn, and one that runs out gets what the others
-have to spare. None of that depends on the batch size. Released orders depend on these rules.
+*cell* is one key's records in one band. Unless a round is long, a key's bands are cut where its cells come out even. It
+takes from its cells in turn, and one that runs out gets what the others have to spare. None of that depends on the
+batch size. Released orders depend on these rules.
 """
 
 import bisect
@@ -22,7 +23,7 @@ import numpy as np
 
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error
-from jaxshard._common.integers import groups, ranges
+from jaxshard._common.integers import groups, ranges, scaled
 from jaxshard._common.lru import LruCache
 from jaxshard._common.threads import pause
 from jaxshard._plan.mixture import Fork, add_counts, deal, huffman
@@ -34,7 +35,8 @@ KEYLESS = 255  # In place of a key's number, for a bad record whose key cannot b
 # A *page* is some positions whose keys are looked up together. States count on their size.
 _LEAST_PAGE = 1 << 16
 _MOST_PAGES = 2048  # In a round.
-_LONGEST_COUNTED = 1 << 23  # Positions in a round whose records must be counted before its first step.
+_LONGEST_COUNTED = 1 << 23  # The most positions in a round that is looked through before its first step.
+_SPOT_BITS = 24  # A record's *spot* has its key, and below that these bits for its lane and its time in the lane.
 _HELD_BYTES = 64 << 20  # For the latest pages, at two or four bytes a position.
 _HELD_ROUNDS = 4
 _HELD_STEPS = 4096
@@ -42,7 +44,7 @@ _HELD_STEPS = 4096
 # The default bands. With more, the cells' sizes differ more; and a state has a count for each cell.
 _LEAST_BANDS = 8
 _RECORDS_PER_CELL = 8192
-_MOST_CELLS = 1536
+_MOST_CELLS = 1280
 
 
 class PartKeys(NamedTuple):
@@ -72,6 +74,7 @@ class Progress(NamedTuple):
 
     delivered: list[int]  # By key.
     before: list[int]  # By key, what had been delivered when the batch sizes last changed.
+    cuts: list[int]  # By cell, its first spot, if the cells were made even.
     page: int
     tally: list[int]  # By cell, the records in the round's earlier pages.
 
@@ -92,19 +95,58 @@ class _Tally:
         self._cells = len(stream.keys) * stream.bands
         # The counts are known for every page between these. Threads that race only repeat each other's work.
         self._low = self._high = known.page if known else 0
+        self.is_evened = stream.bands > 1 and stop - start <= _LONGEST_COUNTED
+        if known and self.is_evened:
+            self.cuts = np.array(known.cuts)
         self._before = {self._low: np.array(known.tally) if known else np.zeros(self._cells, np.int64)}
+
+    def _bounds(self, page: int) -> tuple[int, int]:
+        first = self._start + page * self.page_size
+        return first, min(first + self.page_size, self._stop)
+
+    def _spots(self, page: int) -> np.ndarray:
+        pause()
+        positions = np.arange(*self._bounds(page))
+        keys, lanes = self._stream.keys_and_lanes(positions)
+        width = self._stream.lane_spots
+        times = scaled(positions - self._start, width, self._stop - self._start)
+        return np.asarray((keys << _SPOT_BITS) + lanes * width + times, np.uint32)
+
+    def counted(self) -> np.ndarray:
+        """Returns the records of each key, by looking at them all."""
+        keys = len(self._stream.keys)
+        return np.sum([np.bincount(self._spots(page) >> _SPOT_BITS, minlength=keys) for page in range(self.pages)], 0)
+
+    @functools.cached_property
+    def cuts(self) -> np.ndarray:
+        """Returns each cell's first spot. Cells that are even need no records to spare, which lie in many blocks."""
+        stream = self._stream
+        firsts = np.arange(len(stream.keys))[:, None] << _SPOT_BITS
+        cuts = firsts + np.arange(stream.bands) * (stream.lanes // stream.bands * stream.lane_spots)
+        if self.is_evened:
+            spots = np.concatenate(list(map(self._spots, range(self.pages))))
+            spots.sort()
+            starts = spots.searchsorted(firsts.astype(np.uint32))
+            totals = np.diff(starts, axis=0, append=len(spots))
+            ranks = self._dues(totals).cumsum(1)[:, :-1]
+            last = firsts + (1 << _SPOT_BITS) - 1
+            cuts[:, 1:] = np.where(ranks < totals, spots.take(starts + ranks, mode="clip"), last)
+        return np.asarray(cuts.ravel())
+
+    def _dues(self, total: Any) -> np.ndarray:
+        """Returns, by band, how many of a key's records fall to it."""
+        bands = self._stream.bands
+        return np.asarray((total - np.argsort(self._stream.band_by_turn) + bands - 1) // bands)
 
     def _sorted(self, page: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns a page's places, sorted by cell, and where each cell's begin among them."""
 
         def sort(bounds: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-            pause()
-            cells = self._stream.cells_at(np.arange(*bounds))
+            cells = (self.cuts.searchsorted(self._spots(page), "right") - 1).astype(np.uint16)
             starts = np.append(0, np.bincount(cells, minlength=self._cells).cumsum())
             return np.argsort(cells, kind="stable").astype(np.min_scalar_type(len(cells) - 1)), starts
 
-        first = self._start + page * self.page_size
-        return self._stream.sorted_pages.get((first, min(first + self.page_size, self._stop)), sort)
+        return self._stream.sorted_pages.get(self._bounds(page), sort)
 
     def before(self, page: int) -> np.ndarray:
         """Returns, by cell, the records in the pages before this one."""
@@ -157,7 +199,7 @@ class _Tally:
         """Returns the positions that stand in for ranks that a cell lacks. They are one run, from few blocks."""
         bands = self._stream.bands
         sizes = self.before(self.pages)[key * bands : (key + 1) * bands]
-        dues = (sizes.sum() - np.argsort(self._stream.band_by_turn) + bands - 1) // bands
+        dues = self._dues(sizes.sum())
         places = np.maximum(dues - sizes, 0)[:band].sum() + ranks - sizes[band]  # Among all that are to spare.
         ends = np.maximum(sizes - dues, 0).cumsum()
         givers = groups(ends.searchsorted(places, "right"))
@@ -183,9 +225,7 @@ class Round:
         known = self._stream.known_totals
         if (self.start, self.stop) not in known:
             totals = self._stream.stated_totals(self.start, self.stop)
-            if totals is None:
-                totals = self._tally.before(self._tally.pages).reshape(len(self._sizes), -1).sum(1)
-            known[self.start, self.stop] = totals
+            known[self.start, self.stop] = self._tally.counted() if totals is None else totals
         return known[self.start, self.stop]
 
     @functools.cached_property
@@ -238,10 +278,11 @@ class Round:
         return self._delivered(self.step_at(position))
 
     def progress(self, position: int) -> Progress:
-        page = (position - self.start) // self._tally.page_size
-        return Progress(
-            self.delivered(position).tolist(), self._before.tolist(), page, self._tally.before(page).tolist()
-        )
+        tally = self._tally
+        page = (position - self.start) // tally.page_size
+        delivered = self.delivered(position).tolist()
+        cuts = tally.cuts.tolist() if tally.is_evened else []
+        return Progress(delivered, self._before.tolist(), cuts, page, tally.before(page).tolist())
 
     @property
     def reach(self) -> float:
@@ -313,6 +354,10 @@ class GroupedStream(Stream):
         """Returns the most lanes of any part. A pair of lanes that take turns counts as one."""
         return max(max(order.lanes for order in self.orders) // (2 if self.interleaved else 1), 1)
 
+    @property
+    def lane_spots(self) -> int:
+        return (1 << _SPOT_BITS) // self.lanes
+
     @functools.cached_property
     def bands(self) -> int:
         """Returns how many bands a batch has: one a lane, if the cells are then large enough."""
@@ -347,14 +392,14 @@ class GroupedStream(Stream):
             keys[where] = self.parts[number].of(ids[where], epoch[where])
         return keys
 
-    def cells_at(self, positions: np.ndarray) -> np.ndarray:
-        """Returns the cells of the records that these positions would have without groups."""
+    def keys_and_lanes(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the keys of the records that these positions would have without groups, and their lanes by seat."""
         part, epoch, lane, lane_place, seat = self.deal(positions)
-        if self.keyed_by_part:
-            return part.astype(np.uint16)
-        keys = self.keys_of(part, self.ids(part, epoch, lane, lane_place), epoch)
-        band = seat.astype(np.int64) * self.bands // max(order.lanes for order in self.orders)
-        return (np.where(keys == KEYLESS, self._stand_in, keys).astype(np.int64) * self.bands + band).astype(np.uint16)
+        keys = part
+        if not self.keyed_by_part:
+            keys = self.keys_of(part, self.ids(part, epoch, lane, lane_place), epoch)
+            keys[keys == KEYLESS] = self._stand_in
+        return keys.astype(np.int64), seat.astype(np.int64) * self.lanes // max(order.lanes for order in self.orders)
 
     def drawn(self, start: int, stop: int) -> np.ndarray:
         """Returns the records that each part would give between two positions without groups."""
