@@ -81,7 +81,7 @@ def _flagged_links(view: View) -> tuple[np.ndarray, np.ndarray]:
     if view.records < 2 or (is_whole and not _has_counter(stored) and _is_one_run(stored)):
         return np.empty(0, np.int64), np.empty(0, np.int64)
     name = f"breaks-{passes.name_of(view, _VERSION)}"
-    find = functools.partial(_find, view)
+    find = functools.partial(_find, view, stored.narrowed([_COUNTER]) if _has_counter(stored) else None)
     indexes = passes.run(view, name, find, passes.store_of(view), "Finding the breaks in")
     return passes.table(indexes, "ids"), passes.table(indexes, "flags")
 
@@ -103,20 +103,20 @@ def _are_in_step(first: Location, last: Location, distance: int) -> bool:
     return first.file == last.file and last.index - first.index == distance
 
 
-def _find(view: View, blocks: range) -> Index:
-    """Returns the flagged links of a task's records."""
+def _find(view: View, counters: View | None, blocks: range) -> Index:
+    """Returns the flagged links of a task's records. `counters` has the stored records' counter alone."""
     records = passes.ids_of(view, blocks)
     ids = [np.empty(0, np.int64)]
     flags = [np.empty(0, np.int64)]
     for start in range(max(records.start, 1), records.stop, _LINKS_AT_ONCE):
         stored, leaf = next(Request(view, np.arange(start - 1, min(start + _LINKS_AT_ONCE, records.stop))).leaves())
-        found = _flags(stored, leaf.ids)
+        found = _flags(stored, counters, leaf.ids)
         ids.append(start + np.flatnonzero(found))
         flags.append(found[found > 0])
     return passes.index_of([], ids=np.concatenate(ids), flags=np.concatenate(flags))
 
 
-def _flags(stored: Stored, ids: np.ndarray) -> np.ndarray:
+def _flags(stored: Stored, counters: View | None, ids: np.ndarray) -> np.ndarray:
     """Returns the flags of the link between each of these stored records and the next."""
     ascending, places = np.unique(ids, return_inverse=True)
     files, folders, indexes = _places(stored, ascending)[:, places]
@@ -124,7 +124,7 @@ def _flags(stored: Stored, ids: np.ndarray) -> np.ndarray:
     new_folder = np.diff(folders) != 0
     gap = (np.diff(ids) != 1) | np.where(new_file, indexes[1:] != 0, np.diff(indexes) != 1)
     restart = np.zeros_like(gap)
-    if (counter := _counter(stored, ascending)) is not None:
+    if counters and (counter := _counter(counters, ascending)) is not None:
         steps = np.diff(counter[places])
         restart = (steps <= 0) & (np.diff(ids) > 0) & ((steps < 0) | new_file)
         gap = (gap | (steps != 1)) & ~restart
@@ -132,11 +132,9 @@ def _flags(stored: Stored, ids: np.ndarray) -> np.ndarray:
     return np.asarray(_GAP * gap + _RESTART * restart + _FILE * new_file + _FOLDER * new_folder)
 
 
-def _counter(stored: Stored, ids: np.ndarray) -> np.ndarray | None:
-    """Returns the counter of these records, or None if there is none or it has nulls."""
-    if not _has_counter(stored):
-        return None
-    values = np.array(column.read(Request(stored.narrowed([_COUNTER]), ids), _COUNTER).tolist())
+def _counter(counters: View, ids: np.ndarray) -> np.ndarray | None:
+    """Returns the counter of these records, or None if it has nulls."""
+    values = np.array(column.read(Request(counters, ids), _COUNTER).tolist())
     return values.reshape(-1).astype(np.int64) if values.dtype.kind in "iu" else None
 
 
