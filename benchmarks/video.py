@@ -1,6 +1,7 @@
 """LeRobot's videos and clips beside bare PyAV: python benchmarks/video.py FOLDER [cpu] [http] [clips]
 
-The data set has one camera of 640 by 480 in AV1, encoded as LeRobot does it. A sample is two frames and 50 actions.
+The data set has one camera of 640 by 480 in AV1, encoded as LeRobot does it, in files that are links to one of 17 MiB.
+A sample is two frames and 50 actions.
 """
 
 import functools
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import av
 import cv2
@@ -29,9 +31,8 @@ from measuring import drain, medians, print_table
 
 CAMERA = "observation.images.top"
 VIDEO = f"videos/{CAMERA}/chunk-000/file-000.mp4"
-EPISODES, LENGTH, FPS = 4, 300, 30
+FILES, EPISODES, LENGTH, FPS = 64, 2, 600, 30  # Episodes in a file, and frames in an episode.
 BATCH = 16
-SAMPLES = 256
 OFFSETS = {CAMERA: [-1, 0], "action": range(50)}
 
 
@@ -61,35 +62,36 @@ def write(root: Path) -> None:
                     packet.pts = packet.dts = packet.pts + int(Fraction(number * LENGTH, FPS) / packet.time_base)
                     packet.stream = stream
                     video.mux(packet)
-    numbers, frames = np.divmod(np.arange(EPISODES * LENGTH), LENGTH)
+    for number in range(1, FILES):
+        os.link(root / VIDEO, root / VIDEO.replace("file-000", f"file-{number:03d}"))
+    numbers, frames = np.divmod(np.arange(FILES * EPISODES * LENGTH), LENGTH)
     actions = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(14 * len(frames), np.float32), 14)
     table = {"action": actions, "timestamp": np.float32(frames / FPS), "frame_index": frames, "episode_index": numbers}
     pq.write_table(pa.table(table), root / "data/chunk-000/file-000.parquet", row_group_size=LENGTH)
-    places = {f"{place}/{part}_index": 0 for place in ("data", f"videos/{CAMERA}") for part in ("chunk", "file")}
-    episodes = [
-        {"episode_index": n, "length": LENGTH, **places}
-        | {f"videos/{CAMERA}/{end}_timestamp": (n + more) * LENGTH / FPS for more, end in enumerate(["from", "to"])}
-        for n in range(EPISODES)
-    ]
-    pq.write_table(pa.Table.from_pylist(episodes), root / "meta/episodes/chunk-000/file-000.parquet")
+    numbers = np.arange(FILES * EPISODES)
+    files, places = np.divmod(numbers, EPISODES)
+    episodes = {"episode_index": numbers, "length": np.full_like(numbers, LENGTH)}
+    episodes |= dict.fromkeys(("data/chunk_index", "data/file_index", f"videos/{CAMERA}/chunk_index"), 0 * numbers)
+    where = {"file_index": files, "from_timestamp": places * LENGTH / FPS, "to_timestamp": (places + 1) * LENGTH / FPS}
+    episodes |= {f"videos/{CAMERA}/{name}": values for name, values in where.items()}
+    pq.write_table(pa.table(episodes), root / "meta/episodes/chunk-000/file-000.parquet")
     info = {"codebase_version": "v3.0", "fps": FPS, "features": {CAMERA: {"dtype": "video"}}}
     info["data_path"] = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
     info["video_path"] = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
     (root / "meta/info.json").write_text(json.dumps(info))
 
 
-def cpu_ms(work: Callable[[], Any], count: int) -> float:
-    """Of all this process's threads."""
+def cpu_seconds(work: Callable[[], Any]) -> float:
     began = time.process_time()
     work()
-    return (time.process_time() - began) * 1000 / count
+    return time.process_time() - began
 
 
 def cpu(root: Path) -> None:
-    """Both decode the same samples, in the same order, into batches."""
-    ids = np.sort(np.random.default_rng(0).choice(EPISODES * LENGTH, SAMPLES, replace=False))
-    loader = js.Loader(js.open(root).windows(OFFSETS).select(ids), batch_size=BATCH, shuffle=True)
-    steps = [ids[loader.records(step)].tolist() for step in range(len(loader))]
+    """Both make the same batches of one file's epoch. They take turns step by step, so that drift hits both alike."""
+    source = js.open(root, episodes=range(EPISODES)).windows(OFFSETS)
+    loader = js.Loader(source, batch_size=BATCH, shuffle=True)
+    steps = [loader.records(step).tolist() for step in range(len(loader))]
     container = av.open(root / VIDEO)
     stream = container.streams.video[0]
     stream.codec_context.thread_count = 1
@@ -109,14 +111,19 @@ def cpu(root: Path) -> None:
         return batch
 
     assert np.array_equal(bare(steps[0]), loader.read(0)[CAMERA])
-    ways = {"bare PyAV, with its container open": lambda: drain(map(bare, steps)), "jaxshard": lambda: drain(loader)}
-    report("two frames of AV1", {name: functools.partial(cpu_ms, way, SAMPLES) for name, way in ways.items()})
+    theirs = 0.0
+    began = time.process_time()
+    for frames, _ in zip(steps, loader, strict=True):
+        start = time.thread_time()
+        bare(frames)
+        theirs += time.thread_time() - start
+    ours = time.process_time() - began - theirs  # On all its threads, from its start.
+    report("two frames of AV1", {"bare PyAV, with its container open": theirs, "jaxshard": ours}, len(source))
 
 
-def report(title: str, contenders: dict[str, Callable[[], float]]) -> None:
-    found = medians(contenders, 3)
-    base = next(iter(found.values()))
-    rows = ([name, f"{ms:.2f}", f"{ms / base:.2f}"] for name, ms in found.items())
+def report(title: str, seconds: dict[str, float], samples: int) -> None:
+    base = next(iter(seconds.values()))
+    rows = ([name, f"{1000 * each / samples:.2f}", f"{each / base:.2f}"] for name, each in seconds.items())
     print_table([title, "CPU, ms a sample", "ratio"], *rows)
 
 
@@ -144,23 +151,22 @@ class Ranges(http.server.BaseHTTPRequestHandler):
 
 
 def over_http(root: Path) -> None:
-    """The server counts all that it sends, from the opening on, with no index or file cached."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Ranges) as server:
+    """The server counts all that it sends, from the opening on, with nothing cached. Packets are read but not decoded."""
+    no_pixels = mock.patch("jaxshard._formats.lerobot.frames.pictures", lambda _: np.zeros((2, 1, 1, 3), np.uint8))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Ranges) as server, no_pixels:
         server.root = root
         threading.Thread(target=server.serve_forever, daemon=True).start()
         rows = []
-        for name, shuffle, hosts in [
-            ("`shuffle=True`, one host", True, 1),
-            ("lanes, as for data over 1 GiB; 4 hosts", js.shuffle.Stratified(4, interleave=True), 4),
-        ]:
+        for files, hosts in [(4, 1), (FILES, 1), (FILES, 4)]:
             server.sent = []
+            url, size = f"http://127.0.0.1:{server.server_port}", files * (root / VIDEO).stat().st_size
             for host in range(hosts):
                 with tempfile.TemporaryDirectory() as indexes:
-                    source = js.open(f"http://127.0.0.1:{server.server_port}", index_dir=indexes).windows(OFFSETS)
-                    drain(js.Loader(source, batch_size=BATCH, shuffle=shuffle, sharding=ShardOptions(host, hosts)))
-            rows.append([name, f"{sum(server.sent) / (root / VIDEO).stat().st_size:.2f}", f"{len(server.sent):,}"])
+                    source = js.open(url, episodes=range(files * EPISODES), index_dir=indexes).windows(OFFSETS)
+                    drain(js.Loader(source, batch_size=64, shuffle=True, sharding=ShardOptions(host, hosts)))
+            rows.append([f"{size >> 20:,} MiB", str(hosts), f"{sum(server.sent) / size:.2f}", f"{len(server.sent):,}"])
         server.shutdown()
-    print_table(["an epoch over HTTP", "bytes, over the video's", "requests"], *rows)
+    print_table(["a shuffled epoch over HTTP", "hosts", "bytes, over the videos'", "requests"], *rows)
 
 
 def clips(root: Path) -> None:
@@ -185,7 +191,8 @@ def clips(root: Path) -> None:
             js.video.RandomClip("mp4", 16, stride=4).random_map({"mp4": file.getvalue()}, rng)
 
     ways = {"bare PyAV, which seeks": bare, "`RandomClip`": ours}
-    report("16 frames, 4 apart", {name: functools.partial(cpu_ms, way, len(starts)) for name, way in ways.items()})
+    found = medians({name: functools.partial(cpu_seconds, way) for name, way in ways.items()}, 5)
+    report("16 frames, 4 apart", found, len(starts))
 
 
 if __name__ == "__main__":

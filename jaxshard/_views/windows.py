@@ -31,17 +31,14 @@ _VERSION = 1  # It is part of the identity.
 class FieldDecode:
     """A `decode` that works on each of some fields alone, so that a window decodes only the values that it holds."""
 
-    decoders: Mapping[str, Callable[[list[Any]], list[np.ndarray]]]  # Each takes all the values of a window at once.
+    decoders: Mapping[str, Callable[[list[Any]], np.ndarray]]  # Each makes one array of all the values of a window.
     windowed: frozenset[str] = frozenset()
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         record = dict(row)
         for field, decode in self.decoders.items():
             try:
-                if field in self.windowed:
-                    record[field] = np.stack(decode(row[field]))
-                else:
-                    record[field] = np.ascontiguousarray(decode([row[field]])[0])
+                record[field] = decode(row[field]) if field in self.windowed else decode([row[field]])[0]
             except (StorageError, MissingExtra, MemoryError):
                 raise
             except Exception as error:

@@ -87,6 +87,15 @@ def test_what_lerobot_wrote_gives_what_lerobot_read(version):
             assert np.abs(np.array([record[field] for record in records], int) - expected[field]).max() <= 3
 
 
+def test_the_stored_index_and_the_shuffled_order_stay_as_they_are(cache, small_blocks):
+    folder = ROOT / "tests/fixtures/lerobot"
+    source = js.open(folder / "3.0").windows({TOP: [-1, 0]})
+    batches = take(js.Loader(source, batch_size=6, shuffle=js.shuffle.Stratified(2)))
+    assert repr(source) == "LeRobotSource.windows(records=18, blocks=4, digest='c3cbaefcd07c9883')"
+    assert column(batches, "index") == [17, 15, 14, 16, 7, 5, 6, 3, 1, 0, 4, 2, 13, 10, 8, 9, 12, 11]
+    assert (folder / "video.jsidx").read_bytes() in [path.read_bytes() for path in cache.rglob("video-*.jsidx")]
+
+
 def test_a_root_with_the_least_description_gives_its_frames_and_not_its_metadata(tmp_path):
     for folder in ("data/chunk-000", "meta/episodes/chunk-000"):
         (tmp_path / folder).mkdir(parents=True)
@@ -237,6 +246,9 @@ def test_what_does_not_add_up_is_refused(tmp_path):
     refused("one number in each row", lambda root: rewrite(root / first, episode_index=[0] * 19 + [None]))
     refused("no task 7", lambda root: rewrite(root / first, task_index=[7] * 20))
     refused("list of episodes", lambda root: (root / "meta/episodes.jsonl").write_text("{"))
+    (write_robot(tmp_path / "v3") / "meta/episodes/chunk-000/file-001.parquet").unlink()
+    with pytest.raises(js.Error, match="lists 2 of 3 episodes"):
+        js.open(tmp_path / "v3")
     with pytest.raises(js.Error, match="not the root"):
         js.LeRobotSource(root / "data")
     with pytest.raises(js.Error, match="manifest cannot hold a LeRobot"):

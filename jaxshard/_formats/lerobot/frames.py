@@ -170,17 +170,17 @@ def _memory_bytes(video: Video) -> int:
     return video.memory_bytes
 
 
-def _from_video(frames: Sequence[Encoded | str]) -> list[np.ndarray]:
+def _from_video(frames: Sequence[Encoded | str]) -> np.ndarray:
     for reason in (frame for frame in frames if isinstance(frame, str)):
         raise Error(reason)
     return pictures(frames)  # type: ignore[arg-type]
 
 
-def _from_images(structs: Sequence[Any], *, depth: bool) -> list[np.ndarray]:
+def _from_images(structs: Sequence[Any], *, depth: bool) -> np.ndarray:
     if None in structs:
         raise Error("The image is None.")
     decode: Callable[[bytes], np.ndarray] = pixels.values if depth else pixels.image
-    return [decode(pixels.struct_bytes(each) if pixels.is_struct(each) else each) for each in structs]
+    return np.stack([decode(pixels.struct_bytes(each) if pixels.is_struct(each) else each) for each in structs])
 
 
 def _block_sizes(table: View, runs: Runs, episodes: np.ndarray, frame_bytes: Any, block_bytes: int) -> np.ndarray:

@@ -125,6 +125,8 @@ class Meta:
             tables.append(parquet.read(names, use_threads=False))
             if sum(map(len, tables)) == self._info.get("total_episodes"):
                 break
+        if (listed := sum(map(len, tables))) < (total := self._info.get("total_episodes", 0)):
+            raise Error(f"{self.name}/meta/episodes lists {listed:,} of {total:,} episodes. Fetch the rest of it.")
         return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
 
     def _episode_files(self) -> Iterator[File]:

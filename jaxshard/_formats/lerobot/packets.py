@@ -175,31 +175,44 @@ def _new_decoder(codec: Codec) -> Any:
 
 
 def _numbered(packets: Sequence[bytes]) -> Iterator[Any]:
-    """Yields PyAV's packets, each with its place for its time, by which its frame is known."""
-    for place, data in enumerate(packets):
+    """Yields PyAV's packets, each with its place from 1 on for its time, by which its frame is known."""
+    for place, data in enumerate(packets, 1):
         packet = videos.pyav().Packet(len(data))  # Decoders read past the end, and only this way leaves room.
         packet.update(data)
         packet.pts = place
         yield packet
 
 
-def pictures(frames: Sequence[Encoded]) -> list[np.ndarray]:
-    """Decodes frames. Those that have the same key frame share the work."""
-    runs: dict[tuple[str, int], list[Encoded]] = {}
-    for frame in frames:
-        runs.setdefault((frame.file, frame.first), []).append(frame)
-    made = {}
-    for (file, first), run in runs.items():
-        wanted = {len(frame.packets) - 1 for frame in run}
-        packets = max((frame.packets for frame in run), key=len)
-        try:
-            with videos.ffmpeg_errors(), _decoder(run[0].codec) as decoder:
-                for decoded in videos.decoded(decoder, _numbered(packets)):
-                    if decoded.pts in wanted:
-                        wanted.remove(decoded.pts)
-                        made[file, first, decoded.pts] = videos.rgb(decoded)
-            if wanted:
-                raise Error("The video is damaged: one of its frames does not decode.")
-        except Error as error:
-            raise type(error)(f"In {file}, from packet {first:,} on: {error}") from error.__cause__
-    return [made[frame.file, frame.first, len(frame.packets) - 1] for frame in frames]
+def _pixels(run: Sequence[Encoded]) -> Iterator[tuple[int, np.ndarray]]:
+    """Decodes frames that have one key frame. Yields each distinct one's count of packets, and its pixels."""
+    codec, file, first, packets = max(run, key=lambda frame: len(frame.packets))
+    wanted = {len(frame.packets) for frame in run}
+    try:
+        with videos.ffmpeg_errors(), _decoder(codec) as decoder:
+            for decoded in videos.decoded(decoder, _numbered(packets)):
+                if decoded.pts in wanted:
+                    wanted.remove(decoded.pts)
+                    yield decoded.pts, videos.rgb(decoded)
+        if wanted:
+            raise Error("The video is damaged: one of its frames does not decode.")
+    except Error as error:
+        raise type(error)(f"In {file}, from packet {first:,} on: {error}") from error.__cause__
+
+
+def pictures(frames: Sequence[Encoded]) -> np.ndarray:
+    """Returns the frames' pixels, as one array. Frames that have the same key frame share the work."""
+    runs: dict[tuple[str, int], list[int]] = {}
+    for place, frame in enumerate(frames):
+        runs.setdefault((frame.file, frame.first), []).append(place)
+    out = None
+    for places in runs.values():
+        for count, pixels in _pixels([frames[place] for place in places]):
+            if len(frames) == 1:
+                out = np.ascontiguousarray(pixels)[None]
+                continue
+            out = np.empty((len(frames), *pixels.shape), np.uint8) if out is None else out
+            for place in places:
+                if len(frames[place].packets) == count:
+                    out[place] = pixels  # At once, while they are in the processor's cache.
+    assert out is not None
+    return out
