@@ -151,7 +151,7 @@ class Ranges(http.server.BaseHTTPRequestHandler):
 
 
 def over_http(root: Path) -> None:
-    """The server counts all that it sends, from the opening on, with nothing cached. Packets are read but not decoded."""
+    """The server counts all that it sends, from the opening on, with nothing cached. Packets are not decoded."""
     no_pixels = mock.patch("jaxshard._formats.lerobot.frames.pictures", lambda _: np.zeros((2, 1, 1, 3), np.uint8))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Ranges) as server, no_pixels:
         server.root = root
