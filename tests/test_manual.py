@@ -1,4 +1,9 @@
-"""The code in the README, the docs and the docstrings runs and prints what they show, and the site is whole."""
+"""The code in the README, the docs and the docstrings runs and prints what they show, and the site is whole.
+
+A `text` block after a `python` one, a comment after a `print`, and the lines under a `$` command are checked as its
+output; `...` matches anything. A block that starts with a file's name, as `# train.py`, is saved as that, and every
+`yaml` block is loaded as a config. Blocks marked `sh` or `py` are not run: they install things or need a cluster.
+"""
 
 import doctest
 import html

@@ -1,4 +1,7 @@
-"""Keeps a forked child from waiting on the locks of the parent's other threads, which do not exist there."""
+"""Keeps a forked child from waiting on the locks of the parent's other threads, which do not exist there.
+
+A fork also waits for a pool's ending threads, since JAX takes its locks in them after `join` has returned.
+"""
 
 import functools
 import os
