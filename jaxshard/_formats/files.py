@@ -51,6 +51,7 @@ class Files(Stored):
         costs = Costs(*(np.broadcast_to(cost, len(catalog.sizes))[used] for cost in costs))
         super().__init__(catalog.sizes[used], costs, reads_blocks=blocks.reads_blocks, remote=blocks.remote)
         self.all_open = catalog.all_open
+        self.compressed = blocks.compressed
         self.label = format.label
         self.identity = blocks.identity
         self.specs = {field: blocks.specs[field] for field in self._fields}

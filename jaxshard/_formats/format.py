@@ -34,6 +34,7 @@ class Blocks:
     alarming: bool = False  # Whether what was skipped or noted is logged as a warning.
     settings: str = ""  # As in `Origin`.
     finer_blocks: str | None = None  # As in `Origin`.
+    compressed: bool = False  # As in `Stored`.
 
 
 class Mismatch(Exception):

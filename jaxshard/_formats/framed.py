@@ -194,7 +194,8 @@ class Framed(FileFormat[F]):
         specs = self.specs(catalog)
         notes = [f"{name} is cut short: {cut}." for name, cut in cuts if cut]
         usual = Blocks(identity, specs, data_bytes, costs, reads_blocks, remote, notes=notes, alarming=bool(notes))
-        return dataclasses.replace(usual, **changes)
+        compressed = any(shard.plain.store.compressed for shard in catalog)
+        return dataclasses.replace(usual, compressed=compressed, **changes)
 
     def frames(self, catalog: Catalog[F], blocks: np.ndarray, rows: np.ndarray) -> Frames:
         """Returns each record's frame."""

@@ -256,12 +256,16 @@ def _format_of(entry: Entry, users_format: Format | None) -> FileFormat[Any]:
 
 
 def _with_compression(blocks: Blocks, entry: Entry, remote: bool) -> Blocks:
-    """Release 0.2.0 described compressed files as their unpacked copies. Their sizes or their names give them away."""
-    if blocks.reads_blocks or "max_unpacked" not in entry["options"]:
+    """Tells compressed files by their sizes or their names."""
+    if "max_unpacked" not in entry["options"]:
         return blocks
     share = entry["files"]["sizes"].sum() / max(blocks.data_bytes.sum(), 1)
     if share >= 1 and not _COMPRESSED.search(entry["files"]["names"]):
         return blocks
+    blocks = dataclasses.replace(blocks, compressed=True)
+    if blocks.reads_blocks:
+        return blocks
+    # Release 0.2.0 described them as their unpacked copies.
     costs = blocks.costs._replace(read_bytes=np.ceil(blocks.data_bytes * min(share, 1)))
     return dataclasses.replace(blocks, reads_blocks=True, remote=remote, costs=costs)
 
