@@ -1,5 +1,5 @@
-"""Files for a pass that goes through them from start to end: content that is still being unpacked, and a remote file
-that two readers share."""
+"""Files for a pass that goes through them from start to end: content that is still being unpacked, and a file that
+two readers share."""
 
 import collections
 import dataclasses
@@ -73,10 +73,10 @@ def streamed(file: File, parts: Iterator[bytes], again: Callable[[], Iterator[by
 
 
 class _Shared(Store):
-    remote = True
     gap = 0
 
     def __init__(self, file: File) -> None:
+        self.remote = file.store.remote  # type: ignore[misc]
         self._file = file
         self._chunks: LruCache[int, bytes] = LruCache(_CHUNKS)
 
@@ -92,5 +92,5 @@ class _Shared(Store):
 
 
 def fetched_once(file: File) -> File:
-    """Returns the same file, for readers that keep close to each other. If it is remote, they share its requests."""
-    return dataclasses.replace(file, store=_Shared(file)) if file.store.remote else file
+    """Returns the same file, for readers that keep close to each other. Each byte is read from its store once."""
+    return dataclasses.replace(file, store=_Shared(file))
