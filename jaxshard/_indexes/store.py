@@ -45,6 +45,8 @@ class IndexStore:
         self.remote = self._store.remote
         self.executor = stores.executor  # It builds what is missing here.
         self._complained = False
+        is_shared = os.path.realpath(self._folder) == os.path.realpath(cache_folder() / eviction.INDEXES)
+        self._shared_cache = cache_folder() if is_shared else None  # An `index_dir` may be that very folder.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "executor": None}
@@ -71,6 +73,8 @@ class IndexStore:
     def _use(self, path: str, written: int = 0) -> None:
         if self._cache:
             eviction.use(self._cache, os.path.basename(path), written)
+        elif self._shared_cache:
+            eviction.give_to_user(self._shared_cache, os.path.basename(path))
 
     def load(self, task: IndexTask) -> Index | None:
         """Returns the task's index, or None if it is absent, damaged or stale."""

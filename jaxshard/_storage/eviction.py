@@ -3,6 +3,9 @@
 Each process lists the files that it uses there in a *ledger* of its own, which it keeps locked while it lives. So the
 ledgers tell which files are ours to remove, when each was last used, and which are in use now. Those in use stay, even
 beyond the bound. Where a lock fails to protect one, its reader makes it again.
+
+A line of a ledger has a time in nanoseconds, a space, and the name of a file in `indexes`. The time is `_USERS` for a
+file that was used through an `index_dir`, which makes it the user's.
 """
 
 import contextlib
@@ -12,6 +15,7 @@ import os
 import re
 import secrets
 import shutil
+import stat
 import threading
 import time
 from collections.abc import Iterator
@@ -27,10 +31,13 @@ from jaxshard._storage.folders import cache_folder, remove, remove_abandoned_tem
 INDEXES = "indexes"
 _LEDGERS = "jaxshard-ledgers-v1"
 _LINE = re.compile(r"^(\d+) ([\w-]+\.v\d+\.(?:jsidx|zst))$", re.MULTILINE)
-_UNPACKED = re.compile(r"[0-9a-f]{32}/[0-9a-f]{32}(\.pages)?")  # What releases up to 0.2.0 left in `unpacked`.
+# What release 0.2.0 left in `unpacked`. Without the suffix, it might be a user's data that is named by its content.
+_UNPACKED = re.compile(r"[0-9a-f]{32}/[0-9a-f]{32}\.pages")
+_USERS = 2**63 - 1
 _USUAL_BOUND = 50 << 30
 _UNLOCKED_SECONDS = 24 * 3600  # Where there are no locks, a ledger counts as in use for so long after its last line.
 _MOST_LEDGERS = 64
+_MERGED = ".merged.ledger"
 _lock = freed_in_child(threading.Lock())
 
 
@@ -59,12 +66,12 @@ class _Ledger:
 
     folder: Path
     descriptor: int
-    names: set[str] = dataclasses.field(default_factory=set)
+    times: dict[str, int] = dataclasses.field(default_factory=dict)
     room: int = 0  # What may be written before the folder is counted again.
 
     def add(self, times: dict[str, int]) -> None:
         os.write(self.descriptor, "".join(f"{when} {name}\n" for name, when in times.items()).encode())
-        self.names.update(times)
+        self.times.update(times)
 
 
 _ours: _Ledger | None = None
@@ -90,7 +97,7 @@ def _our_ledger(folder: Path) -> _Ledger:
     if old:
         os.close(old.descriptor)
         if old.folder == folder:  # Someone has removed it.
-            _ours.add(dict.fromkeys(old.names, time.time_ns()))
+            _ours.add(old.times)
     if len(os.listdir(folder / _LEDGERS)) > _MOST_LEDGERS:
         _merge_ledgers(folder)
     return _ours
@@ -100,13 +107,20 @@ def use(folder: Path, name: str, written: int = 0) -> None:
     """Notes that this process uses a file among the cache folder's indexes. What it has `written` may evict others."""
     with _lock, contextlib.suppress(OSError):  # The folder may be read-only.
         ledger = _our_ledger(folder)
-        if name not in ledger.names:
+        if name not in ledger.times:
             ledger.add({name: time.time_ns()})
         if written:
             ledger.room -= written
             if ledger.room < 0:
                 ledger.room = (limit := bound()) // 20
-                _evict(folder, limit - ledger.room)
+                _evict(folder, limit - ledger.room, ledger)
+
+
+def give_to_user(folder: Path, name: str) -> None:
+    """Notes that a file among the cache folder's indexes is in an `index_dir` too, so that it is never removed."""
+    with _lock, contextlib.suppress(OSError):
+        if (ledger := _our_ledger(folder)).times.get(name) != _USERS:
+            ledger.add({name: _USERS})
 
 
 def _ledgers(folder: Path) -> Iterator[tuple[Path, dict[str, int], bool]]:
@@ -125,9 +139,25 @@ def _latest(times: dict[str, int], more: dict[str, int]) -> None:
     times.update({name: max(when, times.get(name, 0)) for name, when in more.items()})
 
 
+def _last_use(times: dict[str, int]) -> int:
+    return max(set(times.values()) - {_USERS}, default=0)
+
+
+def _of_earlier_run(folder: Path, ours: _Ledger) -> set[str]:
+    """Returns the files of the ended process that this one most looks like a rerun of, if they share any.
+
+    A run opens its files one by one. If they pass the bound, its first write would evict those that it opens next.
+    """
+    ended = [times for path, times, is_live in _ledgers(folder) if not (is_live or path.name.endswith(_MERGED))]
+    alike = [times for times in ended if times.keys() & ours.times]
+    return set(max(alike, key=lambda times: (len(times.keys() & ours.times), _last_use(times)), default=()))
+
+
 def _merge_ledgers(folder: Path) -> None:
-    """Replaces the ledgers of ended processes by one, without the files that are gone. Two may do so at once."""
+    """Replaces the older ledgers of ended processes by one, without the files that are gone. Two may do so at once."""
     ended = [(path, times) for path, times, is_live in _ledgers(folder) if not is_live]
+    ended.sort(key=lambda ledger: _last_use(ledger[1]), reverse=True)
+    del ended[: _MOST_LEDGERS // 2]
     if len(ended) < 2:
         return
     times: dict[str, int] = {}
@@ -136,7 +166,7 @@ def _merge_ledgers(folder: Path) -> None:
     present = set(os.listdir(folder / INDEXES))
     path = folder / _LEDGERS / secrets.token_hex(16)
     path.write_text("".join(f"{when} {name}\n" for name, when in times.items() if name in present))
-    path.rename(path.with_suffix(".ledger"))
+    path.rename(path.with_suffix(_MERGED))
     for path, _ in ended:
         remove(path)
 
@@ -146,7 +176,8 @@ def _item(path: Path, kind: str, used: int | None = None, in_use: bool = False) 
         status = path.lstat()
     except OSError:
         return []
-    return [Item(used or status.st_mtime_ns, path, kind, status.st_size, in_use)]
+    is_ours = stat.S_ISREG(status.st_mode) and used != _USERS  # A link is the user's doing.
+    return [Item(used or status.st_mtime_ns, path, kind, status.st_size, in_use)] if is_ours else []
 
 
 def _bounded(folder: Path) -> list[Item]:
@@ -181,11 +212,12 @@ def _remove(item: Item) -> bool:
     return True
 
 
-def _evict(folder: Path, target: int) -> None:
+def _evict(folder: Path, target: int, ours: _Ledger) -> None:
     found = sorted(_bounded(folder))
     total = before = sum(item.size for item in found)
+    spared = _of_earlier_run(folder, ours) if total > target else ()
     for item in found:
-        if total > target and _remove(item):
+        if total > target and item.path.name not in spared and _remove(item):
             total -= item.size
     if total < before:
         log.info("Removed %s from %s, to keep it within its bound.", arguments.show_size(before - total), folder)
@@ -195,6 +227,4 @@ def clear(folder: Path) -> int:
     """Removes all our files that are not in use, and returns their bytes."""
     removed = sum(item.size for item in items(folder) if _remove(item))
     remove_abandoned_temporary_files(folder / INDEXES)
-    with contextlib.suppress(OSError):
-        _merge_ledgers(folder)
     return removed

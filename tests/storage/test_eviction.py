@@ -77,6 +77,17 @@ def test_what_is_in_use_stays_beyond_the_bound(tmp_path, cache):
     assert len(copies(cache)) == 3
 
 
+def test_a_rerun_keeps_what_it_has_yet_to_open(tmp_path, cache):
+    for number in range(5):
+        opened(tmp_path, number)
+    end_of_process()
+    before = {(path, path.stat().st_mtime_ns) for path in copies(cache)}
+    (tmp_path / "5.jsonl.bz2").write_bytes(bz2.compress(json.dumps(records(5)[0]).encode()))
+    source = js.open(tmp_path / "*.bz2")
+    assert {(path, path.stat().st_mtime_ns) for path in copies(cache)} > before
+    assert list(source) == [records(number)[0] for number in range(6)]
+
+
 @pytest.mark.slow
 def test_another_process_keeps_its_files_until_it_is_killed(tmp_path, cache, run):
     opened(tmp_path, 0)
@@ -99,11 +110,14 @@ def test_a_loader_makes_again_what_no_lock_has_kept(tmp_path, cache):
 def test_only_our_own_files_are_removed(tmp_path, cache, run, index_dir):
     old = f"unpacked/{'a' * 32}/{'b' * 32}.pages"
     others = ["notes.txt", "indexes/notes.txt", f"unpacked/{'c' * 32}/notes.txt", "unpacked/mine/data.pages"]
+    others.append(f"unpacked/{'c' * 32}/{'d' * 32}")
     write_files(cache, dict.fromkeys(others, b"mine"))
     opened(tmp_path, 0, index_dir=cache / index_dir)
-    users = {path for path in cache.rglob("*") if path.is_file()}
+    (cache / f"unpacked/{'c' * 32}/{'e' * 32}.pages").symlink_to(cache / "notes.txt")
+    users = {path for path in cache.rglob("*") if path.is_file() and path.suffix != ".ledger"}
     write_files(cache, {old: bytes(4 * SIZE)})
     assert "Unpacked copies of older releases: 390.6 KiB in 1 files." in run("cache")
+    opened(tmp_path, 0)  # Its copy has the same name with an index_dir and without.
     opened(tmp_path, 1)
     assert not (cache / old).parent.exists()
     end_of_process()
@@ -116,7 +130,7 @@ def test_ledgers_do_not_pile_up(tmp_path, cache, monkeypatch):
     for number in [0, *[1] * 8]:
         opened(tmp_path, number)
         end_of_process()
-    assert len(list(cache.rglob("*.ledger"))) <= 3
+    assert len(list(cache.rglob("*.ledger"))) <= 4
     assert {item.path for item in eviction.items(cache)} == set((cache / "indexes").iterdir())
 
 
