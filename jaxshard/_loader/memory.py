@@ -18,7 +18,7 @@ from jaxshard._loader.advice import HEADROOM, MOST_LANES, finer_blocks
 from jaxshard._loader.horizon import times_read
 from jaxshard._loader.job import Job, Part
 from jaxshard._loader.read_ahead import HostPlan
-from jaxshard.shuffle import Schedule, Sequential, Stratified
+from jaxshard.shuffle import Global, Schedule, Sequential, Stratified
 from jaxshard.shuffle._schedules import order_of
 
 # About what a running loader's rows take, where memory does not limit them: so much, and more for each thread.
@@ -97,13 +97,15 @@ class Allowance:
 def check_memory(job: Job, plan: HostPlan, processes: int, allowance: Allowance, threads: int = 1) -> None:
     """Warns if the blocks that a plan's rows need at once do not fit in its memory, and gives the cost.
 
-    It refuses a schedule of the user's that would not fit even in `allowance.most`, but never `shuffle=True`. The plan
-    is that of one of a host's `processes`. That is 0 while the host's rows are unknown, and then it only refuses.
+    It refuses a schedule of the user's that would not fit even in `allowance.most`, but never `shuffle=True`, nor one
+    over compressed files: release 0.2.0 read those by record, and its runs must go on. The plan is that of one of a
+    host's `processes`. That is 0 while the host's rows are unknown, and then it only refuses.
     """
     if plan.fits:
         return
     parts = [number for number in job.drawn_parts if job.parts[number].footprint.reads_blocks]
     chosen = [number for number in parts if not _is_shuffled_by_default(job.parts[number])]
+    chosen = [number for number in chosen if not _is_compressed(job.parts[number])]
     _check_chosen(job, plan, chosen, allowance.most // max(processes, 1), processes)
     if not processes or allowance.warned:
         return
@@ -117,6 +119,8 @@ def check_memory(job: Job, plan: HostPlan, processes: int, allowance: Allowance,
     remedy = f"Raise memory= to {show_size(needed * HEADROOM * processes)}, or choose fewer fields."
     if greediest.view.shared_blocks:
         remedy = "Sort both sources of the join alike, or write it as one, with js.write(joined, folder)."
+    elif _is_compressed(greediest) and isinstance(greediest.schedule, Global):
+        remedy += " Or unpack the files on a local disk: a state fits them too. For a new run, pass shuffle=True."
     elif greediest.footprint.remote:
         remedy += " With a cache_dir, the repeated reads come from the disk."
     whose = f"The join in {greediest.label} needs" if greediest.view.shared_blocks else "The order needs"
@@ -128,6 +132,10 @@ def check_memory(job: Job, plan: HostPlan, processes: int, allowance: Allowance,
 
 def _is_shuffled_by_default(part: Part) -> bool:
     return part.is_default and not isinstance(part.schedule, Sequential)
+
+
+def _is_compressed(part: Part) -> bool:
+    return any(stored.compressed for stored in part.footprint.used)
 
 
 def _allowed(memory: int, processes: int) -> str:

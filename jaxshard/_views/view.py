@@ -329,6 +329,7 @@ class Stored(View):
     """Records as they are stored. They are read in whole blocks, which are held, or else singly."""
 
     all_open = True  # Whether all its files stay open. If not, even single records are best read a few files at a time.
+    compressed = False  # Whether blocks are read whole because their files are compressed.
     is_located = True  # Whether `locate` gives a record's own place, and not that of one that it was made from.
 
     def __init__(self, block_sizes: np.ndarray, costs: Costs, *, reads_blocks: bool, remote: bool = False) -> None:

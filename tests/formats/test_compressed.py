@@ -24,7 +24,7 @@ from jaxshard._indexes import pieces
 from jaxshard._storage import compression, seek_points, stream
 from jaxshard._storage.file import Meter
 from jaxshard._views.source import view_of
-from jaxshard.shuffle import Stratified
+from jaxshard.shuffle import Global, Stratified
 from servers import Faulty
 from support import assert_same, host, job, state_after, take, tar_bytes, write_files
 
@@ -154,6 +154,14 @@ def test_with_a_shared_index_a_host_reads_its_share_and_keeps_nothing(tmp_path, 
     assert not cache.exists()
 
 
+def test_indexing_reads_a_local_gzip_file_once(tmp_path, cache, monkeypatch):
+    _, packed = both(tmp_path, "a.jsonl", lines(5), quick_gzip)
+    sizes, pread = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda file, size, offset: sizes.append(size) or pread(file, size, offset))
+    js.open(packed)
+    assert 1 <= sum(sizes) / packed.stat().st_size < 1.1
+
+
 def test_a_copy_in_an_object_store_serves_all_hosts(tmp_path, cache, s3, caplog):
     options, upload = s3
     plain, packed = both(tmp_path, "a.jsonl", lines(5), zstandard.compress)
@@ -220,6 +228,19 @@ def test_line_numbers_with_no_pages_kept(tmp_path, cache, text):
     source = js.open(both(tmp_path, "a.json", text, quick_gzip)[1])
     assert list(source) == [{"n": 0}, {"n": 1}]
     assert [source.locate(n).line for n in (0, 1)] == [2, 5]
+
+
+@pytest.mark.parametrize("through", ["files", "manifest"])
+def test_a_true_shuffle_goes_on_where_the_blocks_do_not_fit(tmp_path, cache, through):
+    plain, packed = both(tmp_path, "a.jsonl", lines(9), quick_gzip)
+    if through == "manifest":
+        js.prepare(packed, packed := tmp_path / "a.manifest")
+    expected, source = js.open(plain), js.open(packed)
+    run = {"batch_size": 64, "shuffle": Global()}
+    state = state_after(js.Loader(expected, **run), 3)
+    with pytest.warns(UserWarning, match="The order stays the same, and .* a state fits them too"):
+        batches = take(js.Loader(source, memory="6MiB", **run), 5, state)
+    assert_same(batches, take(js.Loader(expected, **run), 5, state))
 
 
 def test_one_record_costs_one_block(tmp_path, cache):
