@@ -21,7 +21,7 @@ from jaxshard._transforms.frames import has_item_mask
 from jaxshard._transforms.pixels import Alpha, Decoding, is_struct, struct_bytes
 
 _IMAGE_FIELD = re.compile(r"(^|[\W_])images?$", re.IGNORECASE)
-_AUDIO_FIELD = re.compile(r"(^|[\W_])audio(s?)$", re.IGNORECASE)
+_AUDIO_FIELD = re.compile(r"(^|[\W_])audios?$", re.IGNORECASE)
 _NPY_SIGNATURE = b"\x93NUMPY"
 _SIGNATURE = re.compile(b"|".join([_NPY_SIGNATURE, pixels.SIGNATURE.pattern, sound_files.SIGNATURE.pattern]), re.DOTALL)
 _STRUCT_KEYS = {"bytes", "path"}
@@ -49,6 +49,10 @@ def _each_file(value: Any, decode: Callable[[Any], Any]) -> Any:
     return decode(value) if _is_file(value) else value
 
 
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, list) and all(item is None for item in value))
+
+
 def _bytes_of(file: Any) -> Any:
     return file if isinstance(file, bytes) else struct_bytes(file)
 
@@ -61,17 +65,15 @@ class _Field:
     images: Codec
     is_named: bool  # By the user.
     holds_images: bool  # Whether the user or its name says so. Then a damaged image is an error, and not other bytes.
-    holds_sounds: bool = False  # Whether its name says so. Then a null or an empty list has a rate too, which is 0.
+    holds_sounds: bool = False  # Whether its name says so.
 
     def decoded(self, record: Mapping[str, Any], field: str) -> dict[str, Any]:
         """Returns the field if decoding changes it and, if it holds sounds, that of their rate."""
         value = self._value(record, field)
-        if value is record[field] and not self.holds_sounds:
-            return {}
-        is_silent = self.holds_sounds and (
-            value is None or (isinstance(value, list) and all(item is None for item in value))
-        )
-        return sounds.as_fields(record, field, value) if sounds.rates_in(value) or is_silent else {field: value}
+        # No sound has the rate 0. But a field that the user did not name may hold paths in its other records.
+        if sounds.rates_in(value) or (self.is_named and self.holds_sounds and _is_empty(value)):
+            return sounds.as_fields(record, field, value)
+        return {} if value is record[field] else {field: value}
 
     def _value(self, record: Mapping[str, Any], field: str) -> Any:
         """Returns the field's value, decoded. The frames of a window become one array if they have one shape."""
@@ -89,10 +91,16 @@ class _Field:
         return _each_file(value, self._file) if takes_files else value
 
     def _file(self, file: Any) -> Any:
-        if self.codec:
-            return self.codec(_bytes_of(file))
-        codec = self._by_content(file)
+        if not self.is_named and self._is_path_of_sound(file):
+            return file
+        codec = self.codec or self._by_content(file)
         return codec(_bytes_of(file)) if codec else file
+
+    def _is_path_of_sound(self, file: Any) -> bool:
+        """Tells whether this is a struct that only points to a sound, for a transform of the user's to read."""
+        if isinstance(file, bytes) or file["bytes"] is not None:
+            return False
+        return self.holds_sounds or names_sound(str(file.get("path")))
 
     def _by_content(self, file: Any) -> Codec | None:
         """Returns the codec for a file whose field has no known extension, or None to leave it as it is."""
@@ -126,8 +134,7 @@ def _fields_of(chosen: tuple[str, ...], named: bool, raw: tuple[str, ...], decod
     for field in chosen:
         name = str(field)
         holds_images = names_image(name) or bool(_IMAGE_FIELD.search(name))
-        audio = _AUDIO_FIELD.search(name)  # Unless it is named, one called "audio" may as well hold paths or numbers.
-        holds_sounds = names_sound(name) or bool(audio and (named or audio[2]))
+        holds_sounds = names_sound(name) or (named and bool(_AUDIO_FIELD.search(name)))
         codec = sounds.codec(name) or pixels.codec(name, images)
         fields[field] = _Field(codec, images, named, holds_images, holds_sounds)
     return fields | {field: _Field(pixels.raw_codec(field, decoding.upright), images, True, True) for field in raw}
@@ -136,16 +143,22 @@ def _fields_of(chosen: tuple[str, ...], named: bool, raw: tuple[str, ...], decod
 class Decode(grain.transforms.Map):
     """Decodes the fields that hold bytes, by their extensions. Nothing is ever unpickled.
 
-    cls, cls2, class, count, index, inx and id give an int; txt, text and transcript a str; json its value; npy an
-    array; npz a dict of arrays; images uint8 RGB; wav, flac, mp3, ogg, oga and opus float32 samples, with their rate
-    in `FIELD_rate`. A final .gz is unpacked first. With no known extension, as in a folder's files and Hugging Face's
-    structs, images, sounds and arrays are told by their content, and the rest stays bytes.
-    Each value of a window is decoded, and those of one shape become one array.
+    - cls, cls2, class, count, index, inx and id give an int; txt, text and transcript a str; json and jsn their value;
+      npy an array; and npz a dict of arrays. A final .gz is unpacked first.
+    - jpg, jpeg, png, webp, gif, bmp, tif, tiff, ppm, pgm, pbm, avif and jp2 give uint8 RGB.
+    - wav, flac, mp3, ogg, oga and opus give float32 samples, with a second axis if there are several channels, and
+      their rate in `FIELD_rate`. A file that is cut short, fails a checksum or has over 2 GiB of floats is an error.
+      Changed bytes in WAV or MP3 may go unseen, and so may a cut in a file that states no length.
+    - With no known extension, as in a folder's files and Hugging Face's structs, images, sounds and arrays are told
+      by their content, and the rest stays bytes. A path in the data is never opened.
+    - Each value of a list or a window is decoded. A window's become one array if they have one shape.
 
     Args:
-        fields: The fields to decode; by default, all. Bytes that cannot be decoded are an error in a named field.
-        raw: Image fields to decode to their stored values instead of RGB, such as depth maps and label masks. The
-            array has the file's own type and channels, and a palette image gives its indexes.
+        fields: The fields to decode; by default, all. Bytes that cannot be decoded are an error in a named field, and
+            in one whose name ends in the word "image" or "images".
+        raw: Image fields to decode to their stored values instead of RGB, such as depth maps and label maps. The array
+            has the file's own type and channels, a palette image gives its indexes, and several pages give the first.
+            AVIF, JPEG 2000 and colour PPM of more than 8 bits are refused, since their decoders rescale the values.
         upright: Whether to apply EXIF orientation, also to `raw` fields. False takes the pixels as they are stored.
         alpha: `"white"` puts a transparent image on white. `"drop"` ignores its alpha.
 

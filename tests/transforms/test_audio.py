@@ -231,10 +231,21 @@ def test_a_list_of_sounds_may_be_empty_or_have_several_rates(tmp_path):
         assert_close(batch["clips"][batch["clips_mask"]], np.stack([tone(1600, 16_000)] * 3))
     assert js.Decode().map(Resample("audios", 8000).map({"audios": []}))["audios_rate"] == 8000
     records = [{"audios": each} for each in ([], [slow, None, slow], None)]
-    batch = js.Loader(records, batch_size=3, transforms=[js.Decode()], ragged=["audios"]).read(0)
+    batch = js.Loader(records, batch_size=3, transforms=[js.Decode(["audios"])], ragged=["audios"]).read(0)
     assert batch["audios_rate"].tolist() == [0, 8000, 0]
     with pytest.raises(js.Error, match=r"Add js.audio.Resample\('audios'"):
         take(js.Loader([{"audios": [slow, fast]}], batch_size=1, transforms=[js.Decode()], ragged=["audios"]))
+
+
+@pytest.mark.parametrize("field", ["audios", "audio", "wav"])
+def test_paths_stay_as_they_are_and_get_no_rate(field):
+    for values in (["a.wav", None], [[], ["a.wav"], None], [None, struct_of(None, "a.wav")]):
+        records = [{field: value} for value in values]
+        assert list(map(js.Decode().map, records)) == records
+        batch = js.Loader(records, batch_size=len(values), transforms=[js.Decode()], ragged=[field]).read(0)
+        assert batch.keys() - {"__mask__"} == {field} and batch[field].tolist() == values
+    with pytest.raises(js.Error, match="paths in the data are never opened"):
+        js.Decode([field]).map({field: struct_of(None, "a.wav")})
 
 
 def test_rates_are_never_mixed_in_silence():
