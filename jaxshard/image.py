@@ -1,10 +1,16 @@
 """Image transforms. Each takes a field of encoded bytes or an array, and leaves uint8 RGB, rows by columns by 3.
 
-An image is turned upright as its EXIF orientation says, and put on white where it is transparent. Resizing is
-bilinear and antialiased, as in Pillow, and a JPEG is decoded at a half, a quarter or an eighth of its size where that
-still has the pixels that the output needs. The fields in `masks=` are cropped and flipped with it, by nearest pixel.
-
-A field may also hold a list of images or a clip, or be a pattern such as "*.jpg". All its images get the same draws.
+- An image is turned upright by its EXIF or XMP orientation, and put on white where it is transparent. An array's
+  second or fourth channel is alpha. Give `upright=` and `alpha=` to the first transform that gets the file.
+- Grey, palette, CMYK and deeper images become 8-bit RGB. White is 65,535 for deeper integers and 255 for floats. One
+  that would be clipped, or darker than a quarter of white, is an error unless it is all zeros.
+- With bilinear, a JPEG is decoded at a half, a quarter or an eighth of its size where that has the pixels that the
+  output needs. With bicubic it is decoded whole, so the pixels are Pillow's.
+- A field may hold a list of images, a clip or a window, or be a pattern such as "*.jpg". An array with three axes is
+  one image, unless it has over 4 along the last and a window's `FIELD_mask` beside it.
+- A label map in `masks=` lies on the upright picture, and its file is turned by its own orientation. It keeps its type
+  and any further axes, and changes no draws. Several images take one label map each, or one for all.
+- The random draws never change. The last bit of a pixel may, with the version of a codec library.
 """
 
 import dataclasses
@@ -245,12 +251,13 @@ class Resize(_OfField, grain.transforms.Map):
 
 @dataclasses.dataclass(frozen=True)
 class CenterCrop(_OfField, grain.transforms.Map):
-    """Cuts out the middle of the image, with black around one that is too small, and zeros around its masks.
+    """Cuts out the middle of the image, with black around one that is too small, and zeros around label maps.
 
     Args:
         field: The field that holds the image or images, or a pattern of fields.
         size: The result's (height, width), or one number for a square.
-        resize: First brings the shorter side to this length, as evaluation on ImageNet does.
+        resize: First brings the shorter side to this length, as evaluation on ImageNet does. With bicubic, it rounds
+            as the CLIP processor in transformers does; torchvision's crop may lie a pixel further on.
         interpolation: `"bilinear"`, or `"bicubic"`, which CLIP's weights expect.
         antialias: Whether to smooth an image that shrinks, as Pillow does. False resizes as OpenCV does.
         masks: Fields that get the same crop, by nearest pixel and with their values kept, such as class numbers.
