@@ -63,6 +63,13 @@ def test_a_late_record_is_refused_at_the_start_behind_a_view(tmp_path, monkeypat
         js.Loader(source, batch_size=2).read(0)
 
 
+def test_a_subset_that_lacks_the_first_null_is_refused_for_another_files(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"{name}.jsonl", *CASES["null"])
+    with pytest.raises(js.Error, match=r"line 701 .*b\.jsonl"):
+        first_ids(js.open(tmp_path).select(np.delete(np.arange(2000), 700)))
+
+
 @pytest.mark.parametrize("case", ["absent", "length"])
 def test_a_later_file_that_is_even_in_itself(tmp_path, case):
     (folder := tmp_path / "data").mkdir()

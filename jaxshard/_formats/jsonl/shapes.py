@@ -10,6 +10,7 @@ from jaxshard._formats.jsonl.fields import Kinds
 
 NULL = "null"
 Firsts = dict[str, dict[str, int]]  # By field: the first record that has a `NULL`, or a shape such as "2,3".
+_MOST_NULLS = 16  # Of a field. One would do, but a subset may lack it.
 _NUMBERS = {"bool", "int", "long", "float", ""}
 
 
@@ -82,10 +83,13 @@ def _in_files(field: str, files: Iterable[tuple[Kinds, Firsts]]) -> Iterator[tup
 
 
 def uneven_records(field: str, files: Sequence[tuple[Kinds, Firsts]], *, with_nulls: bool) -> list[list[int]]:
-    """Returns the file and record of a field's first null, and of its first two shapes if it has several."""
+    """Returns the file and record of some files' first nulls in a field, and of its first two shapes, if several."""
     found: dict[str, list[int]] = {}
+    nulls = []
     for sign, place in _in_files(field, files):
-        found.setdefault(sign, place)
-    null = found.pop(NULL, None)
+        if sign == NULL:
+            nulls.append(place)
+        else:
+            found.setdefault(sign, place)
     is_even = len(found) < 2 and not any("-1" in shape for shape in found)
-    return sorted(([] if is_even else list(found.values())[:2]) + ([null] if null and with_nulls else []))
+    return sorted(([] if is_even else list(found.values())[:2]) + (nulls[:_MOST_NULLS] if with_nulls else []))
