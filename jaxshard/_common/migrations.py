@@ -25,6 +25,7 @@ CHOICES_BEFORE_3: dict[str, Any] = {
     "pack_mode": "concat",
     "pack_overflow": "split",
     "pack_block_documents": 1,
+    "pack_end_token": None,  # The one that plain text gets where the user names none.
     "pack_whole_texts": False,  # Whether a tokenizer's saved truncation and padding are turned off.
     "parquet_blocks": "row groups",
 }
@@ -41,6 +42,7 @@ def argument_for(choice: str, value: Any) -> str | None:
     older = {
         "parquet_blocks": "block_bytes=None",
         "live_files": "raw_files=True",
+        "pack_end_token": "end_token=False",
         "nested_tars": "nested=False",
         "folder_metadata": "metadata=False",
     }

@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxshard._common import arguments
-from jaxshard._common.choices import is_replaying
 from jaxshard._common.errors import Error, advise, require
 from jaxshard._formats.jsonl import counting
 from jaxshard._views.mixture import Mixture
 from jaxshard._views.packed.early import Early
-from jaxshard._views.packed.hugging_face import turn_off_limits
+from jaxshard._views.packed.hugging_face import default_end_token, turn_off_limits
 from jaxshard._views.packed.rows import NoEndToken, Packed
 from jaxshard._views.source import Source
 
@@ -50,15 +49,13 @@ def _subset(source: Source, shares: dict[str, float], take: str, seed: int = 0) 
 
 
 def _pack(source: Source, tokenizer: dict[str, Any] | None = None, **options: Any) -> Source:
-    """Configs and manifests that name no end token go on without one."""
+    """A stored config must keep opening, so where no end token is named or evident, it is warned and not refused."""
     pack = functools.partial(Packed, source, tokenize=_tokenizer(**tokenizer).encode if tokenizer else None)
-    if not is_replaying():
-        try:
-            return pack(**options)
-        except NoEndToken as doubt:
-            advise(f"{doubt.problem} Give pack an end_token, or `end_token: false` if that is meant.")
-    options.setdefault("end_token", False)
-    return pack(**options)
+    try:
+        return pack(**options)
+    except NoEndToken as doubt:
+        advise(f"{doubt.problem} Give pack an end_token, or `end_token: false` if that is meant.")
+    return pack(**options, end_token=False)
 
 
 def _weighted(source: Source, field: str, length: int | None = None) -> Source:
@@ -75,12 +72,13 @@ def counting_early(recipes: Sequence[Recipe]) -> contextlib.AbstractContextManag
 def _early(pack: dict[str, Any]) -> Early | None:
     """Returns None for options that `Packed` will refuse."""
     with contextlib.suppress(Error):
-        end = pack.get("end_token", False)
+        encode = _tokenizer(**pack["tokenizer"]).encode if "tokenizer" in pack else None
+        end = pack["end_token"] if "end_token" in pack else default_end_token(encode)
         return Early(
             pack["field"],
-            None if end is False else arguments.whole("end_token", end, 0, 2**31 - 1),
+            None if end is None or end is False else arguments.whole("end_token", end, 0, 2**31 - 1),
             arguments.whole("length", pack["length"]) if pack.get("overflow") == "truncate" else None,
-            _tokenizer(**pack["tokenizer"]).encode if "tokenizer" in pack else None,
+            encode,
             keeps="keep_tokens" not in pack,
         )
     return None

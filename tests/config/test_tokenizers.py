@@ -56,12 +56,33 @@ def test_a_state_restores_with_the_same_vocabulary_only(tmp_path):
         take(js.Loader.from_config(write_config(tmp_path, sorted(WORDS))), state=state)
 
 
-def test_a_config_with_no_end_token_goes_on_and_is_told(tmp_path, recwarn):
-    config = write_config(tmp_path, [*WORDS, "<|endoftext|>"])
-    ending = {"id": 5, "content": "<|endoftext|>", "special": True}
-    ending |= dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    saved = json.loads((tmp_path / "tokenizer.json").read_text())
-    (tmp_path / "tokenizer.json").write_text(json.dumps(saved | {"added_tokens": [ending]}))
+def with_special_tokens(folder, *names):
+    """Their ids count from 5."""
+    config = write_config(folder, [*WORDS, *names])
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [{"id": number, "content": name, "special": True, **flags} for number, name in enumerate(names, 5)]
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(saved | {"added_tokens": added}))
+    return config
+
+
+def test_a_fresh_run_gets_the_evident_end_token_and_an_older_one_goes_on_without(tmp_path, recwarn):
+    def rows(config, state=None):
+        return [batch["text"][0].tolist() for batch in take(js.Loader.from_config(config), state=state)]
+
+    config = with_special_tokens(tmp_path, "<|im_end|>", "<|endoftext|>")
+    expected = [[1, 2, 3, 4], [6, 2, 6, 3], [4, 6, 0, 0]]
+    assert rows(config) == expected
+    assert rows(config, state_after(js.Loader.from_config(config), 1)) == expected[1:]
+    js.prepare(config, tmp_path / "a.manifest")
+    assert [row["text"].tolist() for row in js.open(tmp_path / "a.manifest")] == expected
+    (without := tmp_path / "d.yaml").write_text(config.read_text().replace("length: 4", "length: 4, end_token: false"))
+    assert rows(config, state_after(js.Loader.from_config(without), 1)) == [[2, 3, 4, 0]]
+    assert not [each for each in recwarn if "end token" in str(each.message)]
+
+
+def test_a_config_with_no_evident_end_token_goes_on_and_is_told(tmp_path, recwarn):
+    config = with_special_tokens(tmp_path, "<|endoftext|>", "</s>")
     with pytest.warns(Advice, match=r"has 5 for <\|endoftext\|>.*`end_token: false`"):
         rows = js.prepare(config, tmp_path / "a.manifest")
     config.write_text(config.read_text().replace("length: 4", "length: 4, end_token: false"))

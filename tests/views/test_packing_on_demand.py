@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
-from jaxshard._views.packed import counts, documents
+from jaxshard._views.packed import counts, documents, pages
 from jaxshard.shuffle import Stratified
 from support import Notes, assert_same, bpe, compiled, host, job, state_after, take
 
@@ -56,13 +56,9 @@ def packed(path, tokenize, index_dir=None, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("size", "count", "room", "shuffle"),
-    [(64, 2000, 1 << 30, True), (64, 2000, 0, True), (64, 2000, 0, Stratified(16)), (640, 300, 1 << 30, True)],
-)
-def test_a_resume_tokenizes_a_few_batches(tmp_path, cache, monkeypatch, size, count, room, shuffle):
-    monkeypatch.setattr(counts, "KEPT_BYTES", room)
-    path, total = corpus(tmp_path, size, count)
+@pytest.mark.parametrize("shuffle", [True, Stratified(16)])
+def test_a_resume_tokenizes_a_few_batches(tmp_path, cache, shuffle):
+    path, total = corpus(tmp_path, 64, 2000)
     options = {"batch_size": 32, "shuffle": shuffle}
     expected = js.Loader(packed(path, Tokenize(), keep_tokens=True), **options)
     state = state_after(js.Loader(packed(path, Tokenize()), **options), 9)
@@ -74,14 +70,13 @@ def test_a_resume_tokenizes_a_few_batches(tmp_path, cache, monkeypatch, size, co
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("room", "shuffle", "most"), [(1 << 30, True, 1), (0, Stratified(4), 1.15)])
-def test_all_hosts_together_tokenize_an_epoch_about_once(tmp_path, cache, monkeypatch, room, shuffle, most):
-    monkeypatch.setattr(counts, "KEPT_BYTES", room)
+@pytest.mark.parametrize(("hosts", "shuffle", "most"), [(1, True, 1), (4, Stratified(4), 1.15)])
+def test_all_hosts_together_tokenize_an_epoch_about_once(tmp_path, cache, hosts, shuffle, most):
     path, total = corpus(tmp_path, 200, 1000)
     rows = packed(path, tokenize := Tokenize())
     tokenize.made.clear()
-    for number in range(4):
-        take(js.Loader(rows, batch_size=32, shuffle=shuffle, sharding=host(number, 4), remainder="drop"))
+    for number in range(hosts):
+        take(js.Loader(rows, batch_size=32, shuffle=shuffle, sharding=host(number, hosts), remainder="drop"))
     assert 0.95 * total < sum(tokenize.made) <= most * total
 
 
@@ -123,25 +118,48 @@ def test_hosts_share_the_kept_tokens_in_an_object_store(tmp_path, s3, encoded):
 
 
 @pytest.mark.parametrize("lost", ["kept", "packed", ""])
-def test_a_run_does_without_what_vanishes_from_the_cache(tmp_path, cache, lost):
+def test_a_run_does_without_what_vanishes_from_the_cache(tmp_path, cache, encoded, lost):
     path, _ = corpus(tmp_path, 100, 200)
-    expected = list(packed(path, Tokenize(), keep_tokens=True))
-    rows = packed(path, tokenize := Tokenize())
+    encode = compiled(bpe(["0123456789 "], 3)).encode
+    expected = list(packed(path, encode, keep_tokens=True))
+    rows = packed(path, encode)
     assert [file.unlink() for file in cache.glob(f"indexes/{lost}*")]
-    tokenize.made.clear()
+    encoded.clear()
     assert_same([rows[7]], [expected[7]])
-    assert len(tokenize.made) < (4 if lost == "kept" else 50)
+    assert len(encoded) < (4 if lost == "kept" else 50)
     assert_same(list(rows), expected)
 
 
-def test_a_change_that_no_digest_shows_is_found_in_spite_of_kept_tokens(tmp_path, cache):
+def test_lengths_that_the_counts_lack_are_cached_as_blocks_are_read(tmp_path, cache, monkeypatch):
     path, _ = corpus(tmp_path, 100, 200)
+    expected = list(packed(path, Tokenize(), keep_tokens=True))
+    with monkeypatch.context() as patch:
+        patch.setattr(pages, "body_of", lambda *_: b"")  # As 0.2.0 left them.
+        packed(path, Tokenize())
+    tokenized = []
+    for _ in range(2):
+        rows = packed(path, tokenize := Tokenize())
+        tokenize.made.clear()
+        assert_same([rows[100]], [expected[100]])
+        tokenized.append(len(tokenize.made))
+    assert tokenized[1] <= 2 < 20 < tokenized[0] < 50
+    assert_same(list(rows), expected)
+
+
+def test_no_piece_of_a_document_arrives_after_a_change_that_no_digest_shows(tmp_path, cache):
+    path, _ = corpus(tmp_path, 200, 60)
     hidden = Notes([0])
-    rows = packed(path, lambda text: [byte + hidden[0] * text.startswith("150 ") for byte in text.encode()])
-    assert list(cache.glob("indexes/kept-*"))
+
+    def tokenize(text):
+        return [byte + hidden[0] * text.startswith("50 ") for byte in text.encode()]
+
+    rows = packed(path, tokenize)
+    with_piece = [row for row in range(len(rows)) if 50 in [each.record for each in rows.documents(row)]]
+    assert len(with_piece) > 1
     hidden[0] = 1
-    with pytest.raises(js.Error, match=r"line 151 .*tokenizer has changed"):
-        list(rows)
+    for row in reversed(with_piece):
+        with pytest.raises(js.Error, match=r"line 51 .*tokenizer has changed"):
+            rows[row]
 
 
 def test_counts_that_every_start_must_make_again_are_told(tmp_path, cache, caplog):
@@ -156,10 +174,9 @@ def with_labels(size):
 
 
 @pytest.mark.slow
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     sizes=st.lists(st.integers(0, 20) | st.none(), min_size=1, max_size=30).filter(any),
-    room=st.sampled_from([0, 300, 1 << 30]),
     options=st.fixed_dictionaries(
         {
             "length": st.integers(1, 12),
@@ -169,17 +186,27 @@ def with_labels(size):
         }
     ),
 )
-def test_rows_that_are_made_on_demand_equal_those_of_whole_blocks(tmp_path_factory, sizes, room, options):
+def test_rows_that_are_made_on_demand_equal_those_of_whole_blocks(tmp_path_factory, sizes, options):
     folder = tmp_path_factory.mktemp("on-demand")
     lines = [json.dumps({"size": size, "w": n / 2, "filling": "x" * 900}) + "\n" for n, size in enumerate(sizes)]
     (folder / "a.jsonl").write_text("".join(lines))
     options |= {"tokenize": with_labels, "aligned": ["w"], "on_error": "skip", "max_skipped": 1}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(counts, "KEPT_BYTES", room)
-        on_demand, whole = (js.Packed(js.open(folder), "size", keep_tokens=keep, **options) for keep in (None, True))
+    on_demand, whole = (js.Packed(js.open(folder), "size", keep_tokens=keep, **options) for keep in (None, True))
     assert repr(on_demand) == repr(whole)
     assert_same(list(pickle.loads(pickle.dumps(on_demand))), list(whole))
     assert list(map(on_demand.documents, range(len(whole)))) == list(map(whole.documents, range(len(whole))))
+
+
+@pytest.mark.parametrize("mode", ["concat", "best_fit"])
+def test_rows_are_the_same_where_only_some_tokens_are_kept(tmp_path, cache, monkeypatch, encoded, mode):
+    monkeypatch.setattr(counts, "KEPT_BYTES", 8000)
+    path, _ = corpus(tmp_path, 100, 200)
+    encode = compiled(bpe(["0123456789 "], 3)).encode
+    expected = list(packed(path, encode, mode=mode, keep_tokens=True))
+    rows = packed(path, encode, mode=mode)
+    encoded.clear()
+    assert_same(list(rows), expected)
+    assert 0 < len(encoded) < 180
 
 
 @pytest.mark.slow

@@ -70,16 +70,16 @@ def test_they_are_counted_by_reason_and_the_same_on_all_hosts(tmp_path, caplog, 
     def rows(name, **options):
         return pack(js.open(tmp_path / "a.jsonl", index_dir=tmp_path / name), on_error="skip", **options)
 
-    with pytest.raises(js.Error, match=r"Of 398 records.*passes max_skipped=0.01.*The first: .*line 101"):
+    with pytest.raises(js.Error, match=r"Of 400 records.*passes max_skipped=0.01.*The first: .*line 101"):
         rows("one")
     one, other = rows("one", max_skipped=0.25), rows("other", max_skipped=0.25, keep_tokens=True)
     assert one.skipped == {
-        "records that cannot be read": 94,
+        "records that cannot be read": 96,
         "records that cannot be tokenized": 2,
         "records with a null or missing field": 2,
     }
-    assert "Skipped 94 records that cannot be read" in caplog.text
-    assert [each.record for each in one.skipped_records()] == [*range(100, 190), *range(390, 398)]
+    assert "Skipped 96 records that cannot be read" in caplog.text
+    assert [each.record for each in one.skipped_records()] == [*range(100, 190), *range(390, 400)]
     assert list(one.skipped_records()) == list(other.skipped_records())
     assert repr(one) == repr(other)
     assert_same(job(one, 3, batch_size=12, shuffle=True), job(other, 1, batch_size=12, shuffle=True))

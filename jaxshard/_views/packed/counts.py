@@ -1,7 +1,8 @@
 """The pass that counts the tokens, and what it caches. Its indexes hold a few blocks each.
 
 The counts are needed, and are made again if they are lost. The documents' lengths and the tokens that are kept by
-default only save work, so a run does without them.
+default only save work, so a run does without them. Lengths that the counts lack are cached as their blocks are read,
+which serves a resume, since that starts in blocks that were open.
 """
 
 import collections
@@ -27,7 +28,7 @@ from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._views import passes, skipping
 from jaxshard._views.packed import hugging_face, pages
 from jaxshard._views.packed.documents import Documents, Read, Tokens, are_tokens, sample_tokens
-from jaxshard._views.packed.packer import CHECKSUMS, Counted, Packer
+from jaxshard._views.packed.packer import Counted, Packer
 
 _TRIAL_TEXT = "The 12 Quick brown foxes' café,\n\tdef f(x):  return x**2  # 数据 😀 Данные"
 _LONG_TRIAL = 2000  # Times that text, which shows truncation at up to some 50,000 tokens.
@@ -73,7 +74,7 @@ class Counts:
         """`settings` is a digest of the source and the packing."""
         self._packer = packer
         self._store = caching.store
-        self.indexes, self._kept_name = _run(packer, settings, caching)
+        self.indexes, self._beside = _run(packer, settings, caching)
         self.entries = np.frombuffer(b"".join(index.table for index in self.indexes), COUNT)  # By block.
         self._first_blocks = np.cumsum([0, *(len(index.table) // COUNT.itemsize for index in self.indexes)])
         self._kept: LruCache[int, bytes | Body] = LruCache(_OPEN_KEPT)  # By index.
@@ -120,10 +121,19 @@ class Counts:
 
     def documents(self, block: int) -> tuple[np.ndarray, np.ndarray] | None:
         """Returns the length and the checksum of each of a block's documents, if those are at hand."""
-        if not self._packer.makes_on_demand or not (page := self._page(block, lambda index: self.indexes[index].body)):
+        if not self._packer.makes_on_demand:
             return None
-        values, lengths = pages.decode(page, [CHECKSUMS])
-        return lengths, values[CHECKSUMS]
+        page = self._page(block, lambda index: self.indexes[index].body)
+        page = page or pages.page_in(self._load("lengths", block), 0, self.entries[block].tobytes())
+        return pages.documents_in(page) if page else None
+
+    def note_documents(self, block: int, tokens: Tokens) -> None:
+        """Caches what `documents` lacked, from all of a block's tokens, which match its count."""
+        if self._store:
+            page = pages.of_documents(tokens.lengths, pages.checksums(tokens, self._packer.fields))
+            body = pages.body_of([page], [self.entries[block].tobytes()])
+            with Meter():
+                self._store.build(_side_task("lengths", self._beside, block, body), again=True)
 
     def kept(self, block: int) -> Tokens | None:
         """Returns the tokens that were kept by default, if any are at hand. The other documents have none there."""
@@ -131,10 +141,12 @@ class Counts:
         return pages.decode(page, self._packer.fields) if page else None
 
     def _open_kept(self, index: int) -> bytes | Body:
-        if not (self._store and self._kept_name and self.indexes[index].summary.get("kept")):
-            return b""
+        has_some = _keeps(self._packer) and self.indexes[index].summary.get("kept")
+        return self._load("kept", int(self._first_blocks[index])) if has_some else b""
+
+    def _load(self, kind: str, first_block: int) -> bytes | Body:
         with Meter():
-            found = self._store.load(_kept_task(self._kept_name, int(self._first_blocks[index]), b""))
+            found = self._store and self._store.load(_side_task(kind, self._beside, first_block))
         return found.body if found else b""
 
     def _page(self, block: int, body_of: Callable[[int], bytes | Body]) -> bytes:
@@ -151,7 +163,7 @@ class _LostTokens(Exception):
 
 
 def _run(packer: Packer, settings: str, caching: Caching) -> tuple[list[CachedIndex], str]:
-    """Runs the pass. Returns its indexes, and the name of the tokens that are kept beside them, or an empty one."""
+    """Runs the pass. Returns its indexes, and the name of what is cached beside them."""
     store = caching.store
     documents = packer.documents
     source = documents.source
@@ -167,12 +179,14 @@ def _run(packer: Packer, settings: str, caching: Caching) -> tuple[list[CachedIn
         most_blocks = max(int(_TASK_BYTES // block_bytes), 1)
         name = f"tokens-{digest(VERSION, name, most_blocks, *changes)}"
         return passes.run(source, name, _Task(packer, caching), store, "Keeping the tokens of", fits, most_blocks), ""
-    kept = ""
-    if packer.keep_tokens is None and documents.tokenize and store and source.origin.versioned:
-        library = hugging_face.library_version() if packer.trusts_kept else ""
-        kept = f"kept-{digest(VERSION, name, caching.check, library, *changes)}"
-    task = _Task(packer, caching, kept)
-    return passes.run(source, f"packed-{name}", task, store, "Counting the tokens in", fits), kept
+    beside = digest(VERSION, name, caching.check, hugging_face.library_version() if packer.may_keep else "", *changes)
+    task = _Task(packer, caching, beside if store and _keeps(packer) else "")
+    return passes.run(source, f"packed-{name}", task, store, "Counting the tokens in", fits), beside
+
+
+def _keeps(packer: Packer) -> bool:
+    """Tells whether tokens are kept by default."""
+    return packer.keep_tokens is None and packer.may_keep and packer.documents.source.origin.versioned
 
 
 def _fits(tokenizer: str, function: str, skips: bool, index: Index) -> bool:
@@ -185,8 +199,8 @@ def _fits(tokenizer: str, function: str, skips: bool, index: Index) -> bool:
     return bool(is_same) and skipping.serves(skips, index)
 
 
-def _kept_task(name: str, first_block: int, body: bytes) -> IndexTask:
-    return IndexTask(f"{name}-{first_block}", functools.partial(Index, {}, b"", body))
+def _side_task(kind: str, name: str, first_block: int, body: bytes = b"") -> IndexTask:
+    return IndexTask(f"{kind}-{name}-{first_block}", functools.partial(Index, {}, b"", body))
 
 
 @dataclasses.dataclass
@@ -224,7 +238,7 @@ class _Task:
             body = pages.body_of([each.page for each in counted], entries)
         if caching.store and summary.get("kept"):
             kept = pages.body_of([each.kept for each in counted], entries)
-            caching.store.build(_kept_task(self.kept_name, blocks.start, kept), again=True)
+            caching.store.build(_side_task("kept", self.kept_name, blocks.start, kept), again=True)
         return Index(summary, table.tobytes(), body)
 
 

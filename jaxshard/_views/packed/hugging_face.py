@@ -11,6 +11,7 @@ from jaxshard._common.fingerprint import is_from_tokenizers
 
 _LIMITS = ("truncation", "padding")
 _END = re.compile(r"end|eo[st]|</s>", re.IGNORECASE)
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
 def is_encode(tokenize: Any) -> bool:
@@ -71,15 +72,28 @@ class PlainSpecials:
             tokenizer.encode_special_tokens = True
 
 
+def default_end_token(tokenize: Any) -> int | None:
+    """Returns the one special token that ends a text, if this is the `encode` of a tokenizer that does not add it."""
+    if not is_encode(tokenize):
+        return None
+    added = _added_tokens(tokenize.__self__)
+    ends = [token["id"] for token in added if token.get("special") and token["content"] in _ENDS_OF_TEXT]
+    return int(ends[0]) if len(ends) == 1 and list(tokenize("a").ids)[-1:] != ends else None
+
+
 def end_tokens(tokenizers: Iterable[Any]) -> str:
     """Returns, for a message, those of the tokenizers' special tokens whose names suggest an end."""
-    added = [token for each in tokenizers for token in json.loads(_json(each)).get("added_tokens") or ()]
+    added = [token for each in tokenizers for token in _added_tokens(each)]
     found = [f"{token['id']} for {token['content']}" for token in added if _END.search(token["content"])]
     return f" Its tokenizer has {', '.join(found[:5])}." if found else ""
 
 
 def library_version() -> str:
     return str(sys.modules["tokenizers"].__version__)
+
+
+def _added_tokens(tokenizer: Any) -> list[dict[str, Any]]:
+    return json.loads(_json(tokenizer)).get("added_tokens") or []
 
 
 def _limits(tokenizer: Any) -> list[str]:

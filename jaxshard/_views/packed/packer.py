@@ -17,8 +17,6 @@ from jaxshard._views.packed.labels import IGNORED
 from jaxshard._views.packed.layout import MODES, Layout, fitted, shortened
 from jaxshard._views.skipping import Faults
 
-CHECKSUMS = "checksums"  # In the page of a block's documents.
-
 
 class Counted(NamedTuple):
     """What counting finds out about one block."""
@@ -51,15 +49,18 @@ class Packer:
         return bool(self.documents.tokenize) and not self.keep_tokens
 
     @property
-    def trusts_kept(self) -> bool:
-        """Whether the names of kept tokens cover all that could change them."""
+    def may_keep(self) -> bool:
+        """Whether tokens may be kept by default, which takes a name that covers all that could change them.
+
+        A user's function may change in ways that no digest shows, so none of its tokens is served unchecked.
+        """
         return is_encode(self.documents.tokenize)
 
     @functools.cached_property
     def _early_name(self) -> str:
         """Returns the name that early counts of these documents would have, or an empty one."""
         documents = self.documents
-        if documents.aligned or self.keep_tokens or (documents.tokenize and not self.trusts_kept):
+        if documents.aligned or self.keep_tokens or (documents.tokenize and not self.may_keep):
             return ""
         limit = self.length if self.overflow == "truncate" else None
         return early.Early(documents.field, documents.end_token, limit, documents.tokenize).name()
@@ -120,8 +121,8 @@ class Packer:
         notes = self._notes(whole, tokens) | {"split": int(is_split.sum())} | faults.summary(self.documents.source)
         if not self.makes_on_demand:
             return Counted(entry, notes, pages.encode(tokens, self.fields) if self.keep_tokens else b"", b"")
-        page = pages.encode(Tokens({CHECKSUMS: checksums}, tokens.lengths), [CHECKSUMS])
-        kept = pages.longest(at_hand, np.minimum(at_hand.lengths, tokens.lengths) * (is_split | self.trusts_kept), room)
+        page = pages.of_documents(tokens.lengths, checksums)
+        kept = pages.longest(at_hand, np.minimum(at_hand.lengths, tokens.lengths), room)
         notes["kept"] = int(kept.lengths.sum())
         return Counted(entry, notes, page, pages.encode(kept, self.fields) if notes["kept"] else b"")
 

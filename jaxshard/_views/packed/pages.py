@@ -40,6 +40,17 @@ def decode(page: bytes, fields: Sequence[str]) -> Tokens:
     return Tokens(dict(zip(fields, arrays[1:], strict=True)), arrays[0].astype(np.int64))
 
 
+def of_documents(lengths: np.ndarray, checksums: np.ndarray) -> bytes:
+    """Returns the page that tells each document's length and checksum."""
+    return encode(Tokens({"checksums": checksums}, lengths), ["checksums"])
+
+
+def documents_in(page: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the lengths and the checksums in such a page."""
+    values, lengths = decode(page, ["checksums"])
+    return lengths, values["checksums"]
+
+
 def longest(tokens: Tokens, wanted: np.ndarray, room: int) -> Tokens:
     """Returns as many of the documents as `room` bytes hold, by the lengths in `wanted`. Long ones cost a row most."""
     token_bytes = sum(_narrowest_type(values).itemsize for values in tokens.values.values())

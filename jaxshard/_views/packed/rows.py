@@ -68,23 +68,29 @@ class Packed(Sifted):
       aligned: Fields to pack alongside: with a value for each token, such as a loss mask, or with one number for the
         document, such as a weight. No other field is read.
       end_token: Added after each document. Plain text needs one, or `False` for none, unless `tokenize` adds it.
+        With a tokenizer's own `encode`, the default is its end of text, such as `<|endoftext|>`, if it has just one.
       padding: By field, what it holds where there is no token. By default that is -100 for labels, and otherwise 0.
       tokenize: A pure, thread-safe function from the field's value to tokens; or to a dict of `"tokens"` and aligned
-        fields, whose names the rows then have.
+        fields, whose names the rows then have. Bytes are first decoded by the field's extension, or else as UTF-8.
+        A list of integers is packed as it is, unless the function makes a dict of it.
       overflow: What becomes of a document that, with its end token, is longer than a row: `"split"`, `"drop"`,
         `"truncate"` or `"error"`. By default it is split or, under `"best_fit"` with aligned fields, an error.
+        A truncated one loses its end token, so that no model learns to stop there.
       block_documents: Packs neighbouring blocks together, about so many documents at a time. By default that is done
-        where blocks hold only a few rows, as in a sparse subset. With 1, each block is packed alone.
+        where blocks average under 20 rows and over 4% of padding, as in a sparse subset. With 1, each block is packed
+        alone.
       on_error: `"skip"` leaves out the documents that are broken, null or missing, or that cannot be tokenized.
-      max_skipped: The share of the documents that may be left out so. More is an error.
-      keep_tokens: True keeps all tokens with the counts, and never holds them against `tokenize` again. By default up
-        to 4 GiB are kept, and the rest are tokenized as their rows are read. False keeps none.
+      max_skipped: The share of the documents that may be left out so. More is an error, and so is a source whose
+        first 1,000 are all bad.
+      keep_tokens: True keeps all tokens with the counts, and never holds them against `tokenize` again. False keeps
+        none. By default up to 4 GiB are kept, and only of a `tokenizers` tokenizer's own `encode`.
       index_dir: Where the counts are cached; by default with the source's own indexes.
       version: Change it when a file or a library that `tokenize` uses changes, so that the tokens are counted again.
 
     Attributes:
-      padding_share: The share of all places that hold no token.
-      skipped: Counts, by reason, the documents that `overflow` or `on_error` has left out, or truncated.
+      padding_share: The share of all places that hold no token. Above 10% there is a warning.
+      skipped: Counts, by reason, the documents that `overflow` or `on_error` has left out, or truncated. There is a
+        warning if `overflow` takes over 3% of the documents or the tokens.
 
     Example:
       >>> row = js.Packed([{"tokens": [7, 8]}, {"tokens": [9]}], "tokens", length=4)[0]
@@ -147,12 +153,16 @@ class Packed(Sifted):
         padding = labels.checked_padding(padding, [documents.token_field, *documents.other_fields])
         store, function, tokenizers = _digested(tokenize, store)
         documents = dataclasses.replace(documents, plain_specials=hugging_face.PlainSpecials(tokenizers))
-        caching = caching_of(documents, first, store, version, function)
-        if end_token is None and documents.lacks_an_end(first):
+        needs_end = end_token is None and documents.lacks_an_end(first)
+        found = choose("pack_end_token", None, lambda: hugging_face.default_end_token(tokenize) if needs_end else None)
+        if needs_end and found is not None:
+            documents = dataclasses.replace(documents, end_token=found)
+        elif needs_end and not is_replaying():
             raise NoEndToken(
                 "The text has no end token, so a model could not learn where a document ends."
                 f"{hugging_face.end_tokens(tokenizers)} Pass end_token=, or end_token=False if that is meant."
             )
+        caching = caching_of(documents, first, store, version, function)
 
         # Whatever has a value for each token may be a loss mask, whose answers must stay with their prompts.
         are_examples = bool(documents.by_token)
@@ -334,7 +344,7 @@ class PackedRows(Stored):
         source = packer.documents.source
         (_, read_bytes, requests), remote = blocks.reading_costs(source)
         memory = np.zeros_like(tokens)
-        if packer.trusts_kept and self.counts.tally("kept") == tokens.sum():
+        if packer.may_keep and self.counts.tally("kept") == tokens.sum():
             read_bytes = 2 * tokens
         elif packer.makes_on_demand:
             memory = tokens * (self._held_bytes() // self.length) + source.block_sizes * DOCUMENT_BYTES
@@ -363,18 +373,18 @@ class PackedRows(Stored):
         raise self._changed(records.start)
 
     def _with_blanks(self, theirs: int) -> tuple[Tokens, Layout, np.ndarray]:
-        """Returns a block's kept tokens with zeros for the rest, their layout, and its `PENDING`. It tokenizes none.
+        """Returns a block's kept tokens with zeros for the rest, their layout, and its `PENDING`.
 
-        A function may have changed in ways that no digest shows. So each document is tokenized for the row that it
-        starts in, and only what runs over into other rows comes from the kept tokens.
+        It tokenizes none, unless the documents' lengths are not cached.
         """
         packer = self.packer
         kept = self.counts.kept(theirs)
-        if kept and packer.trusts_kept and kept.lengths.sum() == self.counts.entries[theirs]["tokens"]:
+        if kept and kept.lengths.sum() == self.counts.entries[theirs]["tokens"]:
             layout = packer.lay_out(kept.lengths)
             return kept, layout, np.full(layout.rows, None, object)
         if (noted := self.counts.documents(theirs)) is None:
             tokens, layout = self._all_tokens(theirs)
+            self.counts.note_documents(theirs, tokens)
             return tokens, layout, np.full(layout.rows, None, object)
         lengths, checksums = noted
         layout = packer.lay_out(lengths)
@@ -385,7 +395,7 @@ class PackedRows(Stored):
             places = ranges(starts, kept.lengths)
             for name, ours in values.items():
                 ours[places] = kept.values[name]
-            is_blank = (kept.lengths[owners] == 0) | ((layout.origins == starts[owners]) & (not packer.trusts_kept))
+            is_blank = kept.lengths[owners] == 0
 
         def held(rows: np.ndarray) -> tuple[list[Held], int]:
             ids = packer.records(theirs).start + rows
