@@ -33,10 +33,12 @@ class Mixture(Previewed):
         packed chats, packed plain text gets their name for the tokens, and a loss mask of ones.
       weights: By name; or `{position: weights}`, starting at 0, for a curriculum. By default, the sources' exact
         sizes, so that an epoch holds every record once. `"remaining"` is the same until a restore changes the sources;
-        then it weighs each by what is left of its present epoch, so that they run out together.
+        then it weighs each by what is left of its present epoch, so that they run out together. Weights are relative,
+        may be 0, and are exact to 1 in 2⁴⁰.
       temperature: Instead of weights, makes them the sizes to the power of `1 / temperature`.
       length: The positions in one epoch of the mixture; by default, the records of all its sources.
-      source_field: Adds a field of this name, with the name of each row's source. It is text, so it stays on the host.
+      source_field: Adds a field of this name, with the name of each row's source. Transforms see it. It is text, so it
+        stays on the host.
       source_id_field: Adds an int32 field of this name, with the place of each row's source in `sources`, from 0.
       layout: `"spread"` gives every host all the sources. `"by_source"` sorts a batch's rows by source, so that with
         many sources and hosts, a block is still read by about one host. By default a mixture of over 1 GiB that is

@@ -144,7 +144,8 @@ class Source(Remakeable, Previewed):
 
         Args:
           function: Pure and thread-safe, or a Grain `Map`. It may change its argument. Where it raises, the record is
-            a bad one.
+            a bad one. A number that it leaves alone keeps its stored type; a computed one is an int64 or a float64,
+            unless it is given a type, as by `np.float32(x)`.
           version: Change it when the function changes: another version is other data. Without one, no pass over the
             result is cached, such as that of `filter` or `js.Packed`.
 
@@ -187,7 +188,8 @@ class Source(Remakeable, Previewed):
         """Returns one field of all the records, read without the others where the format allows it.
 
         Args:
-          field: Numbers of one shape give a dense array, rows first. Anything else gives an array of objects.
+          field: Numbers of one shape give a dense array, rows first. Anything else gives an array of objects, as do
+            nulls and a tar's bytes. After a `map`, whole records are read.
 
         Example:
           >>> js.ArraySource({"x": [5, 6, 7], "y": ["a", "b", "c"]}).column("x")
@@ -205,10 +207,11 @@ class Source(Remakeable, Previewed):
 
         Args:
           other: Any source in which no key repeats. It is read about once if it lies in the same order as this one.
-          on: The field with the keys, which are integers, text or bytes.
+            Its keys that no record has are ignored.
+          on: The field with the keys, which are integers, text or bytes. Several records may have one key.
           other_on: That field in `other`, if it has another name there. It is not added.
           missing: What becomes of a record whose key `other` lacks: an `"error"`, `"skip"` it, or give the other's
-            fields as `"none"`.
+            fields as `"none"`, which then need a transform that fills them, or `ragged=`.
 
         Example:
           >>> scores = js.ArraySource({"name": ["b", "a"], "score": [0.5, 0.25]})
@@ -231,9 +234,12 @@ class Source(Remakeable, Previewed):
     ) -> "Source":
         """Returns the source in which these fields hold the values of neighbouring records, each with a `FIELD_mask`.
 
+        A checkpoint is refused if the offsets or the episodes change, but restores under other `across_` arguments.
+        Where windows cross blocks, a shuffled epoch reads about one block in 6 twice, and a lane holds up to 7.
+
         Args:
           offsets: By field, the neighbours' distances from the record. They become the field's first axis or, for
-            values that are not numbers of one shape, a list.
+            values that are not numbers of one shape, a list. Lists of several lengths, or nulls, need `ragged=`.
           within: A field in which consecutive equal values are an episode. An offset that would leave its episode, or
             the source, repeats the edge, and the mask is false there.
           across_gaps: Whether a window steps over records that were left out, as by `filter`. By default it ends there,
@@ -254,8 +260,9 @@ class Source(Remakeable, Previewed):
         """Returns the source whose every epoch is a new draw of these records, in proportion to their weights.
 
         In each epoch, a record comes the floor or the ceiling of its share, `length * weight / sum(weights)` times.
-        Iterating gives the first draw, and the ids from `length` on are those of the later ones. A loader's seed
-        picks the draw that it starts at.
+        Iterating gives the first draw, and the ids from `length` on are those of the later ones; in a mixture, each
+        draw's ids are higher by the records of all its sources. A loader's seed picks the draw that it starts at, and
+        seed 0 the first. A checkpoint is refused if the shares change. Each process holds about 20 bytes a record.
 
         Args:
           weights: One for each record. A record of weight 0 is never drawn.

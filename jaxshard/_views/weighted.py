@@ -6,6 +6,9 @@ It is systematic sampling. The shares are laid end to end, and a comb with a too
 offset that moves in each epoch. So a record comes the floor or the ceiling of its share. In storage order, the comb
 could fall in step with labels that repeat. So within each *stratum*, which is a block or consecutive blocks with small
 shares, each epoch lays the shares in an order of its own.
+
+A block's share is seldom a whole number, so now and then the next block is read for one record. To keep this rare,
+blocks are joined in twos on average, and at most in threes.
 """
 
 import dataclasses
