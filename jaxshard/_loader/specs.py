@@ -170,6 +170,17 @@ def check_names(found: Mapping[str, Any], specs: Mapping[str, Spec]) -> None:
         )
 
 
+def _with_rates(record: Mapping[str, Any], specs: Mapping[str, Spec]) -> Mapping[str, Any]:
+    """Returns a record with the rate 0 wherever it has no sound, and so no rate."""
+    for field, value in record.items():
+        if type(value) in (Rate, Rates) and field not in specs:
+            raise TooNarrow(
+                f"it has the field {field!r}, which the first record lacks, since that has no sound. Add "
+                f"js.audio.Resample, or a transform that sets {field!r} to 0 where there is none"
+            )
+    return {**{field: Rate(0) for field, spec in specs.items() if spec.rate}, **record}
+
+
 def blank(value: Any) -> Any:
     """Returns what a masked row holds in a field that stays on the host, given the first record's value."""
     if isinstance(value, np.ndarray) and value.ndim:
@@ -218,7 +229,8 @@ class RowWriter:
 
     def write(self, row: int, record: Mapping[str, Any]) -> None:
         """Raises `SpecMismatch` if the record has other fields, or a value that its column would change."""
-        check_names(record, self._specs)
+        if record.keys() != self._specs.keys():
+            check_names(record := _with_rates(record, self._specs), self._specs)
         for field, column, spec, kind, least, most in self._fields:
             value = record[field]
             if type(value) is kind and least <= value <= most:  # `conform` would agree, at many times the cost.

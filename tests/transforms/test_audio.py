@@ -248,6 +248,15 @@ def test_paths_stay_as_they_are_and_get_no_rate(field):
         js.Decode([field]).map({field: struct_of(None, "a.wav")})
 
 
+@pytest.mark.parametrize("field", ["audios", "wav", "clips"])
+def test_a_record_without_a_sound_has_the_rate_0(field):
+    records = [{field: value} for value in ([FILES["wav"]], [], None)]
+    options = {"batch_size": 3, "transforms": [js.Decode()], "ragged": [field], "on_error": "mask"}
+    assert js.Loader(records, **options).read(0)[f"{field}_rate"].tolist() == [16_000, 0, 0]
+    with pytest.raises(js.Error, match=f"record 2.*sets '{field}_rate' to 0"):
+        js.Loader(records[::-1], **options).read(0)
+
+
 def test_rates_are_never_mixed_in_silence():
     records = [{"wav": by_soundfile(TONE[:100], rate), "n": 100} for rate in (16_000, 16_000, 16_000, 8000)]
     for options in ({}, {"on_error": "mask"}, {"buckets": js.Buckets("wav", [999], by="n")}, {"ragged": ["wav"]}):

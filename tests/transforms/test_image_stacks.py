@@ -77,13 +77,30 @@ def test_a_pattern_takes_a_tars_members_in_natural_order(tmp_path, first):
     members = [(f"{record}.txt", b"a") for record in range(4)]
     for record, count in enumerate(counts):
         members += [(f"{record}.{n}.png", encoded(each)) for n, each in enumerate(pictures(record, count))]
-    source = js.open(write_tar(tmp_path / "a.tar", sorted(members, key=lambda member: member[0])), missing="none")
+    source = js.open(write_tar(tmp_path / "a.tar", sorted(members, key=lambda member: member[0])))
     transforms = [*first, image.Resize("*.png", (8, 12)), image.RandomFlip("*.png", 0), js.Pad("*.png", 12)]
     batch = js.Loader(source, batch_size=4, transforms=transforms).read(0)
     assert batch.keys() - {"__mask__"} == {"txt", "*.png", "*.png_mask"}
     assert_padded(batch, "*.png", counts, 12)
     with pytest.raises(js.Error, match=r"Unknown field '\*.jpg'"):
         js.Loader(source, batch_size=4, transforms=[image.Resize("*.jpg", 8)]).read(0)
+
+
+def test_only_the_end_of_a_series_may_be_missing(tmp_path):
+    def opened(*records, **options):
+        members = [(f"{key}.{field}", b"x") for key, fields in enumerate(records) for field in fields.split()]
+        return js.open(write_tar(tmp_path / f"{len(list(tmp_path.iterdir()))}.tar", members), **options)
+
+    assert opened("img_1.png", "img_1.png img_2.png")[0] == {"img_1.png": b"x", "img_2.png": None}
+    for records, options, problem in [
+        (["0.jpg", "0.jpg 1.jpg 2.jpg", "0.jpg 2.jpg"], {}, "1 of 3 .* '2' .* no '1.jpg'"),
+        (["0.jpg txt", "0.jpg 1.jpg txt", "0.jpg"], {}, "1 of 3 .* '2' .* no 'txt'"),
+        (["s1.tif s2.tif", "s1.tif"], {}, "no 's2.tif'"),
+        (["256.jpg 512.jpg", "256.jpg"], {}, "no '512.jpg'"),
+        (["0.jpg 1.jpg", "0.jpg"], {"fields": ["0.jpg", "1.jpg"]}, "no '1.jpg'"),
+    ]:
+        with pytest.raises(js.Error, match=problem):
+            opened(*records, **options)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
@@ -38,6 +39,7 @@ from jaxshard._views.view import Costs, Location
 _ABSENT = 2**32 - 1
 _NO_MEMBER = b"\xff" * index.MEMBER.itemsize
 _MEMBER = "member"
+_NUMBERED = re.compile(r"((?:(?:image|img|frame|page)s?[._-]?)?)([0-9]{1,9})(\..+)")  # As "0.jpg" and "image_1.png".
 
 Choices = dict[str, list[str]]  # For each field of a record, the members' fields that can supply it, best first.
 
@@ -162,7 +164,7 @@ class Tar(Framed[TarShard]):
         known = dict.fromkeys(field for shard in catalog for field in shard.index.summary["fields"])
         choices = _choices(self.fields, list(known))
         if self.missing == "error":
-            _refuse_incomplete(catalog, choices)
+            _refuse_incomplete(catalog, choices, _series(choices) if self.fields is None else [])
         return dataclasses.replace(self, choices=choices, nested=catalog[0].nested)
 
     def select(self, shards: list[TarShard], store: IndexStore) -> list[TarShard]:
@@ -267,7 +269,7 @@ class Tar(Framed[TarShard]):
 
     def null_counts(self, catalog: Catalog[TarShard], fields: Sequence[str]) -> dict[str, int]:
         nulls: collections.Counter[str] = collections.Counter()
-        for shard in catalog if self.missing == "none" else ():
+        for shard in () if self.missing == "skip" else catalog:
             for _, absent, records in shard.incomplete_patterns(self.choices):
                 nulls.update(dict.fromkeys(absent, int(records.sum())))
         return {field: nulls[field] for field in fields}
@@ -295,23 +297,38 @@ def _hold_tars(shards: Sequence[TarShard], fields: Sequence[str] | None) -> bool
     return bool(filled) and all(map(holds_tars, filled))
 
 
-def _incomplete(shard: TarShard, choices: Choices) -> Any:
+def _series(fields: Iterable[str]) -> list[list[str]]:
+    """Returns each list of fields that are numbered from 0 or 1, in order. Records differ in how many they have."""
+    found = collections.defaultdict(list)
+    for match in filter(None, map(_NUMBERED.fullmatch, fields)):
+        found[match[1], match[3]].append((int(match[2]), match[0]))
+    return [[field for _, field in sorted(numbered)] for numbered in found.values() if min(numbered)[0] <= 1]
+
+
+def _lacking(absent: Sequence[str], series: Sequence[list[str]]) -> list[str]:
+    """Returns the absent fields, but for those past the end of a record's series. A gap would shift the rest."""
+    past = {field for fields in series for field in itertools.takewhile(set(absent).__contains__, reversed(fields))}
+    return [field for field in absent if field not in past]
+
+
+def _incomplete(shard: TarShard, choices: Choices, series: Sequence[list[str]] = ()) -> Any:
     """Returns how many records of each block lack a field, or 0 if none does."""
-    return sum(records for _, _, records in shard.incomplete_patterns(choices))
+    return sum(records for _, absent, records in shard.incomplete_patterns(choices) if _lacking(absent, series))
 
 
-def _refuse_incomplete(catalog: Catalog[TarShard], choices: Choices) -> None:
-    counts = [(shard, _incomplete(shard, choices)) for shard in catalog]
+def _refuse_incomplete(catalog: Catalog[TarShard], choices: Choices, series: Sequence[list[str]]) -> None:
+    counts = [(shard, _incomplete(shard, choices, series)) for shard in catalog]
     counts = [(shard, by_block) for shard, by_block in counts if isinstance(by_block, np.ndarray)]
     if not counts:
         return
     shard, by_block = counts[0]
     members, keys = shard.members(int(np.flatnonzero(by_block)[0]), choices)
-    row, field = np.argwhere(members[:, :, 0] == _ABSENT)[0]
+    lacking = (_lacking(list(itertools.compress(choices, each)), series) for each in members[:, :, 0] == _ABSENT)
+    row, field = next((row, fields[0]) for row, fields in enumerate(lacking) if fields)
     key = text(keys.split(b"\0")[row])
     raise Error(
         f"{sum(each.sum() for _, each in counts):,} of {catalog.sizes.sum():,} records lack a field. The first is "
-        f"{key!r} in {shard.file.name}, which has no {list(choices)[field]!r}. Pass missing='skip' to leave them out, "
+        f"{key!r} in {shard.file.name}, which has no {field!r}. Pass missing='skip' to leave them out, "
         "missing='none' to give the field as None, or fields= to choose others ('jpg;png' takes either)."
     )
 
@@ -327,6 +344,7 @@ class TarSource(FileSource):
       keys: Adds each record's key as `"__key__"`.
       index_dir: Where indexes are cached; by default the user's cache folder. It may be a URL.
       missing: What becomes of a record that lacks a field: an `"error"`, `"skip"` it, or give the field as `"none"`.
+        Without `fields`, it is no error to have fewer of `0.jpg`, `1.jpg` and so on than others; the rest are None.
       allow_truncated: Accepts the whole records of a shard that is cut short.
       max_unpacked: The most that a compressed shard may unpack to; by default 200 times its size, or 1 GiB if more.
       nested: Whether to read the members of the tars inside each tar, as ImageNet ships; by default, where the shards
