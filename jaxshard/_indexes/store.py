@@ -45,8 +45,7 @@ class IndexStore:
         self.remote = self._store.remote
         self.executor = stores.executor  # It builds what is missing here.
         self._complained = False
-        is_shared = os.path.realpath(self._folder) == os.path.realpath(cache_folder() / eviction.INDEXES)
-        self._shared_cache = cache_folder() if is_shared else None  # An `index_dir` may be that very folder.
+        self._shared_cache = eviction.cache_with(self._folder)  # An `index_dir` may be the cache folder's own.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "executor": None}

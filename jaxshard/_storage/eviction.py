@@ -116,6 +116,14 @@ def use(folder: Path, name: str, written: int = 0) -> None:
                 _evict(folder, limit - ledger.room, ledger)
 
 
+def cache_with(indexes: str) -> Path | None:
+    """Returns the cache folder, if this is its folder of indexes."""
+    with contextlib.suppress(RuntimeError):  # The user has no home, and so no cache folder.
+        if os.path.realpath(indexes) == os.path.realpath(cache_folder() / INDEXES):
+            return cache_folder()
+    return None
+
+
 def give_to_user(folder: Path, name: str) -> None:
     """Notes that a file among the cache folder's indexes is in an `index_dir` too, so that it is never removed."""
     with _lock, contextlib.suppress(OSError):

@@ -125,6 +125,13 @@ def test_only_our_own_files_are_removed(tmp_path, cache, run, index_dir):
     assert {path for path in cache.rglob("*") if path.is_file() and path.suffix != ".ledger"} == users
 
 
+def test_an_index_dir_needs_no_home(tmp_path, monkeypatch):
+    for name in ("JAXSHARD_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert list(opened(tmp_path, 0, index_dir=tmp_path / "indexes")) == records(0)
+
+
 def test_ledgers_do_not_pile_up(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(eviction, "_MOST_LEDGERS", 3)
     for number in [0, *[1] * 8]:
