@@ -87,7 +87,11 @@ def index(
     invoke: Invoke,
     manifest: Annotated[str | None, typer.Option(help="Also write this new manifest, which opens at once.")] = None,
 ) -> None:
-    """Build the indexes ahead of a job, in parallel."""
+    """Build the indexes ahead of a job, in parallel.
+
+    With a config, it also builds those of where, join, windows, pack and buckets. Without --manifest or --split it
+    takes all splits, unless they are TFDS or a folder of images or sounds.
+    """
     invoke(manifest, manifest=manifest)
 
 
@@ -96,7 +100,15 @@ def inspect(
     invoke: Invoke,
     verify: Annotated[bool, typer.Option("--verify", help="Read and decode everything; list bad records.")] = False,
 ) -> None:
-    """Show records, blocks, fields, sizes and anything odd."""
+    """Show records, blocks, fields, sizes and anything odd.
+
+    It takes all splits, unless they are TFDS or a folder of images or sounds. Counts of nulls and lengths of lists are
+    exact unless they are marked "sampled". A value that fill_null replaces is no null.
+
+    --verify fails if there are bad records. It decodes a tar's fields by their extensions. In other formats it decodes
+    bytes in a field whose name ends in image, images, img or an image's extension, Hugging Face's image structs, and
+    sounds. With a config, it runs the transforms, and then decodes what they leave encoded.
+    """
     invoke(verify, lenient=True)
 
 
@@ -129,7 +141,12 @@ def show(
     shuffle: Shuffle = None,
     seed: Seed = None,
 ) -> None:
-    """List the records, and their files, that made a batch; in packed rows, every document."""
+    """List the records, and their files, that made a batch; in packed rows, every document.
+
+    --plot needs the extra "plot". It draws each row's images, label maps and frames as the model gets them, over its
+    label. Padding and rows that are masked out are faint. Of a large batch it draws 2,048 images, from evenly spaced
+    rows.
+    """
     invoke(step, state, text, plot, batch_size=batch_size, shuffle=shuffle, seed=seed)
 
 
@@ -143,7 +160,7 @@ def bench(
     processes: Annotated[int | None, typer.Option(help="Worker processes.")] = None,
     memory: Memory = None,
 ) -> None:
-    """Measure the pipeline's throughput on this machine, and name its bottleneck."""
+    """Measure the pipeline's throughput on this machine, and name its bottleneck and its JPEG decoder."""
     invoke(seconds, batch_size=batch_size, shuffle=shuffle, threads=threads, processes=processes, memory=memory)
 
 
@@ -164,7 +181,11 @@ def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Remove all that no running program uses.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show what the cache folder holds, or clear it."""
+    """Show what the cache folder holds, or clear it.
+
+    It counts and removes only files that jaxshard has noted as its own, so not the indexes that only older releases
+    have used. Copies of remote files have their own bound, cache_bytes, and are cleared even if they are in use.
+    """
     from jaxshard._cli import commands, output
 
     output.emit(commands.cache(clear), as_json)

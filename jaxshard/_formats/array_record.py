@@ -275,6 +275,10 @@ def _shard(file: File, details: Any, index: CachedIndex, growth: int) -> ArrayRe
 class ArrayRecordSource(FileSource):
     """ArrayRecord files. A record is `{"record": bytes}`. A remote file is copied to the disk cache on first use.
 
+    A host needs room in `cache_bytes` for the remote files that it is reading at one time. Files stay open, and the
+    process's soft limit on descriptors is raised to allow that. Past half of the hard limit, `ulimit -Hn`, they are
+    opened again and again, with a warning.
+
     Args:
       paths: A path, URL, folder, glob or brace range, or a list of them.
       split: Takes the files whose names or folders say `"train"`, `"validation"` or `"test"`, as on the hub; or

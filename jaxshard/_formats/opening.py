@@ -33,6 +33,14 @@ _TABLES = ("metadata.jsonl", "metadata.parquet")  # Beside media, these may be t
 def open(paths: Paths | Any, **options: Any) -> Source:
     """Opens data in place, as a source. The suffix tells the format.
 
+    - A folder gives its files of the format at any depth, and a glob its matches, whatever their suffix. Both are
+      sorted by name, and `**` stands for any depth. In a folder, names that start with `.` are passed over, and so are
+      folders and descriptions that start with `_`.
+    - A brace range, `{000..099}` or `{a,b}`, and a list keep their order. A missing file is an error.
+    - The very same path twice is read twice, with a warning.
+    - A tar, JSON or TFRecord file beside its unpacked copy is compared with it in full, once. If they differ they are
+      refused, unless you list both.
+
     Args:
       paths: A path, URL, folder, glob or brace range, or a list of them. Or a manifest that `js.prepare` wrote. Or a
         source of your own, anything with `__len__` and `__getitem__`, which then gets `select`, `split` and the rest.
@@ -40,9 +48,12 @@ def open(paths: Paths | Any, **options: Any) -> Source:
         format: A `js.Format`; or, where the suffix does not tell, `"tar"`, `"parquet"`, `"array_record"`, `"tfds"`,
           `"tfrecord"`, `"arrow"`, `"jsonl"`, `"tokens"`, `"folder"` or `"lerobot"`.
         executor: A `concurrent.futures.Executor` or a Dask client, to build the indexes of this source and its views.
-        storage_options: For the fsspec file system: credentials, endpoint, headers.
+        storage_options: For the fsspec file system: credentials, endpoint, headers. It gets the host in a URL such as
+          `hdfs://namenode:8020/data`, unless these name another. Over HTTP, an `Authorization` header wins over
+          `.netrc`, and does not follow a redirect to another server.
         cache_dir, cache_bytes: A local folder for the disk cache, and its limit; by default none, and 50 GiB.
-        timeout, retries: Seconds to wait for a byte, and tries after the first; by default 30 and 8.
+        timeout, retries: Seconds to wait for a byte, and tries after the first; by default 30 and 8. The back-off
+          grows from 0.05 to 10 seconds, or is what `Retry-After` or `RateLimit` asks, up to 330.
 
     Example:
       >>> js.open("data/train-{000..003}.tar", fields=["cls"])[0]

@@ -172,6 +172,11 @@ def _find(
 class TfdsSource(FileSource):
     """A TFDS data set, prepared as TFRecord or ArrayRecord, read without TensorFlow. A record is its decoded features.
 
+    - An `Image` is an array with the declared channels and type, whatever its file has. A palette gives its colours,
+      alpha is dropped or made opaque, and eight bits become 16 by a factor of 257. A `Video` is a list of such frames.
+    - `Audio` is an array of samples or, if it was prepared with `lazy_decode`, the bytes of its file.
+    - Only the shards that hold the split are indexed. A folder that has both formats is read as ArrayRecord.
+
     Args:
       name_or_dir: A data set's folder, or a name such as `"mnist"` or `"c4/en:3.1.0"` under `data_dir`.
       split: Such as `"train"`, `"train[:10%]"`, `"train+test"` or `"all"`.

@@ -2,6 +2,9 @@
 
 A file may be several streams end to end, as bgzip and pbzip2 write. Python's own readers pass over a later
 stream that is damaged, or refuse harmless bytes at the end, so the streams are stepped through here.
+
+Zeros after the last stream (up to 64 KiB after lz4), or up to 64 KiB of other bytes, are passed over. More, or what may
+be the remains of another stream, is refused.
 """
 
 import bz2

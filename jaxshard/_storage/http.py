@@ -1,6 +1,7 @@
 """Web servers, and the ranged GET over aiohttp that the hub and GCS share with them.
 
-fsspec's own `cat_file` would take a whole body for the range that was asked for, and never checks a version.
+fsspec's own `cat_file` would take a whole body for the range that was asked for, and never checks a version. URLs,
+signed ones and redirects included, are sent as given, and only what a URL cannot hold is escaped.
 """
 
 import asyncio

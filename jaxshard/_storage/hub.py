@@ -1,4 +1,7 @@
-"""The Hugging Face hub. It limits how often it is asked, so each folder is listed and each file resolved only once."""
+"""The Hugging Face hub. It limits how often it is asked, so each folder is listed and each file resolved only once.
+
+A file's reads then go straight to the hub's CDN, without the token, until the link expires.
+"""
 
 import dataclasses
 import fnmatch

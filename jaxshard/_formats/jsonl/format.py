@@ -255,15 +255,23 @@ class JsonlSource(FileSource):
     """JSON Lines, or files that are one JSON array, plain or compressed. A record is a line's object, or an element.
 
     Each file is indexed once, and all its records tell the fields and their types. A field that a record lacks is None.
-    A broken line is a bad record, which `on_error="mask"` masks.
+    A broken line is a bad record, which `on_error="mask"` masks out.
+
+    - A folder gives its `.jsonl`, `.ndjson` and `.jsonlines` files or, if it has none, its `.json` files, without
+      descriptions such as `dataset_info.json`. A `.json` file that is one object is one record among others like it.
+    - Blank lines, CRLF, a BOM and a comma after an array's last element are accepted. Only a line feed ends a line.
+    - `NaN`, `Infinity`, half of a surrogate pair, vast integers and a repeated key are read as Python reads them.
+    - `Pad` and `Packed` stop at a list that mixes Booleans and numbers.
+    - Indexing is several times slower if a file has over 256 keys, or a key with a quote, a backslash or a control
+      character.
 
     Args:
       paths: A path, URL, folder, glob or brace range, or a list of them.
       split: Takes the files whose names or folders say `"train"`, `"validation"` or `"test"`, as on the hub; or
         `"all"`. Without it, files of several splits are refused.
       fields: The keys to read; by default all.
-      fill_null: By field, the value for a null, or for a record that lacks the key. One number fills all the
-        fields of integers or floats.
+      fill_null: By field, the value for a null, or for a record that lacks the key. It must have the field's
+        type, or settles it if there are only nulls. One number fills all the fields of numbers, and their lists.
       index_dir: Where indexes are cached; by default the user's cache folder. It may be a URL.
       allow_truncated: Accepts the whole records of a file that is cut short.
       max_unpacked: The most that a compressed file may unpack to; by default 200 times its size, or 1 GiB if more.

@@ -336,6 +336,9 @@ def _refuse_incomplete(catalog: Catalog[TarShard], choices: Choices, series: Seq
 class TarSource(FileSource):
     """WebDataset tars. A record is `{field: bytes}`, from the members that share a key. Each tar is indexed once.
 
+    ustar, GNU and PAX archives work, and links are followed within the archive. Sparse members and multi-volume
+    archives are refused. Folders, devices, hidden files, `__meta__` and names with no extension are skipped.
+
     Args:
       paths: A path, URL, folder, glob or brace range, or a list of them.
       split: Takes the files whose names or folders say `"train"`, `"validation"` or `"test"`, as on the hub; or
@@ -348,7 +351,8 @@ class TarSource(FileSource):
       allow_truncated: Accepts the whole records of a shard that is cut short.
       max_unpacked: The most that a compressed shard may unpack to; by default 200 times its size, or 1 GiB if more.
       nested: Whether to read the members of the tars inside each tar, as ImageNet ships; by default, where the shards
-        hold little but tars. A key then starts with its tar's name.
+        hold little but tars. A key then starts with its tar's name, and the outer tar's other members are skipped.
+        The inner tars must not be compressed, and tars inside those stay bytes. `fields=["tar"]` implies False.
       storage_options, network: For object storage, as in `js.open`.
 
     Attributes:

@@ -268,13 +268,19 @@ class TfRecordSource(FileSource):
 
     A record is `{feature: value}`. A feature gives a number or `bytes` if it has exactly one value in every record of
     the source that has it. Otherwise it gives, in all records, an array of numbers or a list of `bytes`. It is None in
-    a record that lacks it. In a `SequenceExample`, a feature list gives such a value for each step.
+    a record that lacks it. In a `SequenceExample`, a feature list gives such a value for each step: as one array
+    with the steps first, if every step has the same count of numbers, and otherwise as a list.
+
+    - A folder gives its files that end in `.tfrecord`, `.tfrecords`, `.tfrec`, `.tfr` or `.record`, perhaps before a
+      shard's number or `.gz`, and those named like `train-00000-of-01024`. An empty file has no records.
+    - A feature that holds integers in one record and floats in another is refused, unless `fields` leaves it out.
+    - Examples are parsed without the GIL. Feature lists and unusual encodings go through protobuf, which holds it.
 
     Args:
       paths: A path, URL, folder, glob or brace range, or a list of them.
       split: Takes the files whose names or folders say `"train"`, `"validation"` or `"test"`, as on the hub; or
         `"all"`. Without it, files of several splits are refused.
-      fields: The features to give; by default all, sorted by name.
+      fields: The features to give; by default all, sorted by name. A record is still read whole.
       fill_null: By feature, the value for a record that lacks it.
       index_dir: Where indexes are cached; by default the user's cache folder. It may be a URL.
       allow_truncated: Accepts the whole records of a shard that is cut short.

@@ -251,6 +251,11 @@ def _rows(described: _Described, dtype: np.dtype, length: int, growth: int) -> T
 class TokenSource(FileSource):
     """Tokens as nanoGPT, llm.c, `np.save`, Megatron and fairseq write them. A record is `{"tokens": array}`.
 
+    - Tokens keep their stored type, which all the files must share.
+    - The `.npy` caches that Megatron writes when it trains are passed over. So are GPT-NeoX's `*_label_document` and
+      `*_reward_document` pairs, unless you name them or match them alone.
+    - fairseq's older `lazy` and `cached` layouts store each id plus one, and are not recognised. Write them as `mmap`.
+
     Args:
       paths: A path, URL, folder, glob or brace range, or a list of them. Name one of Megatron's pairs by its `.bin`,
         its `.idx` or their prefix.
@@ -258,7 +263,8 @@ class TokenSource(FileSource):
         `"all"`. Without it, files of several splits are refused.
       length: A record is the next row of this many tokens. Without it, the records are Megatron's documents, or the
         rows of a two-dimensional `.npy`.
-      dtype: The tokens' type, such as `"uint16"`, for files that do not state it.
+      dtype: The tokens' type, such as `"uint16"`, for files that do not state it. It is refused if a file's first 4 KiB
+        show another width or sign, but `uint8` and `uint16` cannot be told apart.
       index_dir: Where indexes are cached; by default the user's cache folder. It may be a URL.
       storage_options, network: For object storage, as in `js.open`.
 
