@@ -7,13 +7,14 @@ import json
 import math
 from codecs import BOM_UTF8
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxshard._common.errors import Error
 
 Codec = Callable[[bytes], Any]
+T = TypeVar("T")
 
 _MAX_UNPACKED = 1 << 30
 _TOO_LARGE = "It unpacks to more than the limit of 1 GiB."
@@ -32,12 +33,28 @@ def integer(data: bytes) -> int:
     return int(text(data))
 
 
+def _despite_other_threads(decode: Callable[[bytes], T]) -> Callable[[bytes], T]:
+    """NumPy parses headers with `ast`. In Python 3.11.7, for one, that fails if another thread parses meanwhile."""
+
+    @functools.wraps(decode)
+    def until_undisturbed(data: bytes) -> T:
+        while True:
+            try:
+                return decode(data)
+            except SystemError as error:
+                if not str(error).startswith("AST constructor recursion depth mismatch"):
+                    raise
+
+    return until_undisturbed
+
+
 @functools.lru_cache(1024)
 def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     """Returns the shape, whether the order is Fortran's, and the dtype. This takes longer than a small array's data."""
     return np.lib.format.read_array_header_1_0(io.BytesIO(header[len(_NPY_VERSION_1) :]))
 
 
+@_despite_other_threads
 def npy(data: bytes) -> np.ndarray:
     """Returns the array in an .npy file. All but a whole file of plain numbers is left to NumPy, to read or refuse."""
     if data.startswith(_NPY_VERSION_1):
@@ -49,6 +66,7 @@ def npy(data: bytes) -> np.ndarray:
     return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
+@_despite_other_threads
 def _npz(data: bytes) -> dict[str, np.ndarray]:
     with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
         members = archive.zip.infolist() if archive.zip else []
