@@ -1,9 +1,8 @@
 """Filler and bytes read under `js.Groups`, for 20 aspect ratios of uneven frequency, with default arguments.
 
-python benchmarks/groups.py FOLDER [files | plans | seeking] [--all-hosts]
+python benchmarks/groups.py FOLDER [files | plans | seeking]
 
 `files` runs the loader on Parquet. `plans` runs its planner and its cache's policy, with no files, on other sizes.
-Both follow one host in the middle, unless all are asked for.
 """
 
 import functools
@@ -26,13 +25,12 @@ from jaxshard.analysis._study import BlockSizes
 from measuring import print_table, seconds
 
 HOSTS = 8
-FOLLOWED = range(HOSTS) if "--all-hosts" in sys.argv else range(3, 4)
 BATCH = 256
 SHARES = 1 / np.arange(1, 21) ** 1.5 / (1 / np.arange(1, 21) ** 1.5).sum()  # From 46% down to 0.5%.
 RECORDS = 400_000
 IMAGE_BYTES = 100_000
 MEMORY = 32 << 30  # In `plans`. It is the default on a host with 128 GiB.
-PLANS = [(100_000, 100), (400_000, 20), (400_000, 1000), (1_300_000, 100), (10_000_000, 100)]  # Records; in a block.
+PLANS = [(100_000, 100), (400_000, 20), (400_000, 1000), (1_300_000, 100)]  # Records; in a block.
 
 
 def ratios(count: int, seed: int) -> np.ndarray:
@@ -56,14 +54,13 @@ def files(folder: Path) -> None:
     found = []
     for groups in (None, js.Groups("ratio")):
         rows = read = 0
-        for index in FOLLOWED:
+        for index in range(HOSTS):
             loader = js.Loader(
                 source, batch_size=BATCH, shuffle=True, buckets=groups, sharding=ShardOptions(index, HOSTS)
             )
             with iter(loader) as batches:
                 rows += sum(len(batch["ratio"]) for batch in batches)
                 read += batches.stats().blocks_read
-        rows, read = (count * HOSTS // len(FOLLOWED) for count in (rows, read))
         found.append(
             ["`Groups`" if groups else "none", f"{1 - RECORDS / rows:.2%}", f"{read / len(source.block_sizes):.2f}"]
         )
@@ -86,7 +83,7 @@ def followed(loader: js.Loader) -> tuple[float, float]:
     """The blocks that all hosts read in an epoch, and the most GiB that one holds."""
     job = job_behind(loader)
     read = peak = 0
-    for index in FOLLOWED:
+    for index in range(HOSTS):
         plan = job.host_plan(job.stream, equal_share(BATCH, index, HOSTS), MEMORY)
         read_ahead = plan.read_ahead(16, 3 * 512 * 512)
         residency = Residency(plan, read_ahead)
@@ -94,7 +91,7 @@ def followed(loader: js.Loader) -> tuple[float, float]:
             change = residency.advance(chunk)
             read += len(change.fetched) + len(change.passing)
         peak = max(peak, residency.peak_bytes)
-    return read * HOSTS / len(FOLLOWED), peak / 2**30
+    return read, peak / 2**30
 
 
 def plans(folder: Path) -> None:
