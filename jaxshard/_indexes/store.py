@@ -63,7 +63,8 @@ class IndexStore:
     def with_spare(self) -> "IndexStore":
         """Returns the store for what is too large for memory. What its folder refuses goes to the cache folder."""
         store = copy.copy(self)
-        store._spare = None if self._cache else IndexStore(None, self.stores)  # noqa: SLF001
+        with contextlib.suppress(StorageError):  # There may be no cache folder.
+            store._spare = None if self._cache else IndexStore(None, self.stores)  # noqa: SLF001
         return store
 
     def _path(self, task: IndexTask) -> str:

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxshard._common import arguments
-from jaxshard._common.errors import log
+from jaxshard._common.errors import StorageError, log
 from jaxshard._common.forks import freed_in_child
 from jaxshard._storage import disk_cache
 from jaxshard._storage.folders import cache_folder, remove, remove_abandoned_temporary_files
@@ -118,7 +118,7 @@ def use(folder: Path, name: str, written: int = 0) -> None:
 
 def cache_with(indexes: str) -> Path | None:
     """Returns the cache folder, if this is its folder of indexes."""
-    with contextlib.suppress(RuntimeError):  # The user has no home, and so no cache folder.
+    with contextlib.suppress(StorageError):  # There may be no cache folder.
         if os.path.realpath(indexes) == os.path.realpath(cache_folder() / INDEXES):
             return cache_folder()
     return None

@@ -29,7 +29,10 @@ _ABANDONED_SECONDS = 3600  # Without a write, for a temporary file whose writer 
 def cache_folder() -> Path:
     import platformdirs
 
-    folder = os.environ.get("JAXSHARD_CACHE") or platformdirs.user_cache_dir("jaxshard")
+    try:
+        folder = os.environ.get("JAXSHARD_CACHE") or platformdirs.user_cache_dir("jaxshard")
+    except RuntimeError as error:
+        raise StorageError("This user has no home, and so no cache folder. Set JAXSHARD_CACHE to one.") from error
     return Path(os.path.abspath(os.path.expanduser(folder)))
 
 
