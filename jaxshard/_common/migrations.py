@@ -18,6 +18,8 @@ CHOICES_BEFORE_3: dict[str, Any] = {
     "cut_line": "kept",  # As a bad record, in a file of JSON Lines that is cut short.
     "live_files": "folders",  # Where a Delta or Iceberg table gives only these. A pattern gave all that it matched.
     "folder_metadata": False,  # Whether a table beside a folder's files gives its records.
+    "only_parquet": True,  # Whether `js.open` takes the table alone from LeRobot 2's root, or from a folder of media.
+    "only_jsonl": True,
     "nested_tars": False,
     "token_labels": "read",  # GPT-NeoX's labels beside their tokens, as more documents.
     "doubtful_breaks": "crossed",  # By windows. It has no other value: today's default is to refuse them.
@@ -45,6 +47,8 @@ def argument_for(choice: str, value: Any) -> str | None:
         "pack_end_token": "end_token=False",
         "nested_tars": "nested=False",
         "folder_metadata": "metadata=False",
+        "only_parquet": "format='parquet'",
+        "only_jsonl": "format='jsonl'",
     }
     return older.get(choice) if value == CHOICES_BEFORE_3[choice] else None
 

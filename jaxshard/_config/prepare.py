@@ -92,12 +92,12 @@ class _Preparation:
         return file
 
     def run(self, opened: list[Source], steps: recipe.Recipe, name: str) -> Any:
-        for source in opened:
-            self._check_not_among(_files_of(source))
         # A program that prepares at each start must get the manifest that it has, also once the defaults have moved.
         earlier = manifest_file.read(file) if (file := self._existing()) else None
         if earlier and len(earlier["pins"]) == len(opened):
             opened = list(map(choices.remade, opened, (entry["choices"] for entry in earlier["pins"])))
+        for source in opened:
+            self._check_not_among(_files_of(source))
         with choices.replaying(earlier["choices"] if earlier else None):
             self._save(self._content(opened, steps, name))
         own = {"format": self._format} if self._format else {}
@@ -172,7 +172,10 @@ class _Preparation:
 def _files_of(source: Source) -> Files:
     view = view_of(source) if isinstance(source, Source) else None
     if isinstance(source, LeRobotSource):
-        raise Error("A manifest cannot hold a LeRobot data set. Open its root, with an index_dir that all hosts share.")
+        raise Error(
+            "A manifest cannot hold a LeRobot data set. Open its root, with an index_dir that all hosts share; or pin "
+            "its table alone, from the folder data/."
+        )
     if not isinstance(view, Files) or view.catalog.is_lazy:
         raise Error("A manifest cannot be prepared from another. Give the paths of the data.")
     return view
