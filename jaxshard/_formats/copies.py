@@ -1,4 +1,8 @@
-"""Reads a file once when it lies beside its own unpacked copy, as `zstd -d` and `gunzip -k` leave it."""
+"""Reads a file once when it lies beside its own unpacked copy, as `zstd -d` and `gunzip -k` leave it.
+
+Index `content`, one for each file that is named as another's copy.
+- No table: the summary has a digest of its unpacked bytes.
+"""
 
 import collections
 import dataclasses

@@ -1,4 +1,8 @@
-"""`js.Format`, and its adapter onto the seam of formats."""
+"""`js.Format`, and its adapter onto the seam of formats.
+
+Index `custom`, one for each file in a format of your own.
+- No table: the summary holds what `index` gave.
+"""
 
 import abc
 import dataclasses

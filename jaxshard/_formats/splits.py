@@ -1,4 +1,16 @@
-"""Tells which split a file or a folder belongs to, by the Hugging Face hub's conventions for names."""
+"""Tells which split a file or a folder belongs to, by the Hugging Face hub's conventions for names.
+
+A split's word is set off by `-`, `_`, `.`, a space or a digit, or runs into `set`, `data`, `images` or the like, as in
+`TrainSet`. Beside a training split, a word that a capital sets off counts too (`trainA`, `dogsTest`), as do `imagesTr`,
+`imagesTs` and `holdout`. A split that is itself named `all` wins over `split="all"`.
+
+- The folder that was given counts only if it is named just `train`, `test` or the like. Nothing above it counts.
+- A shard's name in the hub's style, as `test-00000-of-00001.parquet`, wins over any folder.
+- Where a name merely has another split's word, as `train/dev.to.parquet`, a folder below the path wins. If `train`
+  itself was given, it is refused.
+- In `training/test.parquet`, or `c4-test.tar` beside `c4-train.tar`, the name wins over the folder that was given. In a
+  folder below that, it is refused.
+"""
 
 import collections
 import functools

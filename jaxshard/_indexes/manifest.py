@@ -1,4 +1,24 @@
-"""The container of a manifest: JSON in which bytes and flat arrays may stand. docs/formats.md gives the layout."""
+"""The container of a manifest: JSON in which bytes and flat arrays may stand.
+
+Index `manifest`, one for each folder of a manifest's indexes.
+- No table: it marks the folder.
+
+A manifest has these parts:
+- Head, 32 bytes: `jaxshard-manifest\\n\\0\\0`; the version (u32); the XXH3 checksum of all that follows (u64), seeded
+  with the version less 1.
+- Each section: its size as stored and unpacked (u64 each); then its bytes, under zstd.
+
+The first section is JSON. In it, `{"\\u0000section": 3, "dtype": "<i8"}` stands for another section, which is an array
+of that type or, with no type, bytes.
+
+- `pins`: for each set of files: its format and settled options; the places of its data and indexes; each file's name,
+  size, version and digest; each block's records and costs; the fields; the identity.
+- `recipe`: the views and the mixture, with a config's keys.
+- `choices`: those of the recipe, as in a state. Each set of files has its own too. Version 1 has none.
+- `bundles`: the summaries and tables of the passes that the recipe needs.
+- `identity`, `digest`: that of the resulting source, which is checked at opening; that of all but the notes, by which a
+  rerun knows its own work.
+"""
 
 import contextlib
 import functools

@@ -1,8 +1,15 @@
-"""Builds the index by which a compressed file is read out of order. docs/formats.md has the layout.
+"""Builds the index by which a compressed file is read out of order.
 
 Its content is cut into *pieces*, each with a checksum. gzip is cut at its seek points, and some pieces keep their lead,
 so that reading can start there. zstd with small frames is cut at those. Any other file is packed again as such zstd,
 and that *copy* lies beside the index.
+
+Index `pieces`, one for each compressed file.
+- Table, by piece of about 256 KiB of content (16 KiB in a `scattered` tar): size, stored size, low half of its XXH3,
+  page size (u32 each). The summary has the `codec`, the size `unpacked`, whether it is `cut`, and the name of any
+  `copy`.
+- Page: for a piece of gzip that reading may start at, a zstd frame of the deflate blocks to put before its bytes: a
+  stored one with the 32 KiB before it, empty ones, and its own first bits.
 """
 
 import contextlib

@@ -2,6 +2,9 @@
 
 A *bundle* is one index that holds the summaries and tables of all the indexes of a pass. Passes over a manifest's files
 have one, so that a host opens one index instead of thousands.
+
+Index `bundle`, one for each pass over a manifest's files.
+- Table: the tables of all the pass's indexes. The summary has their summaries and sizes.
 """
 
 import contextlib

@@ -1,6 +1,10 @@
 """Finds each record's key for `js.Groups`, which every host must know without reading the record.
 
-One pass over the data finds the keys, and caches them as indexes. docs/formats.md gives their layout.
+One pass over the data finds the keys, and caches them as indexes.
+
+Index `groups`, one for each run of blocks.
+- Table: as for `lengths`. The summary has its `keys`, and the `counts` and first `examples` of each.
+- Page: each record's place in `keys` (u8; 255 for a bad record), under zlib.
 """
 
 import dataclasses

@@ -1,6 +1,10 @@
 """Finds each record's length, which every host must know without reading the record.
 
-One pass over the data finds the lengths, and caches them as indexes. docs/formats.md gives their layout.
+One pass over the data finds the lengths, and caches them as indexes.
+
+Index `lengths`, one for each run of blocks.
+- Table, by page of up to 16,384 records: records, page size, page checksum (u32 each).
+- Page: each record's length (u32; hundredths of a second for durations; all ones for a bad record), under zlib.
 """
 
 import contextlib

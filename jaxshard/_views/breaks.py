@@ -2,6 +2,10 @@
 
 A *link* joins a record to the one before it in the view, and goes by the later one's id. Its flags say how the two are
 stored.
+
+Index `breaks`, one for each run of blocks, under `windows`.
+- Table: lists of i64 that the summary names: the records that do not simply follow the one before, and their flags (1
+  gap, 2 `frame_index` restarts, 4 file, 8 folder).
 """
 
 import functools

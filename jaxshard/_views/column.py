@@ -1,4 +1,9 @@
-"""Reads one field of all the records of a view."""
+"""Reads one field of all the records of a view.
+
+Index `column`, one for each run of blocks.
+- Table: the page's bounds and checksum.
+- Page: the numbers, or a JSON list of the text.
+"""
 
 import itertools
 import json

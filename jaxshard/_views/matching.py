@@ -5,6 +5,14 @@ It is a partitioned hash join in three cached passes, each of which leaves a pag
 1. For each task, on either side: the keys' hashes, by partition.
 2. For each partition: the pairs of ids whose keys are equal, by task of the source.
 3. For each run of the source: its records' matches, in order.
+
+Index `keys`, one for each run of blocks on either side of a join, and `pairs`, one for each partition of its keys.
+- Table: the pages' bounds and checksums.
+- Page, by partition: a key's hash (96 bits) and place in its run (u32). By run: that place, and the match (i64).
+
+Index `join`, one for each run of blocks.
+- Table: as for `filter`, with the spans of the other source's blocks that each block needs.
+- Page: a base and a width (i64), and each of 4,096 matches less that base; 0 is none.
 """
 
 import dataclasses

@@ -1,4 +1,9 @@
-"""Some of a source's records: the view behind `select`, `split` and `filter`."""
+"""Some of a source's records: the view behind `select`, `split` and `filter`.
+
+Index `filter`, one for each run of blocks.
+- Table: lists of i64 that the summary names: the pages' bounds and checksums, and counts and checksums by block.
+- Page: a first id (i64), and a bit for each of 16,384 records.
+"""
 
 import functools
 import struct

@@ -1,4 +1,27 @@
-"""Names the files of a written folder, and puts whole files into it, on a disk or in an object store."""
+"""Names the files of a written folder, and puts whole files into it, on a disk or in an object store.
+
+`js.write` cuts the source into portions of records, and the output into parts. `tests/write/test_write_folder.py`
+checks these files, and `tests/write/test_write.py` the order.
+
+- `part-NNNNN.parquet`: Parquet, with `jaxshard.write` = `1` in its metadata.
+- The first part, until the folder is whole: the plan: a line of text that says so, and then JSON. Its `run_bounds` are
+  the ids that bound the portions.
+- `_jaxshard-v1-JOB`: empty. The receipt, by which a rerun knows a finished folder.
+- `_jaxshard-work/PORTION.spill`: a portion's records, between the passes. An entry of offset, size and XXH3 checksum
+  (u64 each) for the schema and for each part; then the Arrow streams that these point to, whose last column is the
+  position in the output.
+- `_jaxshard-work/JOB-RANDOM.claim`: empty. One running write holds the folder by it, and a rerun removes a killed
+  write's.
+- `_jaxshard-work/*.draft`: a temporary file, while it is written to a disk.
+
+    {"version": 1, "job": "…", "seed": 7, "run_bounds": [0, 41, 82, 100], "part_bounds": [0, 33, 66, 100],
+     "group_bytes": 4194304, "task_memory": 100663296}
+
+`job` is a digest of the source's identity, its fields, types and fillers, its files' sizes and versions, and the seed.
+Where files lie in partitions or class folders, it is digested again with those values, which 0.2.0 did not do. `seed`
+is null where the order is kept. A write that finds a portion far larger than `task_memory` allows replaces the plan
+with one that has more bounds.
+"""
 
 import contextlib
 import os

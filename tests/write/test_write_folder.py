@@ -475,7 +475,7 @@ def test_a_full_disk(source, tmp_path, room):
 
 
 def test_what_is_stored_is_pinned(tmp_path):
-    """As docs/formats.md describes it."""
+    """As the docstring of `_write/folder.py` describes it."""
     source = Fingerprinted({"x": n} for n in range(100))
     out = leave_unfinished(source, tmp_path / "out", 1, shuffle=True, seed=7)
     job = "886acf28526cad82f289ff6313e3f7ac"

@@ -1,7 +1,11 @@
-"""Builds a file's index: its schema, and where every buffer of every batch lies. docs/formats.md has the layout.
+"""Builds a file's index: its schema, and where every buffer of every batch lies.
 
 pyarrow does not tell where a batch's buffers lie, so the FlatBuffers metadata is read here: from the footer of an IPC
 file, or by stepping through a stream.
+
+Index `arrow`, one for each Arrow file.
+- Table, by batch: records, dictionary or delta (u8), dictionary id, rows (i64), arrays (u32). By array: length, nulls
+  (i64), buffers (u32). By buffer: offset, stored size, size (i64), codec (u8). Then the schema, as an IPC message.
 """
 
 import dataclasses

@@ -326,15 +326,29 @@ def _metadata_in(root: File) -> list[File]:
 class FolderSource(FileSource):
     """A folder of class folders, in which a record is `{field: bytes, "label": int}`; or of loose, unlabelled files.
 
+    - Hidden files, `Thumbs.db`, `desktop.ini`, `__MACOSX`, a README, and up to ten files beside the class folders are
+      skipped.
+    - A lone folder named `images`, `audio`, `unknown` or the like is no class, so its records have no label. Nor is a
+      split's only folder, if the training split lacks it.
+    - An empty class folder keeps its number. Object stores have no empty folders, so pass `classes` if copies must
+      agree.
+    - Past 200,000 files, an overwritten one is noticed only when it is read. That is an error, and the next opening
+      lists the folder again. A checkpoint recognises the data by its files' names and sizes.
+
     Args:
       root: The folder's path or URL. A local one is listed once, and again when it changes.
       field: The name that a file's bytes get.
       split: Takes the folders under `root` that are named `"train"`, `"validation"`, `"test"` or the like; or `"all"`.
       classes: The class folders' names, in the order of their labels. With `[]`, records have no label.
       suffixes: The endings of the files to take; by default, those of the commonest kind, such as all images.
+        Images and sounds count three times in that. Where other files may be the records, it must be given.
       keys: Adds each file's path from the folder as `"__key__"`.
       metadata: Whether the records are the rows of a `metadata.jsonl`, `.csv` or `.parquet`, each with its fields and
         the file that its `file_name` names. By default they are, if there is such a table.
+        - Each `file_name` is a path from its table's folder. One column such as `image_file_name` may take its place.
+        - Records are in the order of their files, and have no `label` from folders unless `classes` is given.
+        - A file gives a record for each of its rows, and is skipped if it has none. A row with no file is refused.
+        - Every process holds the whole table in memory.
       index_dir: Where the listing is cached; by default the user's cache folder.
       storage_options, network: For object storage, as in `js.open`.
 

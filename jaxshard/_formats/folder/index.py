@@ -1,6 +1,11 @@
-"""A folder's listing as an index. docs/formats.md has the layout.
+"""A folder's listing as an index.
 
 Which files are records, in what order and of which class follows torchvision's rules, for any suffix.
+
+Index `folder`, one for each local folder, `suffixes`, any metadata table, and a `split` that is picked within it.
+- Table, by block: records, page size, page checksum (u32 each), bytes (u64). The summary has the classes, and each
+  folder's records and time.
+- Page: a line of JSON: each file's path, size and time.
 """
 
 import collections

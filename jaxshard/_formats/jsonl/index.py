@@ -1,4 +1,15 @@
-"""Builds a file's index: where its records are, and the kinds of their values. docs/formats.md has the layout."""
+"""Builds a file's index: where its records are, and the kinds of their values.
+
+Index `jsonl`, one for each file.
+- Table, by block: offset, size, records (i64), page size, page checksum (u32), first line (i64), XXH3 of its bytes
+  (u64). The summary has the fields' types and, for numbers, the first records with a null and of two shapes.
+- Page: each record's offset in the block, and the block's size. Then, for each record after a blank line, its row and
+  the blank lines so far (u32 each). In an array, each record's line less the first's (u32), unless all share one. A
+  compressed file's pages are found in its blocks, and not kept.
+
+Index `jsonl-kinds`, one for each file whose `jsonl` index, of 0.2.0, knows the types of only some lines.
+- No table: the summary has the types of all.
+"""
 
 import codecs
 import dataclasses

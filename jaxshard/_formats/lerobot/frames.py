@@ -2,6 +2,10 @@
 
 The table and each camera are stored views of their own, so a plan holds and counts their blocks apart, and a window of
 actions fetches no pictures.
+
+Index `runs`, one for each run of blocks of a LeRobot data set's table.
+- Table: lists of i64 that the summary names: for each run of frames that keep the rate, its first row, its episode, and
+  the bits of its time in seconds (f64).
 """
 
 import copy

@@ -1,6 +1,10 @@
 """Indexes an MP4 file's packets, reads those that some frames need by byte range, and decodes them apart from the file.
 
 The index's summary has the codec's settings and the length of a tick. Its table has a `PACKET` for each, as stored.
+
+Index `video`, one for each video of a LeRobot data set, and its place; built when it is first read.
+- Table, by packet: offset, time in ticks (i64), size (u32), whether it is a key frame, and whether it is shown (u8).
+  The summary has the codec, its settings and the tick.
 """
 
 import contextlib

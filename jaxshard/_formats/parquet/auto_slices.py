@@ -5,6 +5,11 @@ file and a size decides a released order, and must never change. Other cuts need
 
 A cut wastes bytes, since the slices on either side both need the pages that it splits, and the dictionaries. So slices
 end with pages of the largest leaf where those are cheap to find, and are made fewer where cuts would waste much.
+
+Index `cuts`, one for each Parquet file, its place, and the size of default slices.
+- Table, by block: row group, first row, rows, bytes, number of its row group among those that are cut or -1 (i64). Then
+  by block: share of the largest leaf (f32). Then by cut row group and leaf: split page, dictionary (i64), share of rows
+  that use the dictionary (f32), is the largest (u8).
 """
 
 import contextlib

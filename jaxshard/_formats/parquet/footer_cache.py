@@ -1,4 +1,8 @@
-"""Caches a source's footers: each is fetched once, saved as an index if remote, and parsed again within a bound."""
+"""Caches a source's footers: each is fetched once, saved as an index if remote, and parsed again within a bound.
+
+Index `footer`, one for each remote Parquet file.
+- Page: the footer.
+"""
 
 import dataclasses
 import functools

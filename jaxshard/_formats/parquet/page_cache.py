@@ -1,4 +1,9 @@
-"""Finds a row group's pages when one of its slices is first read, and caches them."""
+"""Finds a row group's pages when one of its slices is first read, and caches them.
+
+Index `pages`, one for each Parquet file, its place, row group and leaves.
+- No table: the summary has each leaf's start, page offsets, first rows, pages that start inside a row or use the
+  dictionary, and codec.
+"""
 
 import contextlib
 import dataclasses

@@ -3,6 +3,11 @@
 This decides a released order, so what it gives for a file must never change. Bytes are counted twice: as they are
 stored, which is what reading costs, and as they are decoded, which is what takes time and memory. A cut wastes some of
 both, since the slices on either side need the pages that it splits, and the dictionaries.
+
+Index `slices`, one for each Parquet file, its place, and `block_bytes`.
+- Table, by block: row group, first row, rows, bytes, number of the slice or -1 (i64). Then by slice and leaf column:
+  start and stop of its pages and of the dictionary, rows in those pages, rows to skip (i64), share of the column's
+  bytes (f32), codec, needs the dictionary, starts inside a row (u8).
 """
 
 import functools

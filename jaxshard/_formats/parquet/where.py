@@ -1,4 +1,9 @@
-"""Works out which rows of a file pass `where=`, and caches that as an index."""
+"""Works out which rows of a file pass `where=`, and caches that as an index.
+
+Index `where`, one for each Parquet file, its place, and expression.
+- Table, by block: passing rows, page offset (u64), page size, page checksum (u32).
+- Page: one bit a row.
+"""
 
 import functools
 import itertools

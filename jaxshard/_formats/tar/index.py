@@ -1,6 +1,16 @@
-"""Builds a tar's index: its records cut into blocks, and where their members lie. docs/formats.md has the layout.
+"""Builds a tar's index: its records cut into blocks, and where their members lie.
 
 Members are grouped into records by WebDataset's rule: a name is `KEY.FIELD`, cut at the base name's first dot.
+
+Index `tar`, one for each shard.
+- Table, by block: records, members, page size, page checksum (u32 each), bytes (u64). Then tallies of block, set of
+  fields and records (u32 each).
+- Page, by member: record, field (u16), header offset in units of 512 bytes, size (u32), header check, units of
+  extension headers (u16). Then the keys, joined by NUL.
+
+Index `nested-tar`, one for each tar of tars.
+- Table: as for `tar`, with offsets in the outer tar.
+- Page: as for `tar`.
 """
 
 import array

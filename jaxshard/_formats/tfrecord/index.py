@@ -1,6 +1,11 @@
-"""Builds a shard's index: the size and checksum of each record, by block. docs/formats.md has the layout.
+"""Builds a shard's index: the size and checksum of each record, by block.
 
 A file is a row of frames. Each is a length (u64), its checksum, a record, and the record's checksum (u32).
+
+Index `examples` and `tfrecord`, one for each TFRecord shard. The first has a survey of the features in its summary;
+TFDS needs none.
+- Table, by block: records, bytes, page checksum (u32 each).
+- Page, by record: size, checksum (u32 each).
 """
 
 import functools

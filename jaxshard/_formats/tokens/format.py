@@ -1,4 +1,8 @@
-"""Files of tokens, as rows of one length or as Megatron's documents, and `js.TokenSource`."""
+"""Files of tokens, as rows of one length or as Megatron's documents, and `js.TokenSource`.
+
+Index `tokens`, one for each file of tokens, and `megatron-head`, one for each `.idx`.
+- No table: the summary holds what the header says or, with no header, the types that the tokens cannot have.
+"""
 
 import collections
 import contextlib

@@ -3,6 +3,10 @@
 After its head, an .idx has each sequence's length (int32), each sequence's offset in the .bin (int64), and the number
 of each document's first sequence (int64), with the count of sequences last. A document may be several sequences.
 fairseq's .idx, from which Megatron's descends, has no documents and no count of them. There each sequence is one.
+
+Index `megatron`, one for each `.idx`.
+- Table, by block: offset, size, documents (i64), page size, page checksum (u32).
+- Page: each document's offset in the block, and the block's size (u32).
 """
 
 import dataclasses

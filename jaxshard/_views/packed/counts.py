@@ -216,7 +216,7 @@ class _Task:
         return {**vars(self), "is_checked": False}
 
     def __call__(self, blocks: range) -> Index:
-        """docs/formats.md lists what an index holds."""
+        """The docstring of `pages.py` lists what an index holds."""
         packer, caching = self.packer, self.caching
         if not self.is_checked and caching.first:
             if digest(*_outputs(packer.documents, caching.first)) != caching.outputs:

@@ -2,6 +2,11 @@
 
 Neither the blocks of rows nor the records of a subset are known by then. So each document gets its own length and
 checksum, and a block's count is put together from those. It is a short cut: what it lacks is counted the plain way.
+
+Index `early`, one for each 32 blocks of a JSON file that a config packs.
+- Page: their places, as for `packed` in `pages.py`, with checksums that cover each block's offset and XXH3. Then by
+  block, as for `tokens`: the kept lengths and tokens, and each document's length, checksum and fault (1 broken, 2 null,
+  3 untokenizable).
 """
 
 import dataclasses

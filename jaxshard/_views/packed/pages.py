@@ -1,4 +1,22 @@
-"""What is cached of each block's documents beside its count. docs/formats.md gives the layouts."""
+"""What is cached of each block's documents beside its count.
+
+Index `packed`, one for each run of blocks.
+- Table, by block: rows, tokens, checksum of all that `tokenize` gives (i64). The summary has digests of the tokenizer
+  and the function, counts what is split, lost, kept or skipped, and names the aligned fields that are labels.
+- Page: with `tokenize`, first each page's offset, size and checksum (u64), which covers the block's row of the table
+  too. Then by block, laid out as in `tokens`: the documents' lengths and checksums.
+
+Index `kept`, one for each run of blocks whose tokens are kept by default.
+- Page: their places, as for `packed`. Then as for `tokens`; a document that is not kept has the length 0.
+
+Index `lengths`, one for each block whose `packed` index has no page.
+- Page: that one page, after its place.
+
+Index `tokens`, one for each run of blocks, with `keep_tokens=True`.
+- Table: as for `packed`. The summary has each page's size and checksum.
+- Page, by block: the documents' lengths, the tokens, then each aligned field. Each is its NumPy dtype (8 bytes of
+  text), its count (u64) and its values, padded to 8 bytes.
+"""
 
 import itertools
 import struct
