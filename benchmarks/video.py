@@ -151,13 +151,17 @@ class Ranges(http.server.BaseHTTPRequestHandler):
 
 
 def over_http(root: Path) -> None:
-    """The server counts all that it sends, from the opening on, with nothing cached. Packets are not decoded."""
-    no_pixels = mock.patch("jaxshard._formats.lerobot.frames.pictures", lambda _: np.zeros((2, 1, 1, 3), np.uint8))
+    """The server counts all that it sends, from the opening on, with nothing cached. Packets are not decoded.
+
+    Data under 1 GiB gets a true shuffle, for which each host reads it all.
+    """
+    pixels = np.zeros((2, 1, 1, 3), np.uint8)
+    no_pixels = mock.patch("jaxshard._formats.lerobot.frames.pictures", lambda _: enumerate(pixels))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Ranges) as server, no_pixels:
         server.root = root
         threading.Thread(target=server.serve_forever, daemon=True).start()
         rows = []
-        for files, hosts in [(4, 1), (FILES, 1), (FILES, 4)]:
+        for files, hosts in [(4, 1), (4, 4), (FILES, 1), (FILES, 4)]:
             server.sent = []
             url, size = f"http://127.0.0.1:{server.server_port}", files * (root / VIDEO).stat().st_size
             for host in range(hosts):

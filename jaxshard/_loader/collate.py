@@ -23,6 +23,7 @@ from jaxshard._loader.specs import MASK, RowWriter, SpecMismatch, TooNarrow, con
 from jaxshard._plan.stream import Rows
 from jaxshard._transforms.calls import Call, columnwise, generator, types_given
 from jaxshard._transforms.per_key import PerKey, for_key
+from jaxshard._views.field_decode import FieldDecode
 from jaxshard._views.user_source import check_draws_anew, indexes_per_epoch
 from jaxshard._views.view import ColumnDecode
 from jaxshard.shuffle import _keyed
@@ -257,10 +258,14 @@ class Collator:
             kind = _Unmaskable if isinstance(failure, TooNarrow) else BadRecord
             raise (StorageError if fatal else kind)(message) from cause
 
-    def decoded(self, part: int, stored: dict[str, Any], epoch: int = 0) -> Any:
+    def decoded(
+        self, part: int, stored: dict[str, Any], epoch: int = 0, out: RowWriter | None = None, row: int = 0
+    ) -> Any:
         if epoch and (step := self._indexes_per_epoch[part]):
             stored = {"id": stored["id"] + epoch * step}  # Grain counts on through the epochs.
         decode = self.job.parts[part].view.decode
+        if isinstance(decode, FieldDecode) and out and not self.transforms:
+            decode = functools.partial(decode, batch=out.columns, row=row)  # NumPy skips the copy of a row to itself.
         record = call_user("reading it", decode, stored) if decode else stored
         if added := self._added_values[part]:
             record = as_fields(record)
@@ -295,7 +300,7 @@ class Collator:
     def fill(self, out: RowWriter, row: int, specs: Specs, part: int, stored: Any, epoch: int, number: int) -> None:
         """Transforms one record into a row of `out`. Raises `BadRecord`."""
         try:
-            record = stored if isinstance(stored, PartlyTransformed) else self.decoded(part, stored, epoch)
+            record = stored if isinstance(stored, PartlyTransformed) else self.decoded(part, stored, epoch, out, row)
             record = self.transformed(part, record, epoch, number)
             record = record if specs.record_tree is None else trees.flattened(specs.record_tree, record)
             out.write(row, record)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxshard._common.integers import distinct, ranges
 from jaxshard._views.breaks import with_breaks
 from jaxshard._views.episodes import episode_bounds, views_down_to_recorded
 from jaxshard._views.fetch import Request
+from jaxshard._views.field_decode import FieldDecode
 from jaxshard._views.footprint import Footprint
 from jaxshard._views.subset import Subset
 from jaxshard._views.view import Derived, Need, Origin, View, check_fixed
@@ -25,25 +26,6 @@ _MOST_OFFSETS = 1 << 16  # In one window.
 _FARTHEST = 2**31
 _JOINED = 6  # Blocks that are read for each one that is read twice. It shapes released orders.
 _VERSION = 1  # It is part of the identity.
-
-
-@dataclasses.dataclass(frozen=True)
-class FieldDecode:
-    """A `decode` that works on each of some fields alone, so that a window decodes only the values that it holds."""
-
-    decoders: Mapping[str, Callable[[list[Any]], np.ndarray]]  # Each makes one array of all the values of a window.
-    windowed: frozenset[str] = frozenset()
-
-    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        record = dict(row)
-        for field, decode in self.decoders.items():
-            try:
-                record[field] = decode(row[field]) if field in self.windowed else decode([row[field]])[0]
-            except (StorageError, MissingExtra, MemoryError):
-                raise
-            except Exception as error:
-                raise Error(f"The field {field!r} cannot be decoded: {error}") from error
-        return record
 
 
 def windows(view: View, offsets: Any, within: str | None, across_gaps: Any, across_files: Any) -> "Windows":

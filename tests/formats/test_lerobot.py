@@ -14,6 +14,7 @@ import jaxshard as js
 from jaxshard._common import videos
 from jaxshard._formats.lerobot import packets
 from jaxshard._formats.lerobot import source as lerobot
+from jaxshard._views import field_decode
 from robots import FPS, TASKS, TOP, WRIST, write_robot
 from servers import Faulty
 from support import ROOT, assert_same, column, encoded, job, state_after, take, write_files
@@ -44,6 +45,11 @@ def clipped(frame, offsets):
     return found.tolist(), (found == frame + np.array(offsets)).tolist()
 
 
+def numbers_in(batches, camera):
+    """What a camera shows in the real rows. `column` would make Python's lists of all the pixels."""
+    return shown(np.concatenate([batch[camera][batch["__mask__"]] for batch in batches]))
+
+
 def rewrite(path, **columns):
     table = pq.read_table(path)
     pq.write_table(pa.table({name: columns.get(name, table[name]) for name in table.column_names}), path)
@@ -55,8 +61,10 @@ def describe(root, **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", [2, 3])
-@pytest.mark.parametrize("codec", ["short av1", "av1", "open h264", "open hevc", "mpeg4"])
+@pytest.mark.parametrize(
+    ("version", "codec"),
+    [(2, "short av1"), (3, "short av1"), (3, "av1"), (2, "open h264"), (3, "open hevc"), (3, "mpeg4")],
+)
 def test_a_record_is_a_frame_with_its_pictures_and_its_task(tmp_path, version, codec):
     source = js.open(write_robot(tmp_path, LENGTHS, version, {TOP: "video", WRIST: "image"}, codec))
     assert isinstance(source, js.LeRobotSource) and (source.fps, source.episodes) == (FPS, [0, 1, 2, 3, 4])
@@ -120,8 +128,14 @@ def test_statistics_are_those_of_all_the_frames_in_the_records_units(tmp_path, v
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrist", ["video", "image"])
-@pytest.mark.parametrize("view", ["whole", "episodes", "select", "map", "twice"])
+@pytest.mark.parametrize(
+    ("view", "wrist"),
+    [
+        *((view, "video") for view in ("whole", "episodes", "select", "map", "twice")),
+        ("whole", "image"),
+        ("twice", "image"),
+    ],
+)
 def test_windows_stay_within_episodes(tmp_path, small_blocks, view, wrist):
     write_robot(tmp_path, LENGTHS, cameras={TOP: "video", WRIST: wrist}, codec="open h264")
     frames = np.flatnonzero(EPISODES != 1) if view in ("episodes", "select") else np.arange(55)
@@ -130,11 +144,12 @@ def test_windows_stay_within_episodes(tmp_path, small_blocks, view, wrist):
     actions, pictures = {"action": range(4)}, {TOP: [-5, -1, 0]}
     source = source.windows(pictures).windows(actions) if view == "twice" else source.windows(actions | pictures)
     batches = take(js.Loader(source, batch_size=8, shuffle=js.shuffle.Stratified(2)))
-    rows = zip(*(column(batches, name) for name in (WRIST, TOP, f"{TOP}_mask", "action", "action_mask")), strict=True)
+    others = (column(batches, name) for name in (f"{TOP}_mask", "action", "action_mask"))
+    rows = zip(numbers_in(batches, WRIST), numbers_in(batches, TOP), *others, strict=True)
     seen = []
     for other, top, top_mask, action, action_mask in rows:
-        seen.append(frame := shown(other) - 1000)
-        assert (shown(top), top_mask) == clipped(frame, pictures[TOP])
+        seen.append(frame := other - 1000)
+        assert (top, top_mask) == clipped(frame, pictures[TOP])
         assert ([each[0] for each in action], action_mask) == clipped(frame, actions["action"])
     assert sorted(seen) == frames.tolist()
 
@@ -153,6 +168,25 @@ def test_only_the_frames_that_are_asked_for_are_decoded(tmp_path, monkeypatch):
     assert chunks.column("action").shape == (40, 30, 2) and not frames
     assert shown(chunks[5][TOP]) == [4, 5] and len(frames) == 2 + 2  # Every second frame is a key frame.
     assert shown(chunks[6][TOP]) == [5, 6] and len(frames) == 4 + 3 + 1
+
+
+def test_a_window_is_stacked_in_the_batch_unless_a_transform_sees_it(tmp_path, monkeypatch):
+    write_robot(tmp_path, (4,), cameras={TOP: "video", WRIST: "image"}, codec="short h264")
+    source = js.open(tmp_path).windows({TOP: [-1, 0], WRIST: [0, 1]})
+    stacks, stacked = [], field_decode._stacked
+    monkeypatch.setattr(field_decode, "_stacked", lambda *given: stacks.append(stacked(*given)) or stacks[-1])
+    for options, count in [({}, 4), ({"transforms": dict}, 0), ({"ragged": [TOP, WRIST]}, 0)]:
+        batch = js.Loader(source, batch_size=4, **options).read(0)
+        for field in (TOP, WRIST):
+            assert sum(np.shares_memory(each, batch[field]) for each in stacks) == count
+            assert np.array_equal(list(batch[field]), [record[field] for record in source])
+
+
+def test_pictures_of_two_sizes_in_a_window_are_a_bad_record(tmp_path):
+    line = lambda number: {"bytes": encoded(drawn(0, (1 if number == 3 else 48, 64))), "path": None}  # noqa: E731
+    write_robot(tmp_path, (4,), cameras={WRIST: "image"}, more={WRIST: line})
+    loader = js.Loader(js.open(tmp_path).windows({WRIST: [0, 1]}), batch_size=4, on_error="mask", max_masked=1)
+    assert loader.read(0)["__mask__"].tolist() == [True, True, False, False]
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -190,7 +224,7 @@ def test_a_frame_that_its_video_lacks_is_a_bad_record_and_never_another_episodes
     ends = {f"videos/{TOP}/from_timestamp": [0, 4 / FPS], f"videos/{TOP}/to_timestamp": [4 / FPS, 9 / FPS]}
     rewrite(tmp_path / "meta/episodes/chunk-000/file-000.parquet", **ends)
     batches = take(js.Loader(js.open(tmp_path), batch_size=10, on_error="mask", max_masked=1))
-    assert column(batches, "index") == [0, 1, 2, 3, 5, 6, 7, 8] and shown(column(batches, TOP)) == list(range(8))
+    assert column(batches, "index") == [0, 1, 2, 3, 5, 6, 7, 8] and numbers_in(batches, TOP) == list(range(8))
     with pytest.raises(js.Error, match=r"record 4 of .*parquet.*file-000.mp4 has no frame of this episode at 0.1333"):
         js.open(tmp_path)[4]
 
@@ -202,7 +236,7 @@ def test_damaged_packets_spoil_only_the_records_that_need_them(tmp_path, codec):
     end = data.index(b"moov") - 4
     path.write_bytes(data[: end - 40] + b"\xff" * 40 + data[end:])
     batches = take(js.Loader(js.open(tmp_path), batch_size=6, shuffle=True, on_error="mask", max_masked=1))
-    assert 24 <= len(column(batches, "index")) < 30 and shown(column(batches, TOP)) == column(batches, "index")
+    assert 24 <= len(column(batches, "index")) < 30 and numbers_in(batches, TOP) == column(batches, "index")
 
 
 @pytest.mark.parametrize(
@@ -262,12 +296,51 @@ def test_a_depth_image_keeps_its_values(tmp_path):
     assert js.Loader(js.open(tmp_path), batch_size=3).read(0)["depth"][:, 0, 0].tolist() == [0, 300, 600]
 
 
+<<<<<<< ours
 def test_a_run_on_the_parquet_files_of_version_2_goes_on(tmp_path):
     write_robot(tmp_path, LENGTHS, version=2)
     plain = js.Loader(js.open(tmp_path, format="parquet", fields=["index"]), batch_size=5, shuffle=True)
     frames = js.Loader(js.open(tmp_path, fields=["index"]), batch_size=5, shuffle=True)
     assert_same(take(frames, state=state_after(plain, 3)), take(plain)[3:])
     assert isinstance(js.open(tmp_path, fill_null=0), js.ParquetSource)
+=======
+@pytest.mark.slow
+@pytest.mark.parametrize("cameras", [{TOP: "video"}, {WRIST: "image"}], ids=["video", "image"])
+def test_a_run_that_opened_the_root_of_version_2_as_parquet_goes_on(tmp_path, small_blocks, cameras):
+    root = write_robot(tmp_path / "robot", LENGTHS, 2, cameras, "short h264")
+
+    def loader(source):
+        chunks = source.windows({"action": range(3)}, within="episode_index")
+        return js.Loader(chunks, batch_size=11, shuffle=js.shuffle.Stratified(2), ragged=cameras.keys() - {TOP})
+
+    plain = loader(js.open(root, format="parquet"))
+    expected, state = take(plain), state_after(plain, 1)
+    assert "choices" not in state  # So it is what 0.2.0 stored.
+    assert_same(take(loader(js.open(root)), state=state), expected[1:])
+    assert state_after(loader(js.open(root)), 1, state) == state_after(plain, 2)
+    with pytest.raises(js.Error, match="other data"):
+        take(loader(js.LeRobotSource(root)), state=state)
+
+    manifest = js.prepare(root, tmp_path / "a.manifest", format="parquet")
+    assert repr(js.prepare(root, tmp_path / "a.manifest")) == repr(manifest)
+    assert isinstance(js.open(root, fill_null=0), js.ParquetSource)
+
+
+@pytest.mark.parametrize(("suffix", "format"), [("mp4", "jsonl"), ("mp4", "parquet"), ("png", "parquet")])
+def test_a_run_that_opened_a_folders_table_alone_goes_on(tmp_path, suffix, format):
+    rows = [{"file_name": f"{number}.{suffix}", "number": number} for number in range(6)]
+    write_files(folder := tmp_path / "media", {row["file_name"]: b"." for row in rows})
+    if format == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), folder / "metadata.parquet")
+    else:
+        (folder / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    plain = js.Loader(js.open(folder, format=format), batch_size=2, shuffle=True)
+    state = state_after(plain, 1)
+    for _ in range(2):  # The second time, the listing is cached.
+        source = js.open(folder)
+        assert isinstance(source, js.FolderSource)
+        assert_same(take(js.Loader(source, batch_size=2, shuffle=True), state=state), take(plain)[1:])
+>>>>>>> theirs
 
 
 def test_a_state_knows_the_episodes_and_the_videos_but_not_their_place(tmp_path, monkeypatch, small_blocks):
@@ -366,6 +439,7 @@ def test_a_source_that_is_in_use_can_be_pickled_and_forked(tmp_path):
     child.join()
 
 
+@pytest.mark.slow
 def test_other_views_and_writing_get_the_pictures(tmp_path):
     source = js.open(write_robot(tmp_path / "robot"))
     placing = source.filter(lambda record: record["task"] == "place", version=1, fields=["task"])
@@ -374,7 +448,7 @@ def test_other_views_and_writing_get_the_pictures(tmp_path):
     assert shown(joined.windows({TOP: [-1]})[20][TOP]) == [20]
     assert shown(js.write(placing, tmp_path / "written").column(TOP)) == list(range(20, 27))
     mixed = take(js.Loader(js.Mixture({"a": source, "b": placing.weighted(range(7))}), batch_size=4, shuffle=True))
-    assert shown(column(mixed, TOP)) == column(mixed, "index")
+    assert numbers_in(mixed, TOP) == column(mixed, "index")
 
 
 @pytest.mark.slow

@@ -30,8 +30,8 @@ from jaxshard._storage.file import File
 from jaxshard._transforms import pixels
 from jaxshard._views import passes
 from jaxshard._views.episodes import Recorded
+from jaxshard._views.field_decode import Decoded, FieldDecode
 from jaxshard._views.view import Costs, Need, Stored, View
-from jaxshard._views.windows import FieldDecode
 
 TASK, TASK_INDEX, TIMESTAMP = "task", "task_index", "timestamp"
 _VERSION = 1  # The layout of what is cached, and part of the identity.
@@ -174,17 +174,17 @@ def _memory_bytes(video: Video) -> int:
     return video.memory_bytes
 
 
-def _from_video(frames: Sequence[Encoded | str]) -> np.ndarray:
+def _from_video(frames: Sequence[Encoded | str]) -> Decoded:
     for reason in (frame for frame in frames if isinstance(frame, str)):
         raise Error(reason)
     return pictures(frames)  # type: ignore[arg-type]
 
 
-def _from_images(structs: Sequence[Any], *, depth: bool) -> np.ndarray:
+def _from_images(structs: Sequence[Any], *, depth: bool) -> Decoded:
     if None in structs:
         raise Error("The image is None.")
     decode: Callable[[bytes], np.ndarray] = pixels.values if depth else pixels.image
-    return np.stack([decode(pixels.struct_bytes(each) if pixels.is_struct(each) else each) for each in structs])
+    return enumerate(decode(pixels.struct_bytes(each) if pixels.is_struct(each) else each) for each in structs)
 
 
 def _block_sizes(table: View, runs: Runs, episodes: np.ndarray, frame_bytes: Any, block_bytes: int) -> np.ndarray:
@@ -199,9 +199,8 @@ def _block_sizes(table: View, runs: Runs, episodes: np.ndarray, frame_bytes: Any
     sizes = np.diff(cuts)
     video_bytes = sizes * frame_bytes[runs.episodes[runs.of(cuts[:-1])[0]]]
     pieces = np.clip(np.rint(video_bytes / block_bytes), 1, sizes).astype(np.int64)
-    starts = np.repeat(cuts[:-1], pieces) + ranges(0 * pieces, pieces) * np.repeat(sizes, pieces) // np.repeat(
-        pieces, pieces
-    )
+    whole = np.repeat(np.arange(len(sizes)), pieces)  # What each piece is cut from.
+    starts = cuts[whole] + ranges(np.zeros_like(pieces), pieces) * sizes[whole] // pieces[whole]
     return np.diff(starts, append=cuts[-1])
 
 

@@ -203,20 +203,11 @@ def _pixels(run: Sequence[Encoded]) -> Iterator[tuple[int, np.ndarray]]:
         raise type(error)(f"In {file}, from packet {first:,} on: {error}") from error.__cause__
 
 
-def pictures(frames: Sequence[Encoded]) -> np.ndarray:
-    """Returns the frames' pixels, as one array. Frames that have the same key frame share the work."""
+def pictures(frames: Sequence[Encoded]) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each frame's place and its pixels. Frames that have the same key frame share the work."""
     runs: dict[tuple[str, int], list[int]] = {}
     for place, frame in enumerate(frames):
         runs.setdefault((frame.file, frame.first), []).append(place)
-    out = None
     for places in runs.values():
         for count, pixels in _pixels([frames[place] for place in places]):
-            if len(frames) == 1:
-                out = np.ascontiguousarray(pixels)[None]
-                continue
-            out = np.empty((len(frames), *pixels.shape), np.uint8) if out is None else out
-            for place in places:
-                if len(frames[place].packets) == count:
-                    out[place] = pixels  # At once, while they are in the processor's cache.
-    assert out is not None
-    return out
+            yield from ((place, pixels) for place in places if len(frames[place].packets) == count)
