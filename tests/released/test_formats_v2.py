@@ -121,8 +121,11 @@ def stored_indexes(root, without=()):
 
 
 def index_files(root):
-    """But for those of `where`, which are named for pyarrow's form of the expression."""
-    paths = [path for path in root.glob("indexes/*.jsidx") if not path.name.startswith("where-")]
+    """But for those of `where`, which are named for pyarrow's form of the expression.
+
+    Nor does it list the lengths of documents, which are noted from tokens that the rows needed anyway.
+    """
+    paths = [path for path in root.glob("indexes/*.jsidx") if not path.name.startswith(("where-", "documents-"))]
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
 
 

@@ -124,7 +124,7 @@ class Counts:
         if not self._packer.makes_on_demand:
             return None
         page = self._page(block, lambda index: self.indexes[index].body)
-        page = page or pages.page_in(self._load("lengths", block), 0, self.entries[block].tobytes())
+        page = page or pages.page_in(self._load("documents", block), 0, self.entries[block].tobytes())
         return pages.documents_in(page) if page else None
 
     def note_documents(self, block: int, tokens: Tokens) -> None:
@@ -133,7 +133,7 @@ class Counts:
             page = pages.of_documents(tokens.lengths, pages.checksums(tokens, self._packer.fields))
             body = pages.body_of([page], [self.entries[block].tobytes()])
             with Meter():
-                self._store.build(_side_task("lengths", self._beside, block, body), again=True)
+                self._store.build(_side_task("documents", self._beside, block, body), again=True)
 
     def kept(self, block: int) -> Tokens | None:
         """Returns the tokens that were kept by default, if any are at hand. The other documents have none there."""
