@@ -26,9 +26,12 @@ from support import (
     write_ivecs,
     write_tar,
 )
+from trial import media, records, small
+from trial.formats import FORMATS
 from videos import shown
 
 RECORDS = 90
+OF_THE_TRIAL = ["gzip tar", "xz tar", "gzip JSON Lines", "zstd JSON Lines", "JSON array", "gzip TFRecord", "text"]
 
 
 def tokens(number):
@@ -38,6 +41,21 @@ def tokens(number):
 class Mirrored(js.ParquetSource):
     def __getitem__(self, index):
         return {"npy": 100 - super().__getitem__(index)["npy"]}
+
+
+def as_in_the_trial(name, folder):
+    format = FORMATS[name]
+    (folder / name).mkdir()
+    format.write(folder / name / "a", range(31))
+    format.write(folder / name / "b", range(31, RECORDS))
+    with small.sizes():
+        source = js.open(
+            folder / name, **{"fields": ["tokens"]} if format.columns and not format.only else format.options
+        )
+    assert len(source.block_sizes) > 2
+    if not format.only:
+        assert list(map(summary, source)) == [summary(records.record(number)) for number in range(RECORDS)]
+    return source
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +74,7 @@ def formats(tmp_path_factory):
     pq.write_table(pa.table({"npy": documents}), folder / "one-group.parquet", **tiny_pages)
     slices = js.open(folder / "one-group.parquet", block_bytes=300)
     assert len(slices.block_sizes) > 3
-    return {
+    return {name: as_in_the_trial(name, folder) for name in OF_THE_TRIAL} | {
         "slices": slices,
         "lerobot": js.open(write_robot(folder / "robot", (40, 1, 19, 30), codec="short h264", more={"npy": tokens})),
         "format": js.open(folder / "ivecs", format=manuals_format()[1](block_records=8)),
@@ -72,8 +90,8 @@ def formats(tmp_path_factory):
 
 def summary(record):
     """One number that tells a record's content, whatever its format."""
-    value = next(record[name] for name in ("npy", "values", "record") if name in record)
-    value = np.load(io.BytesIO(value)) if isinstance(value, bytes) else value
+    value = next(record[name] for name in ("npy", "values", "record", "tokens", "text") if name in record)
+    value = records.from_npy(value) if isinstance(value, bytes) else value
     pictures = np.sum(shown(record[TOP])) if TOP in record else 0
     return {"sum": int(np.dot(value, np.arange(1, len(value) + 1)) + 10_000 * pictures)}
 
@@ -98,16 +116,20 @@ VIEWS = {
 def draw_source(draw, formats):
     source = formats[name := draw(st.sampled_from(list(formats)))]
     subset = draw(st.sampled_from(["all"] if name == "own" else ["all", "split", "select"]))
-    if name != "own":
+    if name not in ("own", "text"):
         for view in draw(st.lists(st.sampled_from(list(VIEWS)), max_size=2, unique=True)):
             source = VIEWS[view](source)
     if subset == "split":
         source = source.split({"a": 0.6, "b": 0.4}, draw(st.integers(0, 3)))["a"]
     if subset == "select":
-        source = source.select(draw(st.lists(st.integers(0, len(source) - 1), min_size=1, max_size=50)))
-    if name != "array_record" and (mode := draw(st.sampled_from([None, "concat", "best_fit"]))):
+        source = source.select([*draw(st.lists(st.integers(0, len(source) - 1), max_size=50)), 0])
+    if name == "text":
+        tokenize = draw(st.sampled_from([records.tokenize, records.tokenize_chat]))
+        options = {"on_error": "skip", "max_skipped": 1, "keep_tokens": draw(st.sampled_from([False, None]))}
+        source = js.Packed(source, "text", length=17, tokenize=tokenize, end_token=1, **options)
+    elif name != "array_record" and (mode := draw(st.sampled_from([None, "concat", "best_fit"]))):
         options = draw(st.sampled_from([{}, {"overflow": "truncate", "block_documents": 20, "keep_tokens": True}]))
-        field = "values" if name == "format" else "npy"
+        field = next(field for field in ("values", "npy", "tokens") if field in source[0])
         source = js.Packed(source, field, length=draw(st.integers(3, 12)), mode=mode, **options)
     extra = draw(st.sampled_from([None, None, "windows", "weighted"])) if name != "own" else None
     if extra == "weighted":
@@ -119,6 +141,17 @@ def draw_source(draw, formats):
     return source
 
 
+def renamed(by_name, name):
+    return {name: by_name["a"], "b": by_name["b"]} if isinstance(by_name, dict) else by_name
+
+
+def reweighted(loader, state, weights):
+    with iter(loader) as batches:
+        batches.set_state(state)
+        batches.reweight(weights)
+        return batches.get_state()
+
+
 @given(st.data())
 def test_the_laws(formats, data):
     draw = data.draw
@@ -127,36 +160,79 @@ def test_the_laws(formats, data):
     if len(sources) == 2:
         weights = {"a": draw(st.integers(1, 4)), "b": draw(st.integers(0, 4))}
         layout = draw(st.sampled_from(["spread", "by_source"]))
-        source = js.Mixture(sources, draw(st.sampled_from([weights, weights, "remaining"])), layout=layout)
+        weights = draw(st.sampled_from([weights, weights, "remaining"]))
+        source = js.Mixture(sources, weights, layout=layout)
+    memory = draw(st.sampled_from([None, None, None, "2KiB"]))  # Only `shuffle=True` goes on with too little.
+    shuffles = st.just(True) if memory else schedules
     options = {
         "batch_size": 12,
-        "shuffle": {name: draw(schedules) for name in sources} if len(sources) == 2 else draw(schedules),
+        "shuffle": {name: draw(shuffles) for name in sources} if len(sources) == 2 else draw(shuffles),
         "seed": draw(st.integers(0, 2**64 - 1)),
         "epochs": draw(st.integers(1, 2)),
         "transforms": [summary, Noise()],
+        "id_field": "id",
     }
     if by := draw(st.sampled_from([None, None, third, "__source__" if len(sources) == 2 else third])):
-        sizes = draw(st.sampled_from([None, lambda key: 6 if key in (0, "a") else 18]))
+        sizes = draw(st.sampled_from([None, lambda key: 6 if key in (0, "a", "z") else 18]))
         options["buckets"] = js.Groups(by, batch_sizes=sizes, version=1 if by is third else None)
     loader = js.Loader(source, threads=1, **options)
     expected = job(source, 1, threads=1, **options)
     assert by is not third or all(len(set(batch["sum"][batch["__mask__"]] % 3)) == 1 for batch in expected)
-    records = np.concatenate([loader.records(step) for step in range(len(loader))])
-    records = records[records >= 0].tolist()
-    assert len(records) == options["epochs"] * len(source)
+    ids = np.concatenate([loader.records(step) for step in range(len(loader))])
+    given_ids = np.concatenate([batch["id"] for batch in expected])
+    np.testing.assert_array_equal(given_ids if given_ids.ndim == 1 else given_ids.view(np.int64)[:, 0], ids)
+    ids = ids[ids >= 0].tolist()
+    assert len(ids) == options["epochs"] * len(source)
     by_id = js.Mixture(sources) if len(sources) == 2 else source  # One with weights has no fixed order to index.
-    assert column(expected, "sum") == [summary(by_id[record])["sum"] for record in records]
+    assert column(expected, "sum") == [summary(by_id[record])["sum"] for record in ids]
     total = sum(map(len, sources.values()))  # A weighted source's ids count on through its epochs.
-    counts, start = collections.Counter(record % total for record in records), 0
+    counts, start = collections.Counter(record % total for record in ids), 0
     for part in sources.values():
         assert np.ptp([counts[start + record] for record in range(len(part))]) <= (len(sources) == 2)
         start += len(part)
 
     batches, state, stops = [], None, sorted(draw(st.lists(st.integers(0, len(loader)), max_size=2)))
+    new_weights = None
+    if len(sources) == 2 and weights != "remaining" and stops and not by and draw(st.booleans()):
+        new_weights = {"a": draw(st.integers(0, 4)), "b": draw(st.integers(1, 4))}
+        with iter(loader) as unbroken:
+            unbroken.skip(stops[0])
+            unbroken.reweight(new_weights)
+            expected[stops[0] :] = unbroken
+    shuffle = options["shuffle"]
     for stop in [*stops, len(loader)]:
+        if state and len(sources) == 2:
+            name = draw(st.sampled_from("az"))
+            source = js.Mixture(renamed(sources, name), renamed(weights, name), layout=layout)
+            options["shuffle"] = renamed(shuffle, name)
         processes = draw(st.sampled_from([0] * 11 + [2]))
         hosts, steps = 1 if processes else draw(st.sampled_from([1, 2, 3, 6])), stop - len(batches)
-        batches += job(source, hosts, steps, state, threads=draw(st.integers(1, 4)), processes=processes, **options)
-        last_host = js.Loader(source, sharding=host(hosts - 1, hosts), **options)
-        state = json.loads(json.dumps(state_after(last_host, steps, state)))
+        machine = {"threads": draw(st.integers(1, 4)), "processes": processes, "memory": memory}
+        batches += job(source, hosts, steps, state, **machine, **options)
+        last_host = js.Loader(source, sharding=host(hosts - 1, hosts), **options).map(len)
+        state = state_after(last_host, steps, state)
+        if new_weights:
+            state, new_weights = reweighted(last_host, state, new_weights), None
+        state = json.loads(json.dumps(state))
     assert_same(batches, expected)
+
+
+def test_the_laws_hold_through_the_transforms_of_media_and_tables(tmp_path):
+    FORMATS["media"].write(tmp_path / "a", range(20))
+    clip, sound = js.video.RandomClip("video", media.CLIP_FRAMES), js.audio.Resample("sound", media.RATE)
+    table = js.Categories("episode", vocabulary=[2, 0]), js.Stack(["episode", "x"], "dense")
+    left = js.Pad("tokens", records.LONGEST, side="left")
+    transforms = [clip, sound, js.image.RandomResizedCrop("pictures", 16), *table, left]
+    source, options = js.open(tmp_path), {"batch_size": 6, "shuffle": True, "transforms": transforms}
+    expected = job(source, 1, threads=1, **options)
+    assert sorted(column(expected)) == list(range(20))
+    for batch in expected:
+        for place in np.flatnonzero(batch["__mask__"]):
+            number = int(batch["id"][place])
+            media.check_and_remove(row := {name: values[place] for name, values in batch.items()})
+            assert row["dense"].tolist() == [[2, 0, 1][number // 9], number / 2]
+            assert (
+                row["tokens"].tolist() == ([0] * records.LONGEST + records.tokens(number).tolist())[-records.LONGEST :]
+            )
+    state = state_after(js.Loader(source, **options), 1)
+    assert_same(job(source, 3, None, state, threads=2, **options), expected[1:])

@@ -1,8 +1,15 @@
 """One small round of `make trial`, so that it goes on working."""
 
 import json
+import re
 
+import pytest
+
+import jaxshard as js
+from jaxshard._indexes import pieces
 from support import ROOT
+from trial import moments, small
+from trial.formats import FORMATS
 
 # In a process of its own, since the server that a round forks from lives as long as its parent.
 PLAY = """
@@ -25,3 +32,26 @@ def test_a_round_with_faults_and_kills(tmp_path, warm_python):
     assert counts["remote faults"]
     assert counts["compared"]["restores"]
     assert counts["compared"]["hosts' batches"] >= counts["compared"]["global batches"] == 14
+
+
+def test_every_moment_begins_at_a_function_that_exists():
+    """Otherwise no process would ever be killed there."""
+    defined = set()
+    for path in (ROOT / "jaxshard").rglob("*.py"):
+        for statement in re.split(r"\n(?=class |def )", path.read_text()):
+            owner, *methods = re.findall(r"^(?:class|def|    def) (\w+)", statement, re.MULTILINE) or [None]
+            defined |= {owner, *(f"{owner}.{method}" for method in methods)}
+    assert {name for names, _ in moments.WORK.values() for name in names} <= defined
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name.startswith(("gzip", "zstd", "xz"))])
+def test_compressed_files_have_several_pieces(name, tmp_path, monkeypatch):
+    built, build = [], pieces.build
+    monkeypatch.setattr(pieces, "build", lambda *arguments: built.append(build(*arguments)) or built[-1])
+    FORMATS[name].write(tmp_path / "a", range(60))
+    with small.sizes():
+        js.open(tmp_path)
+    ((_, index),) = built
+    assert len(index.table) > 2 * pieces.PIECE.itemsize
+    assert bool(index.summary["copy"]) == name.startswith("xz")
+    assert bool(index.body) == name.startswith("gzip")  # The leads.

@@ -4,17 +4,28 @@ import argparse
 import collections
 import contextlib
 import itertools
+import pkgutil
 import shutil
 import tempfile
 import time
 import warnings
 from pathlib import Path
 
+import psutil
+
 import conftest  # noqa: F401  It keeps the cloud clients off the network, so it comes first.
+import jaxshard
 import servers
 from jaxshard._common.errors import Advice
 from trial import processes, rounds, sites
 from trial.play import play
+
+_PRELOADED = tuple(f"jaxshard._{name}." for name in ("formats", "loader", "storage", "transforms", "views", "write"))
+
+
+def cpu_seconds():
+    """Of this process and those under it, living or ended. It misses workers that outlived their hosts."""
+    return sum(sum(each.cpu_times()[:4]) for each in [psutil.Process(), *psutil.Process().children(recursive=True)])
 
 
 def report(counts):
@@ -42,7 +53,9 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the round to start at")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", Advice)
-    processes.PRELOADED += ["distributed", "s3fs", "gcsfs"]
+    processes.PRELOADED += ["distributed", "s3fs", "gcsfs", "obstore", "av", "indexed_gzip", "PIL.JpegImagePlugin"]
+    modules = pkgutil.walk_packages(jaxshard.__path__, "jaxshard.")
+    processes.PRELOADED += [module.name for module in modules if module.name.startswith(_PRELOADED)]
     counts = collections.defaultdict(collections.Counter)
     began = time.monotonic()
     with minio_if_installed() as minio:
@@ -50,7 +63,8 @@ def main():
             round = rounds.draw(arguments.seed, number, minio=bool(minio))
             choices = "; ".join(", ".join(names) for names in round.choices().values() if names)
             kills = counts["kills"].total()
-            print(f"{time.monotonic() - began:4.0f} s, {kills:3} kills. Round {number}: {choices}", flush=True)
+            spent = f"{time.monotonic() - began:4.0f} s, {cpu_seconds():4.0f} s of CPU"
+            print(f"{spent}, {kills:3} kills. Round {number}: {choices}", flush=True)
             folder = Path(tempfile.mkdtemp(prefix="jaxshard-trial-"))
             try:
                 play(round, folder, minio, counts)
@@ -62,6 +76,7 @@ def main():
             counts["compared"]["rounds"] += 1
             if counts["kills"].total() >= arguments.kills:
                 break
+        print(f"{cpu_seconds():.0f} s of CPU in all.")
     report(counts)
 
 

@@ -3,7 +3,9 @@
 import dataclasses
 import hashlib
 import itertools
+import os
 import random
+from pathlib import Path
 
 import grain
 import jax
@@ -13,7 +15,6 @@ import psutil
 
 import jaxshard as js
 from trial import job
-from trial.rounds import BATCH_SIZE
 
 SAVE_EVERY = 3
 
@@ -29,15 +30,14 @@ class Attempt:
     barrier: object  # Without it, this stands in for the collectives that keep hosts in step.
 
 
-def describe(batch, rows):
-    """By row of the global batch and by field: the type, the shape and a digest of the bytes."""
+def describe(batch, index=0):
+    """By row of the global batch and by field: the type, the shape and a digest of the bytes. `index` is the host's."""
     described = {}
     for name, column in batch.items():
-        pieces = [(rows, column)]
+        size = len(column)
+        pieces = [(range(index * size, (index + 1) * size), column)]
         if isinstance(column, jax.Array):
-            pieces = [
-                (range(BATCH_SIZE)[shard.index[0]], np.asarray(shard.data)) for shard in column.addressable_shards
-            ]
+            pieces = [(range(size)[shard.index[0]], np.asarray(shard.data)) for shard in column.addressable_shards]
         for ours, values in pieces:
             assert not values.dtype.hasobject, name
             for row, value in zip(ours, values, strict=True):
@@ -75,23 +75,39 @@ def _despite_a_killed_worker(batches, report, rng):
             victim.kill()
 
 
+def _evict(report, attempt, index):
+    """Indexes other data, which takes from the full cache folder whatever no other host is using."""
+    indexes = Path(os.environ["JAXSHARD_CACHE"], "indexes")
+    before = set(indexes.glob("*.v1.*"))
+    (other := Path(attempt.checkpoints).with_name(f"other-{attempt.number}-{index}.jsonl")).write_text('{"x": 1}\n')
+    js.open(other)
+    report(evicted=[path.name for path in before if not path.exists()])
+
+
 def train(report, round, site, attempt, index):
     sharding = _join_job(attempt, index) if round.distributed else grain.sharding.ShardOptions(index, attempt.hosts)
-    loader = job.loader(round, site, sharding=sharding, threads=attempt.threads, processes=attempt.processes)
-    share = BATCH_SIZE // attempt.hosts
-    rows = range(index * share, (index + 1) * share)
+    if round.outputs == "cache folder":
+        _evict(report, attempt, index)
+    manager = ocp.CheckpointManager(attempt.checkpoints)
+    done = manager.latest_step() or 0
+    renamed = round.renamed and done and attempt.number % 2  # A fresh run under another name has another order.
+    machine = {"threads": attempt.threads, "processes": attempt.processes, "memory": round.memory}
+    loader = job.loader(round, site, renamed=renamed, sharding=sharding, **machine)
     rng = random.Random(f"{round.seed} {attempt.number} {index}")
 
-    with iter(loader) as batches, ocp.CheckpointManager(attempt.checkpoints) as manager:
-        if done := manager.latest_step() or 0:
+    with iter(loader) as batches, manager:
+        if done:
             manager.restore(done, args=ocp.args.Composite(data=js.checkpoint.Restore(batches)))
         report(resumed_at=done)
         for step, batch in enumerate(_despite_a_killed_worker(batches, report, rng), done):
-            report(step=step, rows=describe(batch, rows), state=batches.get_state())
+            job.steer(round, batches, step + 1, renamed)
+            report(step=step, rows=describe(batch, index), state=batches.get_state())
             if (step + 1) % SAVE_EVERY == 0:
                 if not round.distributed:
                     attempt.barrier.wait()
                 if round.distributed or index == 0:
                     manager.save(step + 1, args=ocp.args.Composite(data=js.checkpoint.Save(batches)))
+                if attempt.number % 3:  # Otherwise steps are so quick that few kills would find a whole checkpoint.
+                    manager.wait_until_finished()
     if round.distributed:
         jax.distributed.shutdown()

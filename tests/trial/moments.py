@@ -20,9 +20,11 @@ _TRACED = tuple(f"{Path(package.__file__).parent}/" for package in (jaxshard, or
 
 # What a process may be doing: the functions that begin it, and the most lines that may follow.
 WORK = {
-    "building": (("IndexTask.run", "spill_run", "PartWriter.write"), 1000),
-    "publishing": (("Draft.publish", "Remote.write", "Folder.put", "Folder.remove"), 40),
+    "building": (("IndexTask.run", "spill_portion", "PartWriter.write"), 1000),
+    "publishing": (("TemporaryFile.publish", "Remote.write", "Folder.put", "Folder.remove"), 40),
     "loading": (("Iterator.__next__",), 40),
+    "reading": (("Content.read", "Excerpts._read", "Filling.fill"), 200),
+    "evicting": (("_evict",), 100),
     "caching": (("DiskCache._write",), 80),
     "saving": (("_Handler.save", "_Handler.finalize"), 400),
 }

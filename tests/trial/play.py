@@ -7,8 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 from support import host as shard
-from trial import host, indexing, job, sites, training, written_data
-from trial.rounds import BATCH_SIZE
+from trial import host, indexing, job, sites, small, training, written_data
 
 
 def uninterrupted(round, folder, counts):
@@ -19,13 +18,15 @@ def uninterrupted(round, folder, counts):
     steps = []
     with (
         mock.patch.dict(os.environ, JAXSHARD_CACHE=str(folder / "uninterrupted/user-cache")),
+        small.sizes(),
         sites.calm(round, folder / "data/bucket", folder / "uninterrupted") as site,
         iter(job.loader(round, site, sharding=shard(0, 1), threads=1)) as iterator,
     ):
         for batch in iterator:
             batches.append(batch)
+            job.steer(round, iterator, len(batches))
             state = json.loads(json.dumps(iterator.get_state()))
-            steps.append({"rows": host.describe(batch, range(BATCH_SIZE)), "state": state})
+            steps.append({"rows": host.describe(batch), "state": state})
     counts["compared"]["rows with the written data"] += written_data.check(round, batches)
     return steps
 

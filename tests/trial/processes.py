@@ -13,6 +13,7 @@ import warnings
 
 import psutil
 
+from trial import small
 from trial.moments import arm
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -23,14 +24,14 @@ _LONGEST_SECONDS = 300  # Past this, a process counts as hung.
 def _live(stem, cache, moments, function, arguments):
     gc.freeze()  # Collections then pass over the libraries' objects.
     os.setsid()  # Whatever it starts can then be found.
-    os.environ["JAXSHARD_CACHE"] = cache
+    os.environ.update(JAXSHARD_CACHE=cache, JAXSHARD_CACHE_BYTES="1KiB")  # Only what is in use then stays.
     with open(f"{stem}.log", "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     faulthandler.dump_traceback_later(_LONGEST_SECONDS - 10)  # The log then shows where it hangs.
     warnings.filterwarnings("ignore", module="jaxshard|trial")  # Advice on such tiny data.
 
-    with open(f"{stem}.jsonl", "ab", buffering=0) as reports:
+    with open(f"{stem}.jsonl", "ab", buffering=0) as reports, small.sizes():
 
         def report(**facts):
             reports.write(json.dumps(facts).encode() + b"\n")

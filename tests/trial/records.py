@@ -18,6 +18,16 @@ def record(number):
     return {"id": number, "episode": number // 9, "x": number / 2, "tokens": tokens(number)}
 
 
+def end_token(source):
+    """It is a token of no record."""
+    return (1000 * source + 999) * LONGEST
+
+
+def flaw(number):
+    """What is wrong with its line, in a file of text."""
+    return {3: "broken", 7: "null", 12: "no numbers"}.get(number % 17)
+
+
 def red(number):
     return 30 + number * 37 % 200
 
@@ -32,13 +42,18 @@ def jpeg(number):
     return stream.getvalue()
 
 
+def from_npy(data):
+    """`np.load` parses the header with `ast`, which now and then fails in threads under Python 3.11.7."""
+    return np.frombuffer(data, "<i8", offset=data.index(b"\n", 10) + 1)
+
+
 def parse(stored):
     """Gives the records of all formats the same fields and types."""
     fields = dict(stored)
     if "record" in fields:
         fields["tokens"] = np.frombuffer(fields.pop("record"), "<i8")
     if "npy" in fields:
-        fields["tokens"] = np.load(io.BytesIO(fields.pop("npy")))
+        fields["tokens"] = from_npy(fields.pop("npy"))
     if "label" in fields:  # A folder's file holds only a picture.
         del fields["label"]
         fields["tokens"] = tokens(int(fields.pop("__key__").rpartition("/")[2].removesuffix(".jpg")))
@@ -62,6 +77,18 @@ def add_square(fields):
 
 def is_kept(fields):
     return fields["id"] % 5 != 2
+
+
+def kind(fields):
+    return int(fields["id"]) % 3
+
+
+def tokenize(text):
+    return [int(word) for word in text.split()]
+
+
+def tokenize_chat(text):
+    return {"tokens": tokenize(text), "loss_mask": [token % 2 for token in tokenize(text)]}
 
 
 class Noise:

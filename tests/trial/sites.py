@@ -26,6 +26,9 @@ class Site:
 def write_data(round, folder):
     for source, name in enumerate(round.formats):
         (folder / f"source-{source}").mkdir(parents=True)
+        if name == "LeRobot":
+            FORMATS[name].write(folder / f"source-{source}", round.ids(source), round.files)
+            continue
         for file, (start, stop) in enumerate(spans(round.files)):
             FORMATS[name].write(folder / f"source-{source}/{file:03d}", round.ids(source)[start:stop])
     ids = [number for source in range(len(round.formats)) for number in round.ids(source)]

@@ -1,9 +1,10 @@
 """The second half of a round: a job that loses a host, and starts again on other hosts, until it gets to its end."""
 
 import collections
+import json
 
 from support import free_port
-from trial import host, processes
+from trial import host, job, processes
 from trial.moments import Moment
 from trial.processes import Process
 
@@ -40,7 +41,8 @@ def _moments(round, rng, hosts, steps):
     """The host that is to die, and when."""
     stretch = steps // (round.kills + 1) + host.SAVE_EVERY
     at_the_latest = Moment("loading", stretch + 1, 0)  # The other work may be left to workers, or not be needed.
-    work = rng.choice(["loading", "loading", "saving", *["caching"] * bool(round.cache_bytes)])
+    works = ["loading", "reading", "saving", *["caching"] * bool(round.cache_bytes)]
+    work = rng.choice(works + ["evicting", "publishing"] * (round.outputs == "cache folder"))
     if work == "saving":
         return {0: [at_the_latest, Moment.draw(rng, work, 2 * stretch // host.SAVE_EVERY)]}
     return {rng.randrange(hosts): [at_the_latest, Moment.draw(rng, work, stretch)]}
@@ -62,11 +64,17 @@ def _run(round, site, folder, attempt, moments, counts):
     return group, False
 
 
+def _with_old_name(state):
+    """A renamed source's state differs only by the name, and by a note of the first one."""
+    return json.loads(json.dumps(state).replace(', "first_name": "0"', "").replace(f'"{job.NEW_NAME}"', '"0"'))
+
+
 def _compare(reports, expected, delivered, counts):
     """Every batch counts, even one that a kill has made void."""
     for facts in reports:
         if "worker_killed" in facts:
             counts["kills"]["loader workers"] += 1
+        counts["compared"]["indexes evicted"] += len(facts.get("evicted", ()))
         if facts.get("resumed_at"):
             counts["compared"]["restores"] += 1
         if (step := facts.get("step")) is None:
@@ -76,6 +84,8 @@ def _compare(reports, expected, delivered, counts):
             wanted = expected[step]["rows"][row]
             assert fields == wanted, f"Step {step}, row {row} differs from the uninterrupted run:\n{fields}\n{wanted}"
         state = expected[step]["state"]
-        assert facts["state"] == state, f"The state after step {step} differs:\n{facts['state']}\n{state}"
+        assert _with_old_name(facts["state"]) == state, (
+            f"The state after step {step} differs:\n{facts['state']}\n{state}"
+        )
         delivered[step] |= facts["rows"].keys()
         counts["compared"]["hosts' batches"] += 1
