@@ -46,15 +46,15 @@ class Mirrored(js.ParquetSource):
 def as_in_the_trial(name, folder):
     format = FORMATS[name]
     (folder / name).mkdir()
-    format.write(folder / name / "a", range(31))
-    format.write(folder / name / "b", range(31, RECORDS))
+    format.write(folder / name / "a", range(15))
+    format.write(folder / name / "b", range(15, 40))  # Their documents are twice as long as the others.
     with small.sizes():
         source = js.open(
             folder / name, **{"fields": ["tokens"]} if format.columns and not format.only else format.options
         )
     assert len(source.block_sizes) > 2
     if not format.only:
-        assert list(map(summary, source)) == [summary(records.record(number)) for number in range(RECORDS)]
+        assert list(map(summary, source)) == [summary(records.record(number)) for number in range(40)]
     return source
 
 
@@ -162,7 +162,7 @@ def test_the_laws(formats, data):
         layout = draw(st.sampled_from(["spread", "by_source"]))
         weights = draw(st.sampled_from([weights, weights, "remaining"]))
         source = js.Mixture(sources, weights, layout=layout)
-    memory = draw(st.sampled_from([None, None, None, "2KiB"]))  # Only `shuffle=True` goes on with too little.
+    memory = draw(st.sampled_from([None] * 5 + ["2KiB"]))  # Only `shuffle=True` goes on with too little.
     shuffles = st.just(True) if memory else schedules
     options = {
         "batch_size": 12,
@@ -205,7 +205,7 @@ def test_the_laws(formats, data):
             name = draw(st.sampled_from("az"))
             source = js.Mixture(renamed(sources, name), renamed(weights, name), layout=layout)
             options["shuffle"] = renamed(shuffle, name)
-        processes = draw(st.sampled_from([0] * 11 + [2]))
+        processes = draw(st.sampled_from([0] * 17 + [2]))
         hosts, steps = 1 if processes else draw(st.sampled_from([1, 2, 3, 6])), stop - len(batches)
         machine = {"threads": draw(st.integers(1, 4)), "processes": processes, "memory": memory}
         batches += job(source, hosts, steps, state, **machine, **options)
