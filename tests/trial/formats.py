@@ -22,7 +22,7 @@ from writers import write_megatron
 
 def _ballast(number):
     """Text that is never read, and that puts enough between some records for gzip to have seek points."""
-    return " ".join(map(str, np.random.default_rng(number).integers(1000, size=9000 * (number % 4 == 0)).tolist()))
+    return " ".join(map(str, np.random.default_rng(number).integers(1000, size=12_000 * (number % 8 == 0)).tolist()))
 
 
 def _gzip(data):
