@@ -9,7 +9,7 @@ Index `packed`, one for each run of blocks.
 Index `kept`, one for each run of blocks whose tokens are kept by default.
 - Page: their places, as for `packed`. Then as for `tokens`; a document that is not kept has the length 0.
 
-Index `lengths`, one for each block whose `packed` index has no page.
+Index `documents`, one for each block whose `packed` index has no page.
 - Page: that one page, after its place.
 
 Index `tokens`, one for each run of blocks, with `keep_tokens=True`.
