@@ -29,7 +29,7 @@ class FieldDecode:
                     record[field] = _stacked(decode(stored[field]), len(stored[field]), lent)
                 else:
                     [(_, value)] = decode([stored[field]])
-                    record[field] = np.require(value, requirements="CW")
+                    record[field] = np.require(value, requirements=["C", "W"])
             except (StorageError, MissingExtra, MemoryError):
                 raise
             except Exception as error:

@@ -296,14 +296,6 @@ def test_a_depth_image_keeps_its_values(tmp_path):
     assert js.Loader(js.open(tmp_path), batch_size=3).read(0)["depth"][:, 0, 0].tolist() == [0, 300, 600]
 
 
-<<<<<<< ours
-def test_a_run_on_the_parquet_files_of_version_2_goes_on(tmp_path):
-    write_robot(tmp_path, LENGTHS, version=2)
-    plain = js.Loader(js.open(tmp_path, format="parquet", fields=["index"]), batch_size=5, shuffle=True)
-    frames = js.Loader(js.open(tmp_path, fields=["index"]), batch_size=5, shuffle=True)
-    assert_same(take(frames, state=state_after(plain, 3)), take(plain)[3:])
-    assert isinstance(js.open(tmp_path, fill_null=0), js.ParquetSource)
-=======
 @pytest.mark.slow
 @pytest.mark.parametrize("cameras", [{TOP: "video"}, {WRIST: "image"}], ids=["video", "image"])
 def test_a_run_that_opened_the_root_of_version_2_as_parquet_goes_on(tmp_path, small_blocks, cameras):
@@ -340,7 +332,6 @@ def test_a_run_that_opened_a_folders_table_alone_goes_on(tmp_path, suffix, forma
         source = js.open(folder)
         assert isinstance(source, js.FolderSource)
         assert_same(take(js.Loader(source, batch_size=2, shuffle=True), state=state), take(plain)[1:])
->>>>>>> theirs
 
 
 def test_a_state_knows_the_episodes_and_the_videos_but_not_their_place(tmp_path, monkeypatch, small_blocks):
