@@ -1,13 +1,14 @@
 """`js.open` tells the format of some paths by their suffixes, and opens them as a source."""
 
 import contextlib
+import dataclasses
 import inspect
 import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxshard._common import arguments, videos
+from jaxshard._common import arguments, choices, videos
 from jaxshard._common.errors import Error, StorageError, unknown
 from jaxshard._formats import delimited, tfds
 from jaxshard._formats.custom import CustomSource, Format
@@ -89,7 +90,23 @@ def _options_of(opener: Any) -> list[str]:
     return [*(p.name for p in parameters if p.kind is p.KEYWORD_ONLY), *Network.__annotations__]
 
 
+@dataclasses.dataclass(frozen=True)
+class _AroundTable(choices.Remakeable):
+    """A folder that holds a table and more. Release 0.2.0 opened the table alone, and so does a run that began then."""
+
+    paths: Any
+    table: str  # Its format.
+
+    @choices.remakeable
+    def open(self, kind: str, /, **options: Any) -> Source:
+        may_be_table = options.keys() <= set(_options_of(FORMATS[self.table].source))
+        is_table = may_be_table and choices.choose(f"only_{self.table}", None, lambda: False)
+        return open_as(self.table if is_table else kind, self.paths, options)
+
+
 def open_as(kind: str, paths: Any, options: dict[str, Any]) -> Source:
+    if isinstance(paths, _AroundTable):
+        return paths.open(kind, **options)
     opener: Any = FORMATS[kind].source if kind in FORMATS else {"custom": CustomSource, "manifest": open_manifest}[kind]
     known = _options_of(opener)
     for name in options.keys() - set(known):
@@ -103,21 +120,29 @@ def identify(paths: Paths, options: dict[str, Any]) -> tuple[str, Any]:
     """Returns the format, and what to give it as its paths: their listing, where that saves making it again."""
     paths = arguments.listed(paths)
     stores = _stores(options)
-    if is_known_folder(paths, options, stores):
-        return "folder", paths
+    alone = paths[0] if isinstance(paths, list) and len(paths) == 1 else paths
+    if known := _known_folder(alone, options, stores):
+        return "folder", _with_any_table(alone, *known)
     first, *others = absolute_paths(paths) or [""]
     if not others and _may_be_web_folder(first, stores):
         with contextlib.suppress(StorageError):  # If it is a file, a server may refuse any path below it.
-            if _is_lerobot(first, options, stores):
+            if _lerobot_version(first, options, stores):
                 return "lerobot", first
     found = listing_by_prefix(paths, stores)
     has_info = any(in_folder and file.path.endswith(f"/{meta.INFO}") for file, in_folder in found.named)
-    if has_info and _is_one_folder(found) and _is_lerobot(first, options, stores):
-        return "lerobot", first
+    if has_info and _is_one_folder(found) and (version := _lerobot_version(first, options, stores)):
+        return "lerobot", _AroundTable(first, "parquet") if version.startswith("v2") else first
     kind = format_of(found, options)
-    if kind in ("tfds", "folder"):  # They find their own files.
-        return kind, paths[0] if isinstance(paths, list) and len(paths) == 1 else paths
-    return kind, found
+    if kind == "folder":  # It finds its own files, as TFDS does.
+        others = [file.base_name for file, _ in found.named if not is_media(file.base_name)]
+        return kind, _with_any_table(alone, others, len(found.named) - len(others))
+    return kind, alone if kind == "tfds" else found
+
+
+def _with_any_table(folder: Any, others: Sequence[str], media: int) -> Any:
+    """Marks a folder of media in which the names alone point to a table."""
+    formats = list(formats_among(others, media))
+    return _AroundTable(folder, formats[0]) if formats in (["parquet"], ["jsonl"]) else folder
 
 
 def _may_be_web_folder(path: str, stores: Stores) -> bool:
@@ -126,31 +151,31 @@ def _may_be_web_folder(path: str, stores: Stores) -> bool:
     return isinstance(stores.store(path), Http) and not is_file
 
 
-def _is_lerobot(root: str, options: Mapping[str, Any], stores: Stores) -> bool:
-    """The root of version 2 has Parquet files in `data/` alone, so with Parquet's own options it opens as those."""
+def _lerobot_version(root: str, options: Mapping[str, Any], stores: Stores) -> str | None:
+    """Returns the version of a LeRobot data set. With Parquet's own options, version 2 counts as its Parquet files."""
     version = meta.version_at(root, stores)
     as_parquet = options.keys() - _options_of(FORMATS["lerobot"].source) and "episodes" not in options
-    return version is not None and not (as_parquet and version.startswith("v2"))
+    return None if version and as_parquet and version.startswith("v2") else version
 
 
 def _stores(options: dict[str, Any]) -> Stores:
     return Stores(options.get("storage_options"), network_among(options))
 
 
-def is_known_folder(paths: Any, options: Mapping[str, Any], stores: Stores) -> bool:
-    """Tells whether a cached listing shows a folder of images or sounds, which saves listing it again."""
-    path = paths[0] if isinstance(paths, list) and len(paths) == 1 else paths
+def _known_folder(path: Any, options: Mapping[str, Any], stores: Stores) -> tuple[list[str], int] | None:
+    """Returns the other names and the count of media, if a cached listing shows a folder of images or sounds."""
     if options.keys() & {"split", "suffixes"} or not isinstance(path, str | os.PathLike):
-        return False
+        return None
     if not os.path.isdir(path := absolute(path)):
-        return False
+        return None
     store = IndexStore(options.get("index_dir"), stores)
     cached = store.load(listing_task(File(DISK, path, 0, ""), None, None, store.portable))
     if cached is None or (others := cached.summary["other_names"]) is None:
-        return False
+        return None
     used = {name.rpartition("/")[2] for name, _, _ in cached.summary.get("metadata") or ()}
-    others = [name for name in others if name not in used]
-    return list(formats_among(others, cached.summary["media"])) == ["folder"]
+    media = cached.summary["media"]
+    is_folder = list(formats_among([name for name in others if name not in used], media)) == ["folder"]
+    return (others, media) if is_folder else None
 
 
 def format_of(found: Listing, options: Mapping[str, Any]) -> str:

@@ -240,9 +240,8 @@ class Frames(Recorded):
             videos.pyav()  # So that a missing extra is reported before any record is read.
 
         cameras = self._cameras.values()
-        if cameras or self.records < table.records:
-            numbers = meta.episodes[chosen].astype("<i8").tobytes()
-            self.identity = digest(table.identity, "lerobot", _VERSION, numbers, [each.identity for each in cameras])
+        numbers = meta.episodes[chosen].astype("<i8").tobytes()
+        self.identity = digest(table.identity, "lerobot", _VERSION, numbers, [each.identity for each in cameras])
         self.data_bytes = table.data_bytes * self.records // table.records + sum(
             each.data_bytes or 0 for each in cameras
         )
