@@ -13,7 +13,7 @@ import jaxshard as js
 from jaxshard._common import videos
 from jaxshard._transforms import clips
 from servers import Faulty
-from support import assert_same, column, job, state_after, take, write_files, write_tar
+from support import assert_same, job, state_after, take, write_files, write_tar
 from videos import drawn, encode, numbered_video, shown
 
 COUNT = 41
@@ -238,6 +238,6 @@ def test_clips_are_the_same_on_any_hosts_and_workers_and_after_a_resume(tmp_path
     source = js.open(write_tar(tmp_path / "a.tar", [(f"{n}.mp4", data) for n, data in enumerate(six_videos())]))
     options = {"batch_size": 2, "shuffle": True, "epochs": 4, "transforms": js.video.RandomClip("mp4", 3, stride=2)}
     expected = job(source, 1, threads=1, **options)
-    assert len({numbers[0] for numbers in shown(column(expected, "mp4"))}) > 12
+    assert len({numbers[0] for batch in expected for numbers in shown(batch["mp4"])}) > 12
     state = state_after(js.Loader(source, **options), 5)
     assert_same(job(source, 2, 5, threads=3, **options) + job(source, 1, None, state, processes=2, **options), expected)
