@@ -228,7 +228,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def bpe(texts, merges):
+def bpe(texts, merges, end=False):
     """A Hugging Face tokenizer of the texts' characters and their commonest pairs."""
     import tokenizers
 
@@ -237,6 +237,8 @@ def bpe(texts, merges):
     vocabulary = {token: number for number, token in enumerate([*sorted(set(text)), *map("".join, pairs)])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs))
     tokenizer.decoder = tokenizers.decoders.Fuse()
+    if end:
+        tokenizer.add_special_tokens(["<|endoftext|>"])
     return tokenizer
 
 

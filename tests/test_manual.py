@@ -86,7 +86,7 @@ def samples(tmp_path_factory):
         members = [(f"{n}.{field}", data) for n in range(40) for field, data in [("jpg", picture), ("cls", b"%d" % n)]]
         write_tar(folder / f"data/train-{shard:03d}.tar", members)
     texts = [f"document number {n} " * (1 + n % 9) for n in range(800)]
-    bpe(texts, 10).save(str(folder / "tokenizer.json"))
+    bpe(texts, 10, end=True).save(str(folder / "tokenizer.json"))
     documents = {"text": texts, "tokens": [list(text.encode()) for text in texts]}
     clicks = {"label": np.arange(800) // 400, "count": [None, 1] * 400, "score": np.linspace(0, 1, 800)}
     for name, columns in [("web", documents), ("code", documents), ("clicks", clicks)]:

@@ -20,7 +20,7 @@ def test_the_recipe_runs_from_an_object_store(tmp_path, s3, warm_python, monkeyp
     monkeypatch.chdir(data)
     exec(write_data, {})
     url = upload(data)
-    bpe(["web code document number 0123456789."], 10).save(str(tmp_path / "tokenizer.json"))
+    bpe(["web code document number 0123456789."], 10, end=True).save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "corpus.yaml").write_text(re.sub(r"path: (\w+)", rf"path: {url}/\1", config))
     program = program.replace("corpus.manifest", f"{url}/corpus.manifest")
 

@@ -77,9 +77,10 @@ def test_the_public_names_and_signatures(tmp_path):
     assert surface(tmp_path) == (ROOT / "tests/fixtures/public.txt").read_text().splitlines()
 
 
-def test_the_reference_has_every_public_name(tmp_path):
+def test_the_manual_has_every_option_and_config_key():
+    """test_manual.py looks for the Python names in the built reference."""
     words = set(re.findall(r"[\w-]+", "".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
-    assert {re.findall(r"[\w-]+", line.partition("(")[0])[-1] for line in surface(tmp_path)} <= words
+    assert {re.findall(r"[\w-]+", line.partition("(")[0])[-1] for line in typed()} <= words
 
 
 @pytest.mark.parametrize(
