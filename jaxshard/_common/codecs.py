@@ -7,19 +7,21 @@ import json
 import math
 from codecs import BOM_UTF8
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from jaxshard._common.errors import Error
 
 Codec = Callable[[bytes], Any]
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _MAX_UNPACKED = 1 << 30
 _TOO_LARGE = "It unpacks to more than the limit of 1 GiB."
 _PIECE_BYTES = 1 << 20
-_NPY_VERSION_1 = b"\x93NUMPY\x01\x00"  # Then come two bytes with the length of the rest of the header.
+NPY_SIGNATURE = b"\x93NUMPY"
+_NPY_VERSION_1 = NPY_SIGNATURE + b"\x01\x00"  # Then come two bytes with the length of the rest of the header.
 _NPY_PREFIX_BYTES = len(_NPY_VERSION_1) + 2
 
 
@@ -33,14 +35,17 @@ def integer(data: bytes) -> int:
     return int(text(data))
 
 
-def _despite_other_threads(decode: Callable[[bytes], T]) -> Callable[[bytes], T]:
-    """NumPy parses headers with `ast`. In Python 3.11.7, for one, that fails if another thread parses meanwhile."""
+def despite_other_threads(decode: Callable[P, T]) -> Callable[P, T]:
+    """Marks a function that has NumPy parse an .npy header, so that it is called again if another thread disturbs it.
+
+    NumPy parses with `ast`. In Python 3.11.7, for one, that fails if another thread parses meanwhile.
+    """
 
     @functools.wraps(decode)
-    def until_undisturbed(data: bytes) -> T:
+    def until_undisturbed(*args: P.args, **options: P.kwargs) -> T:
         while True:
             try:
-                return decode(data)
+                return decode(*args, **options)
             except SystemError as error:
                 if not str(error).startswith("AST constructor recursion depth mismatch"):
                     raise
@@ -54,7 +59,7 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     return np.lib.format.read_array_header_1_0(io.BytesIO(header[len(_NPY_VERSION_1) :]))
 
 
-@_despite_other_threads
+@despite_other_threads
 def npy(data: bytes) -> np.ndarray:
     """Returns the array in an .npy file. All but a whole file of plain numbers is left to NumPy, to read or refuse."""
     if data.startswith(_NPY_VERSION_1):
@@ -66,7 +71,7 @@ def npy(data: bytes) -> np.ndarray:
     return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
-@_despite_other_threads
+@despite_other_threads
 def _npz(data: bytes) -> dict[str, np.ndarray]:
     with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as archive:
         members = archive.zip.infolist() if archive.zip else []

@@ -12,7 +12,7 @@ import grain
 import numpy as np
 
 from jaxshard._common import arguments
-from jaxshard._common.codecs import Codec, integer, names_image, names_sound, npy, text
+from jaxshard._common.codecs import NPY_SIGNATURE, Codec, integer, names_image, names_sound, npy, text
 from jaxshard._common.columns import Columns, mask_name, objects, stacked
 from jaxshard._common.errors import Error, MissingExtra, unknown
 from jaxshard._transforms import pixels, sound_files, sounds
@@ -22,8 +22,7 @@ from jaxshard._transforms.pixels import Alpha, Decoding, is_struct, struct_bytes
 
 _IMAGE_FIELD = re.compile(r"(^|[\W_])images?$", re.IGNORECASE)
 _AUDIO_FIELD = re.compile(r"(^|[\W_])audios?$", re.IGNORECASE)
-_NPY_SIGNATURE = b"\x93NUMPY"
-_SIGNATURE = re.compile(b"|".join([_NPY_SIGNATURE, pixels.SIGNATURE.pattern, sound_files.SIGNATURE.pattern]), re.DOTALL)
+_SIGNATURE = re.compile(b"|".join([NPY_SIGNATURE, pixels.SIGNATURE.pattern, sound_files.SIGNATURE.pattern]), re.DOTALL)
 _STRUCT_KEYS = {"bytes", "path"}
 _CONTAINERS = bytes, dict, list  # The only values that may be a file, or hold some.
 
@@ -107,7 +106,7 @@ class _Field:
         if type(file) is bytes and not (self.is_named or self.holds_images or _SIGNATURE.match(file)):
             return None
         data, path = (file, None) if isinstance(file, bytes) else (file["bytes"], file.get("path"))
-        if isinstance(data, bytes) and data.startswith(_NPY_SIGNATURE):
+        if isinstance(data, bytes) and data.startswith(NPY_SIGNATURE):
             return npy
         if sound_files.is_sound(data):
             return sounds.decoded
@@ -193,7 +192,7 @@ class Decode(grain.transforms.Map):
         return f"Decode({', '.join(given)})"
 
     def _chosen(self, fields: Iterable[str]) -> Mapping[str, _Field]:
-        """Returns how to decode those of a record's fields that are to be."""
+        """Returns how to decode each of a record's fields that is chosen."""
         for field in self._named:
             if field not in fields and field not in self._left_out:
                 raise Error(unknown("field", field, fields))
