@@ -66,13 +66,13 @@ def bench(target: Target, seconds: float) -> Result:
         ["peak cache", show_size(timing.peak_cache_bytes)],
         *([f"waiting on {stage}", f"{wait / timing.seconds:.0%}"] for stage, wait in timing.wait_seconds.items()),
     ]
-    parts = [table, f"The bottleneck is {bottleneck}. {remedy}"]
+    page = [table, f"The bottleneck is {bottleneck}. {remedy}"]
     if decoder := fused.status(calls("transforms", arguments.get("transforms", ()))):
         data["jpeg_decoder"] = decoder
-        parts.append(f"JPEGs are cropped by {decoder}")
+        page.append(f"JPEGs are cropped by {decoder}")
     if records > len(target.source):
-        parts.append("The run passed the first epoch, so caches may flatter it.")
-    return Result(data, parts)
+        page.append("The run passed the first epoch, so caches may flatter it.")
+    return Result(data, page)
 
 
 def _measure(loader: Any, seconds: float) -> _Timing:

@@ -52,7 +52,7 @@ class Lengths:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sample:
+class SampleSize:
     records: int
     blocks: int
 
@@ -63,7 +63,7 @@ class Counts:
 
     nulls: dict[str, Nulls] = dataclasses.field(default_factory=dict)
     lengths: dict[str, Lengths] = dataclasses.field(default_factory=dict)
-    sample: Sample | None = None
+    sample: SampleSize | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -117,7 +117,7 @@ def _count_by_reading(view: View, fields: Sequence[str], counts: Counts) -> None
         counts.notes.append(f"{len(ids) - records:,} records could not be read for counting. --verify tells why.")
     if not records:
         return
-    counts.sample = None if exact else Sample(records, sum(bool(each.records) for each in tallies))
+    counts.sample = None if exact else SampleSize(records, sum(bool(each.records) for each in tallies))
     for field in fields:
         counts.nulls.setdefault(field, Nulls(sum(each.nulls[field] for each in tallies), records, exact))
         lengths: collections.Counter[int] = collections.Counter()

@@ -24,14 +24,14 @@ _ALL_SOUND = "Every record was read and decoded. Videos and bytes of unknown kin
 
 def inspect(target: Target, verifying: bool) -> Result:
     sources = [_facts(name, view) for name, view in target.views.items()]
-    parts: list[str | Table] = []
+    page: list[str | Table] = []
     for facts in sources:
-        parts += [_summary(facts), _fields(facts), *_how_counted(facts), *facts["notes"]]
+        page += [_summary(facts), _fields(facts), *_how_counted(facts), *facts["notes"]]
     if not verifying:
-        return Result({"sources": sources}, parts)
+        return Result({"sources": sources}, page)
     bad = verify.bad_records(target)
-    parts += bad or [_ALL_SOUND]
-    return Result({"sources": sources, "bad": bad}, parts, f"Found {len(bad):,} problems." if bad else None)
+    page += bad or [_ALL_SOUND]
+    return Result({"sources": sources, "bad": bad}, page, f"Found {len(bad):,} problems." if bad else None)
 
 
 def _facts(name: str | None, view: View) -> Facts:

@@ -17,7 +17,7 @@ _NO_GLYPH = "missing from"  # In Matplotlib's warning, which comes once for each
 @dataclasses.dataclass(frozen=True)
 class Result:
     data: Any  # Or a function that returns it, where that takes time.
-    parts: Page
+    page: Page
     failure: str | None = None  # Makes the exit status 1.
 
 
@@ -25,7 +25,7 @@ def emit(result: Result, as_json: bool) -> None:
     if as_json:
         print(json.dumps(result.data() if callable(result.data) else result.data, indent=1))
     else:
-        print(as_text(result.parts))
+        print(as_text(result.page))
 
 
 class FigureFile:

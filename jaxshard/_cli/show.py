@@ -46,13 +46,13 @@ def show(target: Target, step: int, state: str | None, with_text: bool, plot: st
 
     lines = [line for record in records for line in _lines(record)]
     data: dict[str, Any] = {"step": step, "position": position, "records": records}
-    parts = [_table(lines, with_text), f"Step {step:,} starts at position {position:,}, and has {_contents(records)}."]
+    page = [_table(lines, with_text), f"Step {step:,} starts at position {position:,}, and has {_contents(records)}."]
     if file:
         transforms = [*target.arguments.get("transforms", ()), *target.arguments.get("batch_transforms", ())]
         names = names_by_row(job, rows.part, transforms)
         data["notes"] = draw_batch(_batch(target, step, saved), rows.real, f"Step {step:,}", file, names)
-        parts += data["notes"]
-    return Result(data, parts)
+        page += data["notes"]
+    return Result(data, page)
 
 
 def _job(target: Target) -> Job:

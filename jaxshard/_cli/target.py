@@ -99,6 +99,7 @@ class Target:
     Args:
       lenient: Tars and JSON Lines open in spite of their faults, and note them.
       manifest: It is prepared first, and the data is opened from it.
+      typed: The command's options for `Loader`, each None unless it was typed. A command with none only indexes.
     """
 
     def __init__(

@@ -204,7 +204,7 @@ def owned(value: Any) -> Any:
 
 
 def take(columns: Columns, rows: np.ndarray) -> Columns:
-    """Copies of some rows, so that a transform that works in place cannot spoil a block for the next epoch."""
+    """Copies some rows, so that a transform that works in place cannot spoil a block for the next epoch."""
     taken = {name: pick(column, rows) for name, column in columns.items()}
     for name, column in taken.items():
         values = column.tolist() if column.dtype.kind == "O" and not isinstance(column, Lists) else []

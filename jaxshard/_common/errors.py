@@ -13,7 +13,7 @@ from jaxshard._common.text import printable
 
 
 def _escape(record: logging.LogRecord) -> bool:
-    """Names of files and fields come from the data, and may hold a terminal's escape codes."""
+    """Makes a message printable. Names of files and fields come from the data, and may hold escape codes."""
     message = record.getMessage()
     if not message.isprintable():
         record.msg = printable(message)

@@ -53,7 +53,7 @@ def of_format(format: Any, base: type) -> str:
 
 
 def is_from_tokenizers(value: Any) -> bool:
-    """Whether this is an object of Hugging Face's `tokenizers`, which is never imported here."""
+    """Tells whether this is an object of Hugging Face's `tokenizers`, which is never imported here."""
     return type(value).__module__ == "tokenizers"
 
 

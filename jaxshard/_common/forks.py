@@ -58,7 +58,7 @@ def _wait_for_ending_threads() -> None:
 
 
 def _free_cached_properties() -> None:
-    """Python 3.11 has a lock for each `cached_property`, which all instances share."""
+    """Renews the lock that Python 3.11 has for each `cached_property`, which all instances share."""
     for name, module in list(sys.modules.items()):
         if name.startswith("jaxshard.") and module is not None:
             classes = [each for each in vars(module).values() if isinstance(each, type) and each.__module__ == name]

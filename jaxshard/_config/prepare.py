@@ -1,4 +1,4 @@
-"""`js.prepare`."""
+"""`js.prepare`, which indexes a data set and writes its manifest."""
 
 import functools
 import json
@@ -69,7 +69,7 @@ def prepare(config_or_paths: Paths, manifest: PathLike, *, executor: Any = None,
 
 
 class _Preparation:
-    """The writing of one manifest. Making it checks the place, before any long work."""
+    """Writes one manifest. Making it checks the place, before any long work."""
 
     def __init__(self, path: str, options: dict[str, Any]) -> None:
         self._path = path
@@ -82,7 +82,7 @@ class _Preparation:
         self._existing()
 
     def _existing(self) -> File | None:
-        """The manifest that is there already, if any."""
+        """Returns the manifest that is there already, if any."""
         try:
             file = self._stores.store(self._path).stat(self._path)
         except Missing:
@@ -104,7 +104,7 @@ class _Preparation:
         return opening.open(self._path, storage_options=self._storage_options, **own, **self._network)
 
     def _check_not_among(self, view: Files) -> None:
-        """Whoever opens the data's folder afterwards must not get the manifest as one of its files."""
+        """Raises if whoever opens the data's folder afterwards would get the manifest as one of its files."""
         name = self._path.rpartition("/")[2]
         files = view.catalog.files
         if view.format.is_folder:
@@ -120,7 +120,7 @@ class _Preparation:
             raise Error(f"In the data's folder, {self._path} would be taken for data. Put it in another folder.")
 
     def _content(self, opened: list[Source], steps: recipe.Recipe, name: str) -> dict[str, Any]:
-        """The passes run over the manifest's files, as they will for whoever opens the manifest."""
+        """Returns the manifest's content. The passes run over its own files, as they will for whoever opens it."""
         views = list(map(_files_of, opened))
         entries = [
             to_manifest(view, self._path, self._stores) | {"choices": choices.choices_of(source)}

@@ -61,7 +61,7 @@ _ROW = np.dtype(
 
 @functools.cache
 def _routines() -> ctypes.CDLL:
-    """Raises OSError, with the reason."""
+    """Returns the library with its routines for JPEGs declared, or raises OSError with the reason."""
     compiled = library.load()
     if not hasattr(compiled, "jaxshard_crop"):
         raise OSError("it was built without libjpeg-turbo")

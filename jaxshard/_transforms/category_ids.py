@@ -108,9 +108,8 @@ class Hashed(CategoryIds):
         self._divisor = arguments.whole("Categories' buckets", buckets, 2, 2**31) - 1
 
     def _of_hashes(self, hashed: np.ndarray) -> np.ndarray:
-        ids = (hashed - hashed // self._divisor * self._divisor).astype(
-            np.int32
-        )  # NumPy divides faster than it does `%`.
+        # NumPy divides faster than it does `%`.
+        ids = (hashed - hashed // self._divisor * self._divisor).astype(np.int32)
         ids += 1
         return ids
 

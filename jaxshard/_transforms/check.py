@@ -22,13 +22,13 @@ def with_checks(transforms: Sequence[Call], known: Mapping[str, str | None], *, 
 
     Without a config, the only transform is the `Decode` that stands for a tar's extensions. A check takes its place.
     """
-    check: Callable[[Any], Any]
-    check = check_fields if transforms and not from_config else functools.partial(check_media, known=known)
-    kept = transforms if from_config else ()
-    return (*kept, Call("the check", check, check, random=False))
+    is_tar = transforms and not from_config
+    check: Callable[[Any], Any] = _check_by_extension if is_tar else functools.partial(_check_media, known=known)
+    before = transforms if from_config else ()
+    return (*before, Call("the check", check, check, random=False))
 
 
-def check_media(record: Any, known: Mapping[str, str | None]) -> Any:
+def _check_media(record: Any, known: Mapping[str, str | None]) -> Any:
     """Gives the record back if every image and sound in it decodes, in lists and structs too. An error names the field.
 
     Bytes are an image if their field's name ends in an image's extension or in "image". A Hugging Face struct, which
@@ -47,7 +47,7 @@ def check_media(record: Any, known: Mapping[str, str | None]) -> Any:
     return record
 
 
-def check_fields(record: Mapping[str, Any]) -> Mapping[str, Any]:
+def _check_by_extension(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """Gives a tar's record back if each field decodes as its extension says. An error names the field."""
     for field, value in record.items():
         if isinstance(value, bytes) and (codec := sounds.codec(field) or codecs.codec(field, images=_decode_image)):

@@ -20,11 +20,11 @@ from jaxshard.analysis._quality import Judge, Measured, Mixing, Quality, checked
 from jaxshard.analysis._study import job_of, name_of
 from jaxshard.shuffle import Block, Buffer, Global, Schedule, Sliding, Stratified
 from jaxshard.shuffle._default import LEAST_LANES, MOST_LANES, SMALL_BYTES
-from jaxshard.shuffle._stratified import BLOCKS_PER_LANE
+from jaxshard.shuffle._order import MAX_BLOCK
+from jaxshard.shuffle._stratified import BLOCKS_PER_LANE, LEAST_LANE_RECORDS
 
 _ALIKE = 0.8  # Schedules mix alike if a batch of one is worth this share of the rows of the other's.
 _LIKE_READS = 1.15  # Times the fewest, up to which reads count as no dearer.
-_RECORDS_A_LANE = 16  # With fewer, `Stratified` lowers its lanes.
 _WRITE_SHUFFLED = "Written once with js.write(source, folder, shuffle=True), the data mixes well under any schedule."
 
 
@@ -82,16 +82,16 @@ class Trials:
         return self._trials.setdefault(repr(job.shuffle), Trial(self, job))
 
     def _stratified(self, lanes: int) -> Trial:
-        """Lanes take turns, unless hosts would then share them."""
+        """Returns the trial of so many lanes. They are interleaved, unless hosts would then share them."""
         return self.of(Stratified(lanes, interleave=lanes >= 2 * self.judge.hosts))
 
     @functools.cached_property
     def _most_useful_lanes(self) -> int:
-        """With far more lanes than blocks, all blocks are open, as under a true shuffle."""
+        """Returns the most lanes worth trying. With far more than blocks, all are open, as under a true shuffle."""
         blocks = max(len(part.view.block_sizes) for part in self.job.parts)
         records = max(part.view.records for part in self.job.parts)
         return floor_power(
-            max(min(max(2 * blocks - 1, 2 * self.judge.hosts), records / _RECORDS_A_LANE, MOST_LANES), 1)
+            max(min(max(2 * blocks - 1, 2 * self.judge.hosts), records / LEAST_LANE_RECORDS, MOST_LANES), 1)
         )
 
     @functools.cached_property
@@ -125,7 +125,7 @@ class Trials:
         """Returns the schedules of other loaders, each with about as many open blocks as there are `lanes`."""
         lanes = lanes or self._lanes_read_once
         windows = min(self.judge.hosts, lanes)  # They have a lane for each host, and each lane a window of this size.
-        size = min(int(np.median(self.job.parts[0].view.block_sizes)) * lanes // windows, 2**31)
+        size = min(int(np.median(self.job.parts[0].view.block_sizes)) * lanes // windows, MAX_BLOCK)
         return [*map(self.of, [Block(size, windows, jitter=True), Sliding(size, windows), Buffer(size, windows)])]
 
     def one_of_each_kind(self) -> list[Trial]:

@@ -15,11 +15,11 @@ from jaxshard._loader.job import Job
 from jaxshard.analysis._choice import Trial, Trials
 from jaxshard.analysis._distance import Check, shown
 from jaxshard.analysis._labels import STRETCHES, Classes, classes_of, seldom_repeat
-from jaxshard.analysis._page import Code, Drawn, Lead, Page, Part, Report, save_page
+from jaxshard.analysis._page import Code, Drawn, Element, Lead, Page, Report, save_page
 from jaxshard.analysis._plots import as_image, draw_trials
 from jaxshard.analysis._preview import first_batch, headline
 from jaxshard.analysis._quality import Judge, checked_cluster
-from jaxshard.analysis._stored import StoredOrder, listed, stored_order
+from jaxshard.analysis._stored import StoredOrder, stored_order, with_and
 from jaxshard.analysis._study import BlockSizes, job_of
 from jaxshard.shuffle import Stratified
 from jaxshard.shuffle._schedules import from_repr
@@ -108,7 +108,7 @@ class Findings:
         question = f"How does {self._who} mix{supposing}?"
         return Lead(f"{question} {_verdict(trial.passes)}", " ".join([*sentences, self._judged_by()]))
 
-    def _limits(self) -> Iterator[Part]:
+    def _limits(self) -> Iterator[Element]:
         mixing, size, judge = self.subject.mixing, self.subject.job.batch_size, self.trials.judge
 
         def row(what: str, check: Check) -> list[str]:
@@ -208,7 +208,7 @@ class Findings:
             keys = [f", {name}: {str(value).lower()}" for name, value in vars(job.shuffle).items()]
             yield f"# Or in a config, shuffle: {{type: {type(job.shuffle).__name__}{''.join(keys)}}}"
 
-    def _table(self) -> Iterator[Part]:
+    def _table(self) -> Iterator[Element]:
         estimates = " The figures are estimates." * self._is_estimate
         yield Lead(
             "The schedules that were tried,",
@@ -232,7 +232,7 @@ def _verdict(passes: Sequence[bool]) -> str:
         for like in (passes[0], not passes[0])
     )
     words = ("Well", "poorly") if passes[0] else ("Poorly", "well")
-    return f"{words[0]} {listed(first)}, but {words[1]} {listed(second)}."
+    return f"{words[0]} {with_and(first)}, but {words[1]} {with_and(second)}."
 
 
 def _as_code(shuffle: Any) -> str:
@@ -288,11 +288,11 @@ class Exploration(Report):
         self.mixes_well = findings.chosen.mixing.batch.passed
 
     @functools.cached_property
-    def _parts(self) -> Page:
+    def _elements(self) -> Page:
         return self._findings.page()
 
     def _page(self) -> Page:
-        return self._parts
+        return self._elements
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Saves the report as one HTML file that needs no network. It replaces no file but an earlier report."""

@@ -1,6 +1,6 @@
 """Lays out whatever the lab tells: as text for a terminal, and as HTML for a notebook or a file.
 
-A *page* is a list of parts. All the strings in them are plain text, which is escaped here and nowhere else. The HTML
+A *page* is a list of elements. All the strings in them are plain text, which is escaped here and nowhere else. The HTML
 has no colours, style sheet or script, so it suits any theme, and survives in a notebook that is not trusted.
 """
 
@@ -64,61 +64,61 @@ class Gallery:
 class Drawn:
     """Stands for pictures, which are drawn only for HTML. Text gets `plain`, as HTML does without the extras."""
 
-    draw: Callable[[], Sequence["Part"]]
-    plain: Sequence["Part"] = ()
+    draw: Callable[[], Sequence["Element"]]
+    plain: Sequence["Element"] = ()
 
 
-Part = str | Lead | Code | Image | Gallery | Drawn | Table
-Page = Sequence[Part]
+Element = str | Lead | Code | Image | Gallery | Drawn | Table
+Page = Sequence[Element]
 
 
-def as_text(parts: Page) -> str:
-    return "\n\n".join(filter(None, map(_text, parts)))
+def as_text(elements: Page) -> str:
+    return "\n\n".join(filter(None, map(_text, elements)))
 
 
-def _text(part: Part) -> str:
-    match part:
+def _text(element: Element) -> str:
+    match element:
         case str():
-            return text.printable(part)
+            return text.printable(element)
         case Lead():
-            return text.printable(f"{part.bold} {part.rest}".rstrip())
+            return text.printable(f"{element.bold} {element.rest}".rstrip())
         case Code():
-            return "\n".join(f"    {text.printable(line)}" for line in part.lines)
+            return "\n".join(f"    {text.printable(line)}" for line in element.lines)
         case Drawn():
-            return as_text(part.plain)
+            return as_text(element.plain)
         case Image() | Gallery():
             return ""
-    return text.table(part)
+    return text.table(element)
 
 
-def as_html(parts: Page) -> str:
+def as_html(elements: Page) -> str:
     # Without these classes, a notebook would typeset whatever lies between two dollar signs.
-    return f'<div class="jaxshard tex2jax_ignore mathjax_ignore">{"".join(map(_html, parts))}</div>'
+    return f'<div class="jaxshard tex2jax_ignore mathjax_ignore">{"".join(map(_html, elements))}</div>'
 
 
 def _escaped(value: object) -> str:
     return html.escape(text.printable(value))
 
 
-def _html(part: Part) -> str:
-    match part:
+def _html(element: Element) -> str:
+    match element:
         case str():
-            return f'<p style="max-width: 60em">{_escaped(part)}</p>\n'
+            return f'<p style="max-width: 60em">{_escaped(element)}</p>\n'
         case Lead():
-            return f'<p style="max-width: 60em"><b>{_escaped(part.bold)}</b> {_escaped(part.rest)}</p>\n'
+            return f'<p style="max-width: 60em"><b>{_escaped(element.bold)}</b> {_escaped(element.rest)}</p>\n'
         case Code():
-            lines = "\n".join(map(_escaped, part.lines))
+            lines = "\n".join(map(_escaped, element.lines))
             return f'<pre style="margin: 1em 2em; white-space: pre-wrap"><code>{lines}</code></pre>\n'
         case Drawn():
             try:
-                return "".join(map(_html, part.draw()))
+                return "".join(map(_html, element.draw()))
             except MissingExtra as error:
-                return "".join(map(_html, [*part.plain, str(error)]))
+                return "".join(map(_html, [*element.plain, str(error)]))
         case Image():
-            return f"<p>{_images([part])}</p>\n"
+            return f"<p>{_images([element])}</p>\n"
         case Gallery():
-            return f"<div>{''.join(_card(*card) for card in part.cards)}</div>\n"
-    return _table(part)
+            return f"<div>{''.join(_card(*card) for card in element.cards)}</div>\n"
+    return _table(element)
 
 
 def _images(images: Sequence[Image]) -> str:
@@ -166,8 +166,8 @@ def check_page_file(path: str | os.PathLike[str]) -> None:
         raise Error(f"{path} exists, and is not an earlier report. Give a new name, or remove that file.")
 
 
-def save_page(parts: Page, path: str | os.PathLike[str]) -> None:
-    page = _FILE_START + _FILE_HEAD + as_html(parts)
+def save_page(elements: Page, path: str | os.PathLike[str]) -> None:
+    page = _FILE_START + _FILE_HEAD + as_html(elements)
     try:
         check_page_file(path)
         Path(path).write_bytes(page.encode())

@@ -120,7 +120,10 @@ def _draw_bands(ax: Any, edges: np.ndarray, batches: np.ndarray, classes: Classe
 
 
 def _draw_lines(ax: Any, edges: np.ndarray, batches: np.ndarray, classes: Classes, title: str) -> None:
-    """Black is a count that a true shuffle hardly reaches. It depends on the data alone, so plots can be compared."""
+    """Draws a line for each label, which is darker where a batch has more of it.
+
+    Black is a count that a true shuffle hardly reaches. It depends on the data alone, so plots can be compared.
+    """
     present = np.flatnonzero(classes.shares)
     numbers = present[evenly(len(present), _MOST_LINES)]
     counts = np.array([(batches == number).sum(1) for number in numbers])

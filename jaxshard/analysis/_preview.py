@@ -20,7 +20,7 @@ from jaxshard._views.mixture import MixtureSpec, mix_of
 from jaxshard._views.source import Source, view_of
 from jaxshard._views.view import View
 from jaxshard.analysis._labels import Quantity, class_names
-from jaxshard.analysis._page import Drawn, Gallery, Lead, Page, Part, Table, as_html
+from jaxshard.analysis._page import Drawn, Element, Gallery, Lead, Page, Table, as_html
 from jaxshard.analysis._sample import READ_BYTES, Record, affordable, as_record, evenly, rows_to_show
 from jaxshard.analysis._sheet import Names, caption, caption_fields, flat, image_fields
 from jaxshard.analysis._study import BlockSizes, name_of
@@ -70,7 +70,7 @@ def _blocks(view: View) -> str:
     return f"A typical block has {_counted(records, 'record')}, and is held as {show_size(np.median(sizes))}."
 
 
-def _contents(view: View) -> Iterator[Part]:
+def _contents(view: View) -> Iterator[Element]:
     """Yields a table with a line for each field, and a column for each of a few records."""
     ids, records, names, notes = np.empty(0, np.int64), [], {}, []
     if view.records:
@@ -122,7 +122,7 @@ def _type_of(records: Sequence[Record], field: str) -> str:
     )
 
 
-def _sources(mix: MixtureSpec) -> Iterator[Part]:
+def _sources(mix: MixtureSpec) -> Iterator[Element]:
     shares = mix.curriculum[0][1]
     share_of = dict(zip(mix.names, np.divide(shares, sum(shares)), strict=True))
     rows = [["source", "kind", "records", "blocks", "share" if len(mix.curriculum) == 1 else "first share"]]
@@ -137,7 +137,7 @@ def _sources(mix: MixtureSpec) -> Iterator[Part]:
         yield from _contents(view)
 
 
-def _loader(loader: Any) -> Iterator[Part]:
+def _loader(loader: Any) -> Iterator[Element]:
     """Yields a loader's settings, and some rows of its first batch as the transforms make them. It uses no device."""
     from jaxshard._loader.loader import settings_behind  # The rest of the lab needs no JAX.
     from jaxshard._loader.reader import Assignment, Reader

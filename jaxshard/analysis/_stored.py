@@ -110,8 +110,8 @@ def _judged(samples: Sequence[Sample], batch_size: int, label: str | None) -> St
                 if order := next(filter(None, (_order_in(each, batch_size) for each in ways)), None):
                     ordered.append(f"{name} {order}")
         if names:
-            looked_at.append(f"{listed(names)} in {found}")
-    aside = f" Left aside as a mere row number: {listed(counters)}." if counters else ""
+            looked_at.append(f"{with_and(names)} in {found}")
+    aside = f" Left aside as a mere row number: {with_and(counters)}." if counters else ""
     if not looked_at:
         few = samples and max(each.records for each in samples) < _FEWEST_RECORDS
         reason = "There are too few records." if few else "Nothing that is cheap to read differs between the records."
@@ -119,11 +119,12 @@ def _judged(samples: Sequence[Sample], batch_size: int, label: str | None) -> St
     scope = f"It was judged by {'; and by '.join(looked_at)}.{aside}"
     if ordered:
         more = f" So do {len(ordered) - _MOST_NAMED} more." if ordered[_MOST_NAMED:] else ""
-        return StoredOrder(False, f"In storage order, {listed(ordered[:_MOST_NAMED])}.{more} {scope}")
+        return StoredOrder(False, f"In storage order, {with_and(ordered[:_MOST_NAMED])}.{more} {scope}")
     return StoredOrder(True, f"Neighbours in storage are no more alike than any records. {scope}")
 
 
-def listed(items: Sequence[str]) -> str:
+def with_and(items: Sequence[str]) -> str:
+    """Returns one or more items as in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 

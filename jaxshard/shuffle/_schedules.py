@@ -60,12 +60,8 @@ class _Value:
         # NumPy scalars become Python ones, since they print differently.
         for name, value in vars(self).items():
             label = f"{type(self).__name__}'s {name}"
-            if name in _LIMITS:
-                object.__setattr__(self, name, arguments.whole(label, value, 1, _LIMITS[name]))
-            elif isinstance(value, bool | np.bool_):
-                object.__setattr__(self, name, bool(value))
-            else:
-                raise Error(f"{label} must be True or False, not {value!r}.")
+            plain = arguments.whole(label, value, 1, _LIMITS[name]) if name in _LIMITS else arguments.flag(label, value)
+            object.__setattr__(self, name, plain)
 
     def order(self, block_sizes: Sizes, seed: int = 0) -> OrderFunction:
         """Returns the pure function from an array of positions, in any epoch, to record ids. See `Schedule.order`."""

@@ -22,7 +22,7 @@ from jaxshard.shuffle import _keyed
 from jaxshard.shuffle._order import Dealt, Order
 from jaxshard.shuffle._strip import StripOrder
 
-_LEAST_LANE = 16  # Records.
+LEAST_LANE_RECORDS = 16  # With fewer, the lanes are halved.
 BLOCKS_PER_LANE = 20  # With fewer, the blocks that lanes split add more than a few percent to the reading.
 
 
@@ -50,7 +50,7 @@ class StratifiedOrder(StripOrder):
     def __init__(self, block_sizes: Any, seed: int, lanes: int, interleave: bool = False) -> None:
         block_sizes = arguments.listed(block_sizes)
         records = Order(block_sizes, seed).records
-        while lanes > 1 and records < _LEAST_LANE * lanes:
+        while lanes > 1 and records < LEAST_LANE_RECORDS * lanes:
             lanes //= 2
         super().__init__(block_sizes, seed, lanes, shuffle_blocks=True)
         self.seats = bit_reverse(self.seats, lanes.bit_length() - 1)
