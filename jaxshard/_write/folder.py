@@ -4,8 +4,8 @@
 checks these files, and `tests/write/test_write.py` the order.
 
 - `part-NNNNN.parquet`: Parquet, with `jaxshard.write` = `1` in its metadata.
-- The first part, until the folder is whole: the plan: a line of text that says so, and then JSON. Its `run_bounds` are
-  the ids that bound the portions.
+- Until the folder is whole, the first part holds the plan: a line of text that says so, and then JSON. Its `run_bounds`
+  are the ids that bound the portions.
 - `_jaxshard-v1-JOB`: empty. The receipt, by which a rerun knows a finished folder.
 - `_jaxshard-work/PORTION.spill`: a portion's records, between the passes. An entry of offset, size and XXH3 checksum
   (u64 each) for the schema and for each part; then the Arrow streams that these point to, whose last column is the

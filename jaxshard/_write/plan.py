@@ -17,6 +17,7 @@ from jaxshard._common.digest import digest
 from jaxshard._formats.columnar.fields import partitions_of
 from jaxshard._formats.files import Files
 from jaxshard._formats.folder.format import Folder
+from jaxshard._formats.format import FileFormat
 from jaxshard._formats.parquet.footer import UNFINISHED
 from jaxshard._formats.parquet.format import Parquet
 from jaxshard._views.footprint import Footprint
@@ -116,14 +117,17 @@ class Job(NamedTuple):
 
 def digest_with_wide_partitions(job: Job) -> str:
     """Returns the digest that release 0.2.0 gave a job, for which a Delta table's partitions of integers were int64."""
-    formats = [stored.format for stored in Footprint(job.view).used if isinstance(stored, Files)]
-    in_tables = (table for format in formats if isinstance(format, Parquet) for table in format.tables)
+    in_tables = (table for format in _formats_under(job.view) if isinstance(format, Parquet) for table in format.tables)
     partitions = {name for table in in_tables for name in table.only_in_metadata}
     fields = [
         field.with_type(pa.int64()) if field.name in partitions and pa.types.is_integer(field.type) else field
         for field in job.sample.schema
     ]
     return _job_digest(job.view, pa.schema(fields).empty_table(), job.seed)
+
+
+def _formats_under(view: View) -> list[FileFormat[Any]]:
+    return [stored.format for stored in Footprint(view).used if isinstance(stored, Files)]
 
 
 def _sample_of(view: View) -> pa.Table:
@@ -144,13 +148,12 @@ def _job_digest(view: View, sample: pa.Table, seed: int | None) -> str:
 def _values_from_names(view: View) -> list[Any]:
     """Returns each file's partitions, and the labels of class folders. They can change while no file does."""
     named: list[Any] = [] if view.origin.pinned else list(map(partitions_of, view.origin.files))
-    formats = [stored.format for stored in Footprint(view).used if isinstance(stored, Files)]
-    return named + [json.dumps(format.labels) for format in formats if isinstance(format, Folder)]
+    return named + [json.dumps(format.labels) for format in _formats_under(view) if isinstance(format, Folder)]
 
 
 def _fillers(view: View) -> list[tuple[str, str]]:
     """Returns the `fill_null=` of each Parquet or Arrow source under the view. Other formats' are in the origin."""
-    formats = filter(None, map(tables.parquet_of, Footprint(view).used))
+    formats = filter(None, map(tables.arrow_format_of, Footprint(view).used))
     return [(name, str(fill)) for format in formats for name, fill in sorted(format.fillers.items())]
 
 

@@ -23,8 +23,8 @@ from jaxshard._views.view import Stored, View
 def read(view: View, ids: np.ndarray) -> pa.Table:
     """Returns these records, in this order."""
     request = Request(view, ids)
-    if format := parquet_of(view):
-        return _read_parquet(format, *next(request.leaves()))
+    if format := arrow_format_of(view):
+        return _read_arrow(format, *next(request.leaves()))
     arrays = _arrays_of_records(request) if view.decode else _arrays_of_columns(request)
     if not arrays:
         raise Error(f"There are no fields to write in {view.locate(int(ids[0]))}. Choose at least one.")
@@ -34,7 +34,7 @@ def read(view: View, ids: np.ndarray) -> pa.Table:
 
 def known_schema(view: View, sample: pa.Table) -> pa.Schema | None:
     """Returns the schema of all the records, if it can be told without reading them."""
-    if parquet_of(view):
+    if arrow_format_of(view):
         return sample.schema
     if files := _files_of(view):
         fields = [(name, pa.string() if name == KEY else pa.binary()) for name in sample.schema.names]
@@ -53,7 +53,7 @@ def common_schema(schemas: Sequence[pa.Schema]) -> pa.Schema:
 
 
 def with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """A field that the table lacks is null."""
+    """Returns the table cast to this schema. A field that it lacks is null."""
     if table.schema.equals(schema):
         return table
     columns = []
@@ -64,7 +64,7 @@ def with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns, schema)
 
 
-def parquet_of(view: View) -> ArrowFormat | None:
+def arrow_format_of(view: View) -> ArrowFormat | None:
     """Returns the format, if these are the stored records of Parquet or Arrow files."""
     files = _files_of(view)
     return files.format if files and isinstance(files.format, ArrowFormat) else None
@@ -76,8 +76,8 @@ def _files_of(view: View) -> Files | None:
     return whole if isinstance(whole, Files) else None
 
 
-def _read_parquet(format: ArrowFormat, files: Stored, request: Request) -> pa.Table:
-    """The values stay in Arrow, which keeps their types and is far faster than Python's objects."""
+def _read_arrow(format: ArrowFormat, files: Stored, request: Request) -> pa.Table:
+    """Reads records without leaving Arrow, which keeps their types and is far faster than Python's objects."""
     assert isinstance(files, Files)
     tables = []
     places = []
@@ -99,7 +99,7 @@ def _arrays_of_columns(request: Request) -> dict[str, pa.Array]:
 
 
 def _arrays_of_records(request: Request) -> dict[str, pa.Array]:
-    """A field that a record lacks is null."""
+    """Returns an array for each field of the decoded records. A field that a record lacks is null."""
     view = request.view
     records = request.records()
     arrays = {}
@@ -125,7 +125,7 @@ def _field_names(view: View, ids: np.ndarray, records: Sequence[object]) -> list
 
 
 def _in_stored_type(array: pa.Array, spec: Spec | None) -> pa.Array:
-    """Python's numbers have lost their width. They get it back, unless that would change one."""
+    """Gives Python's numbers their stored width back, unless that would change one."""
     wide = {"i": pa.int64(), "u": pa.int64(), "f": pa.float64()}
     if spec and spec.shape == () and array.type == wide.get(spec.dtype.kind):
         with contextlib.suppress(pa.ArrowException):
@@ -136,7 +136,7 @@ def _in_stored_type(array: pa.Array, spec: Spec | None) -> pa.Array:
 
 
 def _as_floats(value: Any) -> Any:
-    """In JSON, a field of floats may have integers among them."""
+    """Turns into floats the integers that a field of floats may have in JSON."""
     if type(value) is list:
         return list(map(_as_floats, value))
     return float(value) if type(value) is int and abs(value) <= 2**53 else value
@@ -156,7 +156,7 @@ def _converting(field: str, view: View | None = None, ids: Sequence[int] | np.nd
 
 
 def array_of_column(column: np.ndarray) -> pa.Array:
-    """A dense column's further axes become lists of a fixed size."""
+    """Converts a column. A dense one's further axes become lists of a fixed size."""
     if column.dtype.kind == "O" or not column.size:
         return array_of(values_of(column))
     array = _numbers(column.ravel())
@@ -166,7 +166,7 @@ def array_of_column(column: np.ndarray) -> pa.Array:
 
 
 def array_of(values: Sequence[Any]) -> pa.Array:
-    """Raises TypeError where no one type holds all the values. pyarrow alone would turn text into bytes."""
+    """Converts values, or raises TypeError if no one type holds them all. pyarrow alone would turn text into bytes."""
     by_type = {type(value): value for value in values}
     examples = [value for value in by_type.values() if value is not None]
     if not examples:
@@ -228,7 +228,7 @@ def _numbers(flat: np.ndarray) -> pa.Array:
 
 
 def _times(values: Sequence[Any]) -> pa.Array:
-    """pyarrow alone would drop the nanoseconds that pandas has, and give a time zone to times that have none."""
+    """Converts times. pyarrow alone would drop pandas's nanoseconds, and give a time zone to times that have none."""
     examples = {(type(value), getattr(value, "tzinfo", None)): value for value in values}.values()
     kind = common_type([pa.scalar(example).type for example in examples])
     if any(getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0) for value in values):
@@ -251,7 +251,7 @@ def _lists(values: Sequence[Any], elements: pa.Array) -> pa.Array:
 
 
 def _lists_of_arrays(values: Sequence[Any], arrays: Sequence[np.ndarray]) -> pa.Array:
-    """An inner axis that is equally long in all of them becomes a list of a fixed size."""
+    """Converts arrays to lists. An inner axis that is equally long in all of them becomes a list of a fixed size."""
     if len({array.ndim for array in arrays}) > 1:
         raise TypeError("its arrays differ in their number of axes")
     dtypes = dict.fromkeys(array.dtype for array in arrays)
@@ -269,7 +269,7 @@ def _lists_of_arrays(values: Sequence[Any], arrays: Sequence[np.ndarray]) -> pa.
 
 
 def _structs(values: Sequence[Any]) -> pa.Array:
-    """A key that a dict lacks is null."""
+    """Converts dicts to structs. A key that a dict lacks is null."""
     names = list(dict.fromkeys(name for value in values if value is not None for name in value))
     if not all(isinstance(name, str) for name in names):
         raise TypeError("the keys of its dicts are not all text")

@@ -283,8 +283,8 @@ class _Write:
             origin = self._spill(plan, workers)
             if schema is None:
                 schema = tables.common_schema(parallel(tasks.read_schema, origin, self._request_threads))
-        parquet = tables.parquet_of(self._view)
-        declared = pa.schema(map(parquet.declared.field, schema.names)) if parquet else schema
+        format = tables.arrow_format_of(self._view)
+        declared = pa.schema(map(format.declared.field, schema.names)) if format else schema
         return tasks.PartWriter(origin, plan, self._folder, schema, declared.serialize().to_pybytes())
 
     def _write_parts(self, plan: Plan, schema: pa.Schema | None, workers: Executor | int) -> None:

@@ -43,7 +43,7 @@ _DICTIONARY_BYTES = 256 << 20  # Held of the dictionaries that must be read whol
 
 @dataclasses.dataclass(frozen=True)
 class _Schema:
-    """Files that have the same share one."""
+    """A file's schema, as written and in plain types. Files with equal schemas share one object."""
 
     written: pa.Schema
     plain: pa.Schema
@@ -118,7 +118,7 @@ class _Group:
         return held.get(key, lambda _: fetched(self.layout, np.array([buffer]))(buffer))
 
     def gatherer(self, spans: Spans, columns: Sequence[Node], dictionaries: LruCache[Any, bytes]) -> gather.Gatherer:
-        """Returns one for the spans of one block, or of any local files that are not compressed."""
+        """Returns a gatherer for the spans of one block, or of any local files that are not compressed."""
         layout = self.layout
         file = layout.file_of_batch[spans.batches[0]]
         in_place = InPlace(layout)
@@ -136,7 +136,7 @@ class _Group:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class ArrowShard(ColumnarShard):
-    """Its details are its partitions. It has the number of its schema in its group."""
+    """An Arrow file. Its details are its partitions, and `schema.number` is its place in its group."""
 
     group: _Group
 
@@ -167,7 +167,7 @@ class ArrowShard(ColumnarShard):
 
 @dataclasses.dataclass(frozen=True)
 class Arrow(Columnar[ArrowShard]):
-    """The files are read in place with plain reads, since a memory map kills the process if one shrinks."""
+    """The format has the options of `js.ArrowSource`."""
 
     allow_truncated: bool = False
     growth: int = 1
@@ -216,7 +216,7 @@ class Arrow(Columnar[ArrowShard]):
         return settled
 
     def describe(self, catalog: Catalog[ArrowShard], fields: Sequence[str] | None) -> Blocks:
-        """The shards are all of one group."""
+        """Describes the blocks of shards that are all of one group."""
         group = catalog[0].group
         ours = ranges(group.first_blocks[[shard.schema.number for shard in catalog]], catalog.counts)
         unfinished = [shard.file.name for shard in catalog if not shard.index.summary["ended"]]

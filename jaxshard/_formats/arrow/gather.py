@@ -106,7 +106,7 @@ def _bitmap(flags: np.ndarray | None) -> pa.Buffer | None:
 
 
 class Gatherer:
-    """`dictionaries` gives the buffers of dictionary batches, and `buffers` those of the spans that are asked for."""
+    """Gathers arrays. `buffers` gives the bytes of the wanted spans, and `dictionaries` those of dictionary batches."""
 
     def __init__(self, layout: Layout, buffers: Buffers, dictionaries: Buffers) -> None:
         self.layout = layout
@@ -174,7 +174,7 @@ class _Array:
         return np.repeat(by_span, self._spans.counts)
 
     def _or_zero(self, by_value: np.ndarray) -> np.ndarray:
-        """What lies under a null may be anything."""
+        """Returns the values with 0 for each null, under which anything may be stored."""
         return by_value.astype(np.int64) if self._valid is None else np.where(self._valid, by_value, np.int64(0))
 
     def _offsets(self, large: bool) -> tuple[np.ndarray, Spans]:

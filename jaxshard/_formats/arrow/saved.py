@@ -79,7 +79,7 @@ class _Folders:
             self.files += [(split, self._listed(file, entry["filename"])) for entry in state["_data_files"]]
 
     def _add_cache(self, info: File) -> None:
-        """Its files are named DATASET-SPLIT.arrow, or that with a shard's number."""
+        """Adds a cached data set, whose files are named DATASET-SPLIT.arrow, or that with a shard's number."""
         description = _json(info)
         names = description.get("splits")
         beside = [file for file in self._files.values() if _folder(file) == _folder(info)]
@@ -101,7 +101,7 @@ def _derived(files: Sequence[File]) -> set[str]:
 
 
 def _refuse_strays(format: FileFormat[Any], found: Listing, folders: _Folders) -> None:
-    """Within a data set's folder, its description tells which files count. Of those outside, nothing does."""
+    """Refuses Arrow files outside the data sets' folders, since no description tells whether they count."""
     listed = {file.name for _, file in folders.files}
     inside = tuple(f"{folder}/" for folder in folders.described)
     names = [file.name for file, _ in found.named if format.suffix.search(file.base_name)]

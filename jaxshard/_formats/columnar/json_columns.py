@@ -105,7 +105,7 @@ def _loads(text: str) -> Any:
 
 
 def _dumps(value: Any) -> str:
-    """As in datasets, a string that is JSON already stands for what it spells."""
+    """Returns a value as JSON. As in datasets, a string that is JSON already stands for what it spells."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             json.loads(value)

@@ -277,15 +277,22 @@ def schema(data: bytes) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(data))
 
 
-def of_scalars(values: Mapping[str, pa.Scalar]) -> bytes:
-    """Serializes values as a table of one row."""
-    table = pa.table({name: pa.repeat(value, 1) for name, value in values.items()})
+def of_table(rows: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
     return bytes(sink.getvalue().to_pybytes())
 
 
+def table(data: bytes) -> pa.Table:
+    return pa.ipc.open_stream(data).read_all()
+
+
+def of_scalars(values: Mapping[str, pa.Scalar]) -> bytes:
+    """Serializes values as a table of one row."""
+    return of_table(pa.table({name: pa.repeat(value, 1) for name, value in values.items()}))
+
+
 def scalars(data: bytes) -> dict[str, pa.Scalar]:
-    table = pa.ipc.open_stream(data).read_all()
-    return {name: table[name][0] for name in table.column_names}
+    row = table(data)
+    return {name: row[name][0] for name in row.column_names}

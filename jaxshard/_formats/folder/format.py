@@ -21,7 +21,7 @@ from jaxshard._common.lru import LruCache
 from jaxshard._common.threads import parallel
 from jaxshard._formats.catalog import Catalog, Shard
 from jaxshard._formats.choice import Choice
-from jaxshard._formats.columnar import values
+from jaxshard._formats.columnar import schema, values
 from jaxshard._formats.files import FileSource, open_files
 from jaxshard._formats.folder import index, metadata
 from jaxshard._formats.folder.index import FEW, LOOSE, UNLISTED, files_unchanged, is_image
@@ -43,7 +43,7 @@ _SETTLED = ("version", "digest", "classes", "skipped")  # Of an index's summary.
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FolderShard(Shard):
-    """Its file has the size and the version that its listing gives it. A page lists the files of a block."""
+    """A whole folder, whose size and version come from its listing. A page lists the files of a block."""
 
     from_manifest: bool
     is_copy: bool  # Whether the files have other versions than a manifest's listing gives.
@@ -96,7 +96,7 @@ class FolderShard(Shard):
 
 @dataclasses.dataclass(frozen=True)
 class Folder(FileFormat[FolderShard]):
-    """It has the options of `js.FolderSource`. Each file is a request of its own, so they are always read singly."""
+    """The format has the options of `js.FolderSource`. Each file is a request of its own, so it is read singly."""
 
     field: str
     keys: bool
@@ -106,7 +106,7 @@ class Folder(FileFormat[FolderShard]):
     wants_metadata: bool | None = not_stored()
     above: Sequence[File] = not_stored(())  # The metadata beside a split's folder.
     notes: Sequence[str] = not_stored(())
-    rows: pa.Table | None = stored_as(metadata.to_bytes, metadata.from_bytes)  # The metadata, by record.
+    rows: pa.Table | None = stored_as(schema.of_table, schema.table)  # The metadata, by record.
     labels: Sequence[Any] | None = None  # `Labels`, unless they are simply the listing's top folders.
     listing: Mapping[str, Any] | None = None  # The index's summary and, in a manifest, its table and body too.
 
@@ -203,7 +203,7 @@ class Folder(FileFormat[FolderShard]):
         return {} if self.rows is None else metadata.types_of(self.rows)
 
     def for_manifest(self, catalog: Catalog[FolderShard]) -> Self:
-        """A manifest holds the whole listing."""
+        """Returns the format with the whole listing, which a manifest holds."""
         assert self.listing
         shard = catalog[0]
         pages = list(map(shard.pages.read, range(len(shard.sizes))))
@@ -269,7 +269,7 @@ class Folder(FileFormat[FolderShard]):
         return dataclasses.replace(super().locate(catalog, block, row), key=catalog[0].entries(block)[row][0])
 
     def field_settings(self) -> list[str]:
-        """The identity is the listing's alone, so cached passes must tell other labels apart by this."""
+        """Returns a digest of the labels, which cached passes need since the identity is the listing's alone."""
         return [digest(json.dumps(self.labels))] if self.labels else []
 
     def null_counts(self, catalog: Catalog[FolderShard], fields: Sequence[str]) -> dict[str, int]:

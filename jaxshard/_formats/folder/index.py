@@ -62,7 +62,7 @@ MOST_FILES_CHECKED = 200_000  # At each opening. Of more, each is checked when i
 
 @dataclasses.dataclass
 class Tree:
-    """Folders are named from the root, which is "", and each other's name ends with a slash."""
+    """The files below a root, by folder. The root is named "", and any other folder by its path and a slash."""
 
     files: dict[str, list[Entry]] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
     stamps: dict[str, int | None] = dataclasses.field(default_factory=dict)  # None where a change would not show.

@@ -58,7 +58,7 @@ def _with_file_name(table: pa.Table, file: File) -> pa.Table:
 
 
 def _from_csv(data: bytes) -> pa.Table:
-    """Numbers and Booleans are inferred. Dates stay text."""
+    """Parses CSV. Numbers and Booleans are inferred, and dates stay text."""
     import pyarrow.csv
 
     def read(texts: Iterable[str]) -> pa.Table:
@@ -131,14 +131,3 @@ def read(files: Sequence[File], folder: str) -> Metadata:
 
 def types_of(table: pa.Table) -> dict[str, pa.DataType]:
     return {field.name: schema.stored_type(field) for field in table.schema}
-
-
-def to_bytes(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return bytes(sink.getvalue().to_pybytes())
-
-
-def from_bytes(data: bytes) -> pa.Table:
-    return pa.ipc.open_stream(data).read_all()

@@ -28,7 +28,7 @@ from jaxshard._formats.parquet.footer_cache import FooterHandle, Footers, read_f
 from jaxshard._formats.parquet.page_cache import PageFinder
 from jaxshard._formats.parquet.tables import live_listing
 from jaxshard._indexes import runner
-from jaxshard._indexes.store import IndexStore
+from jaxshard._indexes.store import CachedIndex, IndexStore
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import REMOTE_THREADS, Paths, listing
 from jaxshard._storage.stores import Network, PathLike, Stores
@@ -47,7 +47,7 @@ class ParquetShard(ColumnarShard):
     """A Parquet file. Its details are its partitions, and the number of its Delta or Iceberg table or else None."""
 
     handle: FooterHandle
-    footers: Footers  # Of the files that were opened with it. It has the number of its schema there.
+    footers: Footers  # Of the files that were opened with it. `schema.number` is its place among them.
     blocks: FileBlocks
     costs: np.ndarray | None  # Of the fields that were chosen at opening, if they are known already.
     passing: where.Passing | None = None
@@ -70,6 +70,10 @@ class ParquetShard(ColumnarShard):
 
     def all_null(self, column: str) -> bool:
         return self.footer().all_null(column)
+
+    def cut(self, index: CachedIndex, blocks: FileBlocks) -> Self:
+        """Returns the shard in the blocks that an index of its slices gives."""
+        return dataclasses.replace(self, index=index, blocks=blocks, sizes=blocks.table["rows"], costs=None)
 
 
 def _tables_to_json(tables: Sequence[Table]) -> list[dict[str, Any]]:
@@ -264,10 +268,7 @@ def _sliced(shards: list[ParquetShard], block_bytes: int, store: IndexStore) -> 
     with_rows = [shard for shard in shards if shard.sizes.any()]
     tasks = [slices.task(shard.handle, block_bytes) for shard in with_rows]
     indexes = runner.run(tasks, store, f"Finding the pages of {len(tasks):,} Parquet files", remote=_any_remote(shards))
-    cut = {}
-    for shard, index in zip(with_rows, indexes, strict=True):
-        blocks = slices.blocks_of(index)
-        cut[shard] = dataclasses.replace(shard, index=index, blocks=blocks, sizes=blocks.table["rows"], costs=None)
+    cut = {shard: shard.cut(index, slices.blocks_of(index)) for shard, index in zip(with_rows, indexes, strict=True)}
     return [cut.get(shard, shard) for shard in shards]
 
 
@@ -278,10 +279,10 @@ def _sliced_lazily(shards: list[ParquetShard], size: int, store: IndexStore) -> 
     title = f"Cutting the row groups of {len(tasks):,} Parquet files"
     remote = _any_remote(large)
     indexes = runner.run(tasks, store, title, remote=remote, threads=REMOTE_THREADS if remote else 1)
-    cut = {}
-    for shard, index in zip(large, indexes, strict=True):
-        blocks = auto_slices.blocks_of(index, PageFinder(shard.handle, store))
-        cut[shard] = dataclasses.replace(shard, index=index, blocks=blocks, sizes=blocks.table["rows"], costs=None)
+    cut = {
+        shard: shard.cut(index, auto_slices.blocks_of(index, PageFinder(shard.handle, store)))
+        for shard, index in zip(large, indexes, strict=True)
+    }
     return [cut.get(shard, shard) for shard in shards]
 
 

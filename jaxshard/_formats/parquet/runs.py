@@ -35,7 +35,7 @@ class Run(NamedTuple):
     starts_inside_row: bool
 
 
-def _levels(level: int, highest: int) -> bytes:
+def _one_level(level: int, highest: int) -> bytes:
     """Encodes one level for a version 1 page: the length of what follows, and a repeat of one."""
     repeat = b"\x02" + level.to_bytes(-(-highest.bit_length() // 8), "little")
     return len(repeat).to_bytes(4, "little") + repeat
@@ -61,7 +61,7 @@ def _row_start(column: Any, run: Run) -> bytes:
         encoding = thrift.PLAIN
         value = b"\x01\0\0\0\0" if column.physical_type == "BYTE_ARRAY" else bytes(max(column.length, 12))
     deepest = column.max_definition_level
-    body = _levels(0, column.max_repetition_level) + _levels(deepest, deepest) + value
+    body = _one_level(0, column.max_repetition_level) + _one_level(deepest, deepest) + value
     stored = pa.compress(body, _CODECS[run.codec], asbytes=True) if run.codec else body
     details = thrift.DataPageHeader(
         num_values=1, encoding=encoding, definition_level_encoding=thrift.RLE, repetition_level_encoding=thrift.RLE

@@ -38,7 +38,7 @@ def decoded_size(metadata: thrift.ColumnMetaData, fixed_length: int) -> int:
     return int(max(metadata.num_values * width, metadata.total_uncompressed_size, 1))
 
 
-def _scaled(amount: np.ndarray | int, part: np.ndarray | int, whole: np.ndarray | int) -> np.ndarray:
+def _proportion(amount: np.ndarray | int, part: np.ndarray | int, whole: np.ndarray | int) -> np.ndarray:
     """Returns about `amount * part // whole`, without overflow. Each step is rounded alike on every machine."""
     return (np.asarray(amount, np.float64) * (np.asarray(part, np.float64) / np.maximum(whole, 1))).astype(np.int64)
 
@@ -53,18 +53,18 @@ class Chunk:
         stored = np.diff(pages.offsets)
         # A dictionary holds the values of the rows that use it.
         users = rows * (np.arange(len(rows)) < pages.dictionary_pages)
-        shares = stored + _scaled(pages.dictionary_size, users, users.sum())
+        shares = stored + _proportion(pages.dictionary_size, users, users.sum())
         is_flat_number = metadata.type in _WIDTHS and metadata.num_values == rows.sum()
         weights = rows if is_flat_number else shares
-        self._held = np.stack([shares, _scaled(decoded, weights, weights.sum())])
+        self._held = np.stack([shares, _proportion(decoded, weights, weights.sum())])
         self._before = np.cumsum(self._held, 1) - self._held
         self.page_bytes = np.stack([stored, self._held[1]])
-        unpacked = _scaled(pages.dictionary_size, metadata.total_uncompressed_size, metadata.total_compressed_size)
+        unpacked = _proportion(pages.dictionary_size, metadata.total_uncompressed_size, metadata.total_compressed_size)
         self.dictionary_bytes = np.array([[pages.dictionary_size], [unpacked]])
 
     def bytes_before(self, rows: np.ndarray) -> np.ndarray:
         page = np.minimum(self.pages.page_of(rows), len(self._rows) - 1)
-        partial = _scaled(self._held[:, page], rows - self.pages.first_rows[page], self._rows[page])
+        partial = _proportion(self._held[:, page], rows - self.pages.first_rows[page], self._rows[page])
         return self._before[:, page] + partial
 
     def waste(self, rows: np.ndarray) -> np.ndarray:

@@ -45,7 +45,7 @@ _ARRAY_OVERHEAD = 120  # What Python takes for a document besides its tokens.
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class TokenShard(FramedShard):
-    """If its records are documents, its index and its table are those of the .idx beside it."""
+    """A file of tokens. If its records are documents, its index and its table are those of the .idx beside it."""
 
     samples: str
     dtype: np.dtype  # As it is stored.
@@ -75,7 +75,7 @@ class _Described:
 
 @dataclasses.dataclass(frozen=True)
 class Tokens(Framed[TokenShard]):
-    """It has the options of `js.TokenSource`. `settle` gives it the type that the files state."""
+    """The format has the options of `js.TokenSource`. `settle` gives it the type that the files state."""
 
     length: int | None
     dtype: np.dtype | None = stored_as(lambda dtype: dtype.str, np.dtype)
@@ -170,7 +170,7 @@ class Tokens(Framed[TokenShard]):
         return length
 
     def open(self, files: Sequence[File], details: Sequence[Any], store: IndexStore) -> list[TokenShard]:
-        """The records are Megatron's documents, if there are such and no length was given. Otherwise they are rows."""
+        """Opens the files as Megatron's documents, if there are such and no length was given, and otherwise as rows."""
         described = self._described(files, store)
         dtype = self._common_dtype(described)
         if self.length is None and any(each.megatron for each in described):

@@ -70,7 +70,7 @@ def _npy(file: File, head: bytes) -> Header:
 
 
 def _is_gzip(head: bytes) -> bool:
-    """Two tokens can look like its signature, but what follows them will not unpack."""
+    """Tells whether the bytes unpack as gzip. Its signature is not enough, since two tokens can look like that."""
     try:
         return bool(zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head))
     except zlib.error:
@@ -78,7 +78,7 @@ def _is_gzip(head: bytes) -> bool:
 
 
 def parse(file: File, head: bytes) -> Header:
-    """`head` is the file's first `HEAD` bytes."""
+    """Returns what a file's first `HEAD` bytes say of it, and refuses one that cannot hold tokens."""
     if head.startswith(_NPY_MAGIC):
         return _npy(file, head)
     if int.from_bytes(head[:4], "little") in _LLMC_MAGICS:

@@ -133,7 +133,7 @@ class _Idx(NamedTuple):
 
 
 def _as_fairseq(file: File, head: bytes) -> _Idx | None:
-    """Megatron's .idx has this size only if it is cut short, and then the first offset is not where fairseq's is."""
+    """Returns the .idx if it is fairseq's. Megatron's has that size only when cut short, and another first offset."""
     if len(head) < _FAIRSEQ_HEAD.size:
         return None
     _, version, code, sequences = _FAIRSEQ_HEAD.unpack_from(head)
