@@ -1,22 +1,21 @@
 import ast
+import contextlib
 import gc
 import io
 import threading
+import types
 
 import numpy as np
 import pytest
 
 from jaxshard._common import codecs
+from jaxshard._formats.tokens import headers
 
 
-@pytest.mark.parametrize("extension", ["npy", "npz"])
-def test_an_array_is_decoded_though_another_thread_parses_in_the_middle_of_its_header(extension):
-    """A callback of the garbage collector, such as JAX's, is where threads can change places there."""
-    arrays = [np.zeros((3, 1000 + number), np.uint8) for number in range(2)]
-    files = [io.BytesIO() for _ in arrays]
-    for file, array in zip(files, arrays, strict=True):
-        (np.save if extension == "npy" else np.savez)(file, array)
-    main, thresholds, turns = threading.current_thread(), gc.get_threshold(), []
+@contextlib.contextmanager
+def another_thread_parsing():
+    """A callback of the garbage collector, such as JAX's, is where threads can change places in `ast`."""
+    main, thresholds, turns = threading.current_thread(), gc.get_threshold(), list(range(200))
 
     def let_another_parse(*_):
         if threading.current_thread() is main and turns:
@@ -27,10 +26,30 @@ def test_an_array_is_decoded_though_another_thread_parses_in_the_middle_of_its_h
     gc.callbacks.append(let_another_parse)
     gc.set_threshold(1)
     try:
-        for file, array in zip(files, arrays, strict=True):
-            turns[:] = range(200)
-            decoded = codecs.codec(extension)(file.getvalue())
-            assert (decoded if extension == "npy" else decoded["arr_0"]).shape == array.shape
+        yield
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(let_another_parse)
+
+
+def saved(save, array):
+    save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("extension", ["npy", "npz"])
+def test_an_array_is_decoded_though_another_thread_parses_in_the_middle_of_its_header(extension):
+    for width in (1000, 1001):
+        data = saved(np.save if extension == "npy" else np.savez, np.zeros((3, width), np.uint8))
+        with another_thread_parsing():
+            decoded = codecs.codec(extension)(data)
+        assert (decoded if extension == "npy" else decoded["arr_0"]).shape == (3, width)
+
+
+def test_a_file_of_tokens_is_indexed_though_another_thread_parses_in_the_middle_of_its_header():
+    for width in (1000, 1001):
+        data = saved(np.save, np.zeros((3, width), "<u2"))
+        file = types.SimpleNamespace(name="tokens.npy", size=len(data))
+        with another_thread_parsing():
+            header = headers.parse(file, data[: headers.HEAD])
+        assert header == ("<u2", len(data) - 6 * width, width)

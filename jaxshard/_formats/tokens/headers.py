@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxshard._common.codecs import NPY_SIGNATURE, despite_other_threads
 from jaxshard._common.errors import Error
 from jaxshard._storage.file import File
 
 _LLMC_HEADER = 1024  # Bytes. Its first three int32s are a magic number, a version and the count of tokens.
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_MAGICS = {20240520, 20240801, 20240522}  # The last is of its questions for evaluation.
-_NPY_MAGIC = b"\x93NUMPY"
 HEAD = 4096
 _ARCHIVE = re.compile(r"\.(gz|bz2|xz|zst|zstd|lz4|zip|npz|pt|pth|pkl|safetensors)$", re.IGNORECASE)
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -50,6 +50,7 @@ def _llmc(file: File, head: bytes) -> Header:
     return Header(dtype.str, _LLMC_HEADER)
 
 
+@despite_other_threads
 def _npy(file: File, head: bytes) -> Header:
     stream = io.BytesIO(head)
     try:
@@ -79,7 +80,7 @@ def _is_gzip(head: bytes) -> bool:
 
 def parse(file: File, head: bytes) -> Header:
     """Returns what a file's first `HEAD` bytes say of it, and refuses one that cannot hold tokens."""
-    if head.startswith(_NPY_MAGIC):
+    if head.startswith(NPY_SIGNATURE):
         return _npy(file, head)
     if int.from_bytes(head[:4], "little") in _LLMC_MAGICS:
         return _llmc(file, head)
