@@ -9,8 +9,8 @@ import grain
 import numpy as np
 
 from jaxshard._common import arguments
-from jaxshard._common.columns import Rate, mask_name
-from jaxshard._common.errors import Error, MissingExtra, unknown
+from jaxshard._common.columns import Rate, check_fields, mask_name
+from jaxshard._common.errors import Error, MissingExtra
 from jaxshard._transforms import sounds
 from jaxshard._transforms.calls import check_record
 from jaxshard._transforms.pixels import is_struct, struct_bytes
@@ -105,8 +105,7 @@ class Resample(grain.transforms.Map):
             ((16,), 8000)
         """
         check_record(record)
-        if self.field not in record:
-            raise Error(unknown("field", self.field, record))
+        check_fields([self.field], record)
         value, rate = record[self.field], record.get(rate_name(self.field))
         made: Any
         try:

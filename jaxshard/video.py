@@ -8,8 +8,8 @@ import grain
 import numpy as np
 
 from jaxshard._common import arguments, videos
-from jaxshard._common.columns import mask_name
-from jaxshard._common.errors import Error, unknown
+from jaxshard._common.columns import check_fields, mask_name
+from jaxshard._common.errors import Error
 from jaxshard._transforms.clips import Pick, clip
 from jaxshard._transforms.pixels import is_struct
 
@@ -32,8 +32,7 @@ class _Clip:
 
     def _with_clip(self, record: Mapping[str, Any], pick: Pick) -> dict[str, Any]:
         field, mask = self.field, mask_name(self.field)
-        if field not in record:
-            raise Error(unknown("field", field, record))
+        check_fields([field], record)
         if mask in record:
             raise Error(f"A clip of {field!r} adds {mask!r}, which is already a field. Rename or drop that one.")
         data = record[field]["bytes"] if is_struct(record[field]) else record[field]

@@ -62,7 +62,7 @@ def choose(name: str, given: Any, default: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def replaying(stored: StoredChoices | None) -> Iterator[None]:
-    """Inside it, `choose` takes these in place of the defaults. None leaves the defaults."""
+    """Has `choose` take these in place of the defaults. None leaves the defaults."""
     token = _replay.set(None if stored is None else _Replay(stored))
     try:
         yield
@@ -114,7 +114,7 @@ class Making:
         return [*itertools.chain.from_iterable(inner), *self.choices]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled source cannot be made again, since the user's arguments may not pickle."""
+        """Pickles only the choices, since the user's arguments may not pickle. The copy cannot be repeated."""
         return Making, (self.all_choices(),)
 
 
@@ -149,10 +149,10 @@ def set_making(source: Remakeable, making: Making) -> None:
     source._making = making  # noqa: SLF001
 
 
-def remakeable(method: F, *, kept: Callable[[Any], Any] = lambda value: value) -> F:
+def remakeable(method: F, *, saved: Callable[[Any], Any] = lambda value: value) -> F:
     """Marks a source's `__init__`, or a method that returns a source or a dict of them, so that it can be repeated.
 
-    `kept` gives what to repeat it with, for each argument.
+    `saved` gives what to repeat it with, for each argument.
     """
     is_constructor = method.__name__ == "__init__"
 
@@ -162,8 +162,8 @@ def remakeable(method: F, *, kept: Callable[[Any], Any] = lambda value: value) -
         options = {name: _repeatable(value) for name, value in options.items()}
         with recording() as made:
             result = method(self, *args, **options)
-        args = tuple(map(kept, args))
-        options = {name: kept(value) for name, value in options.items()}
+        args = tuple(map(saved, args))
+        options = {name: saved(value) for name, value in options.items()}
         given = [*([] if is_constructor else [self]), *args, *options.values()]
         inputs = tuple(each for each in given if isinstance(each, Remakeable) or making_of(each).inputs)
         parent = None if is_constructor else self
@@ -184,7 +184,7 @@ def remakeable(method: F, *, kept: Callable[[Any], Any] = lambda value: value) -
 
 def remakeable_eager(method: F) -> F:
     """Marks a method that calls its functions at once, so that a variable of theirs may change afterwards."""
-    return remakeable(method, kept=_with_present_variables)
+    return remakeable(method, saved=_with_present_variables)
 
 
 def _with_present_variables(value: Any) -> Any:

@@ -61,7 +61,7 @@ def _from_the_start(data: bytes, pick: Pick) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _from_key_frames(data: bytes, pick: Pick) -> tuple[np.ndarray, np.ndarray] | None:
-    """The short cut. Returns None where the packets do not tell the frames, or anything is amiss."""
+    """Takes the short cut. Returns None where the packets do not tell the frames, or anything is amiss."""
     with videos.video_stream(io.BytesIO(data)) as stream:
         codec = stream.codec_context
         name = codec.codec.canonical_name

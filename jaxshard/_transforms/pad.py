@@ -11,8 +11,17 @@ import numpy as np
 
 from jaxshard._common import arguments
 from jaxshard._common.casts import exact_cast
-from jaxshard._common.columns import Columns, Lists, OnlyPadding, is_exact, is_numeric, mask_name, values_of
-from jaxshard._common.errors import Error, unknown
+from jaxshard._common.columns import (
+    Columns,
+    Lists,
+    OnlyPadding,
+    check_fields,
+    is_exact,
+    is_numeric,
+    mask_name,
+    values_of,
+)
+from jaxshard._common.errors import Error
 from jaxshard._transforms.calls import Call, columnwise, types_given
 
 MAX_LENGTH = 2**31 - 1
@@ -108,8 +117,7 @@ class Pad(grain.transforms.Map):
         return f"Pad({self._field!r}, {self._length}, value={self._value!r}, cut={self._cut}{side})"
 
     def _check_fields(self, fields: Collection[str]) -> None:
-        if self._field not in fields:
-            raise Error(unknown("field", self._field, fields))
+        check_fields([self._field], fields)
         check_mask_is_free(self._field, fields)
 
     def _array(self, value: Any) -> np.ndarray:

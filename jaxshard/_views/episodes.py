@@ -26,7 +26,7 @@ class Recorded(Derived):
 
     @property
     def separate_fields(self) -> Sequence[str]:
-        """The large fields, if each has stored blocks of its own, and `with_fields` shares all blocks."""
+        """Returns the large fields, if each has stored blocks of its own, and `with_fields` shares all blocks."""
         return ()
 
 

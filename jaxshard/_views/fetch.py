@@ -83,10 +83,9 @@ class Request:
     @functools.cached_property
     def block_numbers(self) -> np.ndarray:
         """Returns a leaf's blocks, in the order of first use. Under a true shuffle, its first rows meet them all."""
-        sample = _ROWS_TO_MEET_A_BLOCK * len(self.view.block_sizes)
-        if sample < len(self.ids) and len(met := firsts(self.view.blocks_of(self.ids[:sample]))) == len(
-            self.view.block_sizes
-        ):
+        count = len(self.view.block_sizes)
+        sample = _ROWS_TO_MEET_A_BLOCK * count
+        if sample < len(self.ids) and len(met := firsts(self.view.blocks_of(self.ids[:sample]))) == count:
             return met
         return self.by_block.numbers
 
@@ -262,7 +261,7 @@ class BlockCache:
         return block in self._holders
 
     def hold(self, blocks: Iterable[Block], plan: Hashable = None) -> None:
-        """From now on, `plan` holds these blocks too. None is read until it is asked for."""
+        """Has `plan` hold these blocks too. None is read until it is asked for."""
         with self._lock:
             ours = self._plans.setdefault(plan, set())
             for block in set(blocks) - ours:

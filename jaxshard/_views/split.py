@@ -19,7 +19,7 @@ from jaxshard.shuffle import _keyed
 
 
 def split(view: View, shares: Mapping[str, float], seed: int) -> dict[str, Subset]:
-    """Subsets that hold each record once between them, in the order of `shares`."""
+    """Returns subsets that hold each record once between them, in the order of `shares`."""
     check_fixed(view)
     sizes = split_sizes(view.records, shares)
     parts = {}

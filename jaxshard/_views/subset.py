@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxshard._common.digest import digest
-from jaxshard._common.integers import distinct
+from jaxshard._common.integers import distinct, run_starts
 from jaxshard._indexes.index import Index
 from jaxshard._indexes.store import CachedIndex, IndexStore
 from jaxshard._views import passes
@@ -56,7 +56,7 @@ def select(view: View, ids: np.ndarray) -> Subset:
     whole, pick = _whole(view)
     ids = pick(ids).copy()
     homes = whole.blocks_of(ids)
-    starts = np.flatnonzero(np.diff(homes, prepend=-1))
+    starts = run_starts(homes)
     identity = digest(whole.identity, "select", ids.astype("<i8").tobytes())
     return Subset(whole, identity, np.diff(starts, append=len(ids)), ids.take, homes[starts])
 

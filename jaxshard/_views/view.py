@@ -115,9 +115,8 @@ class View:
     decode: Callable[[dict[str, Any]], Any] | None = None
     # The stored blocks that so many of its own blocks need that a plan should hold them, while memory allows.
     shared_blocks: Mapping["Stored", np.ndarray] = {}
-    slow_to_make: bool = (
-        False  # Whether making a record costs far more than gathering it, so that none should be early.
-    )
+    # Whether making a record costs far more than gathering it, so that none should be made before it is wanted.
+    slow_to_make: bool = False
     packing: Packing | None = None
 
     def with_fields(self, fields: Sequence[str]) -> "View":

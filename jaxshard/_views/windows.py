@@ -39,7 +39,7 @@ def windows(view: View, offsets: Any, within: str | None, across_gaps: Any, acro
             raise Error(f"{name} must be True, False or None, not {value!r:.60}.")
     known = _known_fields(view)
     if known is not None:
-        check_fields(known, list(offsets))
+        _check_windowed(known, list(offsets))
         if within is not None and within not in known:
             raise Error(unknown("field in within:", within, known))
     episodes = episode_bounds(view, within)
@@ -89,7 +89,7 @@ def _known_fields(view: View) -> Mapping[str, Any] | None:
     return None
 
 
-def check_fields(known: Mapping[str, Any], fields: Sequence[str]) -> None:
+def _check_windowed(known: Mapping[str, Any], fields: Sequence[str]) -> None:
     """Raises unless the source has each field, and the name of its mask is free."""
     for field in fields:
         if field not in known:
@@ -298,7 +298,7 @@ class OfRecords(Windows):
         """Decodes one of a window's records. Unless it is the row's `own`, an error says whose fault it is."""
         try:
             record = (self.source.decode or dict)(fresh(row))  # Other windows hold this row too.
-            check_fields(record if isinstance(record, Mapping) else {}, fields)
+            _check_windowed(record if isinstance(record, Mapping) else {}, fields)
         except (StorageError, MissingExtra, OSError):
             raise
         except Exception as error:

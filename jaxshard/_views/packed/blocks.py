@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from jaxshard._common.digest import digest
+from jaxshard._common.integers import run_starts
 from jaxshard._views.footprint import Footprint
 from jaxshard._views.subset import thinned
 from jaxshard._views.view import Costs, Derived, View
@@ -39,7 +40,7 @@ class MergedBlocks(Derived):
 
     def __init__(self, source: View, size: int) -> None:
         super().__init__(source)
-        self.first_blocks = np.flatnonzero(np.diff(source.block_starts // size, prepend=-1))
+        self.first_blocks = run_starts(source.block_starts // size)
         self.block_sizes = np.diff(source.block_starts[self.first_blocks], append=source.records)
 
 

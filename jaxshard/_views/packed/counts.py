@@ -65,10 +65,7 @@ def caching_of(documents: Documents, first: Read, store: IndexStore | None, vers
 
 
 class Counts:
-    """What the pass found.
-
-    Making one runs it, unless it is cached.
-    """
+    """Holds what the pass found. Making one runs the pass, unless it is cached."""
 
     def __init__(self, packer: Packer, settings: str, caching: Caching) -> None:
         """`settings` is a digest of the source and the packing."""
@@ -216,7 +213,7 @@ class _Task:
         return {**vars(self), "is_checked": False}
 
     def __call__(self, blocks: range) -> Index:
-        """The docstring of `pages.py` lists what an index holds."""
+        """Returns the index of these blocks, which `pages.py` describes."""
         packer, caching = self.packer, self.caching
         if not self.is_checked and caching.first:
             if digest(*_outputs(packer.documents, caching.first)) != caching.outputs:

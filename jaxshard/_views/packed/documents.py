@@ -10,7 +10,17 @@ import numpy as np
 
 from jaxshard._common import codecs
 from jaxshard._common.casts import exact_cast, first_changed
-from jaxshard._common.columns import Columns, allocate, fresh, is_exact, objects, records_of, take, values_of
+from jaxshard._common.columns import (
+    Columns,
+    allocate,
+    check_fields,
+    fresh,
+    is_exact,
+    objects,
+    records_of,
+    take,
+    values_of,
+)
 from jaxshard._common.errors import Error, StorageError, is_io, unknown
 from jaxshard._transforms import pixels
 from jaxshard._views.fetch import Request
@@ -160,7 +170,7 @@ class Documents:
         """Returns the documents in fetched rows, but for those that are broken or null."""
         fields = self.field, *self.aligned
         if not self.source.decode:
-            _check_fields(fields, stored)
+            check_fields(fields, stored)
             if not any(value is None for field in fields for value in _objects_in(stored[field])):
                 return Read(ids, {field: stored[field] for field in fields})
         found = {}
@@ -444,10 +454,9 @@ def are_tokens(value: Any) -> bool:
     if isinstance(value, str | Mapping):
         return False
     try:
-        array = np.asarray(value)
+        return _is_list_of(np.asarray(value), "iu")
     except ValueError:
         return False
-    return array.ndim == 1 and (not array.size or array.dtype.kind in "iu")
 
 
 def _is_number(value: Any) -> bool:
@@ -464,13 +473,6 @@ def _objects_in(column: np.ndarray) -> list[Any]:
 def _is_list_of(array: np.ndarray, kinds: str) -> bool:
     """Tells whether an array is flat, and empty or of one of NumPy's kinds."""
     return array.ndim == 1 and (not array.size or array.dtype.kind in kinds)
-
-
-def _check_fields(fields: Sequence[str], record: Any) -> None:
-    known = record if isinstance(record, Mapping) else ()
-    for field in fields:
-        if field not in known:
-            raise Error(unknown("field", field, known))
 
 
 def describe(value: Any) -> str:

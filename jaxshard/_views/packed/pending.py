@@ -42,7 +42,7 @@ class Blanks:
         self._bytes = size
 
     def __deepcopy__(self, _: Any) -> "Blanks":
-        """Fetching copies a block's objects, but the documents must stay the block's."""
+        """Returns itself. Fetching copies a block's objects, but the documents must stay the block's."""
         return self
 
     def __sizeof__(self) -> int:
