@@ -25,6 +25,7 @@ from jaxshard._formats.custom import Custom, Format, given_again
 from jaxshard._formats.files import Files, FileSource
 from jaxshard._formats.format import Blocks, FileFormat, from_stored, to_stored
 from jaxshard._formats.registry import FORMATS
+from jaxshard._formats.tar.scan import UNIT
 from jaxshard._indexes import manifest
 from jaxshard._indexes.index import Index
 from jaxshard._indexes.store import IndexStore
@@ -259,8 +260,11 @@ def _with_compression(blocks: Blocks, entry: Entry, remote: bool) -> Blocks:
     """Tells compressed files by their sizes or their names."""
     if "max_unpacked" not in entry["options"]:
         return blocks
-    share = entry["files"]["sizes"].sum() / max(blocks.data_bytes.sum(), 1)
-    if share >= 1 and not _COMPRESSED.search(entry["files"]["names"]):
+    sizes = entry["files"]["sizes"]
+    share = sizes.sum() / max(blocks.data_bytes.sum(), 1)
+    # A link counts as the file that it leads to, so a plain tar can be smaller than its data. But it has whole units.
+    seem_plain = share >= 1 or (entry["format"] == "tar" and not (sizes % UNIT).any())
+    if seem_plain and not _COMPRESSED.search(entry["files"]["names"]):
         return blocks
     blocks = dataclasses.replace(blocks, compressed=True)
     if blocks.reads_blocks:

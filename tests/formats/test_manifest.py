@@ -1,10 +1,12 @@
 """Manifests, against the files opened directly. tests/formats/test_contract.py also runs its contract through one."""
 
 import gzip
+import io
 import json
 import os
 import pickle
 import shutil
+import tarfile
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -369,6 +371,19 @@ def test_parquet_keeps_what_was_settled_from_all_its_files(tmp_path, forbid_work
         assert source[0] == {"id": 0, "late": -1.0, "more": "none", "year": 2024}
         assert_same(take(js.Loader(source, batch_size=4, shuffle=Global())), expected)
         forbid_work()  # Only a copy is filtered again.
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_links_do_not_make_a_tar_pass_for_a_compressed_one(tmp_path, mode):
+    with tarfile.open(tmp_path / "a.tar", mode) as tar:
+        file, link = tarfile.TarInfo("0.jpg"), tarfile.TarInfo("1.jpg")
+        file.size, link.type, link.linkname = 100_000, tarfile.LNKTYPE, file.name
+        tar.addfile(file, io.BytesIO(bytes(file.size)))
+        tar.addfile(link)
+    js.prepare(tmp_path / "a.tar", tmp_path / "a.manifest")
+    for name in ("a.tar", "a.manifest"):
+        view = view_of(js.open(tmp_path / name))
+        assert view.reads_blocks == view.compressed == (mode == "w:gz")
 
 
 def test_a_narrower_view_is_planned_with_its_own_costs(tmp_path):
