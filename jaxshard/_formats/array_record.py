@@ -51,7 +51,7 @@ def taken_from(file: File, count: int, details: Sequence[int] | None) -> Sequenc
 
 
 def _check_not_forked() -> None:
-    """The library's locks point into the stacks of its threads, which a forked child reuses. It would then crash."""
+    """Refuses a forked child, which would crash: it reuses the stacks that the library's locks point into."""
     if _library_users and os.getpid() not in _library_users:
         raise Error(
             "ArrayRecord files cannot be read in a process that was forked after one was opened, since their library "
@@ -128,7 +128,7 @@ def _raised_limit(wanted: int) -> int:
 
 
 def _reader_count(source: object, files: int, records: int) -> int:
-    """Opening a file costs as much as reading hundreds of records. All sources share half of the descriptors."""
+    """Returns how many files to keep open, since opening is slow. All sources share half of the descriptors."""
     limit = _raised_limit(2 * (files + sum(_readers_by_source.values())))
     spare = files if limit == resource.RLIM_INFINITY else limit // 2 - sum(_readers_by_source.values())
     count = max(min(files, spare, _MOST_TABLED * files // max(records, 1)), _LEAST_READERS)
@@ -150,7 +150,7 @@ class _Readers:
         self._readers: LruCache[File, Any] = LruCache(_reader_count(self, files, records))
 
     def _copy_name(self, shard: ArrayRecordShard) -> str:
-        """A manifest of version 1 has no identity here, and a file with no version needs one or the other."""
+        """Names a file's copy. The shard's digest stands in for the identity, which a manifest of version 1 lacks."""
         return digest(shard.file.place, shard.file.stamp, self._identity or shard.digest)
 
     def _open_reader(self, shard: ArrayRecordShard) -> Any:
@@ -200,7 +200,7 @@ class _Readers:
 
 @dataclasses.dataclass(frozen=True)
 class ArrayRecord(FileFormat[ArrayRecordShard]):
-    """Its shards' details, if any, are as in `taken_from`."""
+    """The format of `js.ArrayRecordSource`. Its shards' details, if any, are as in `taken_from`."""
 
     totals: Sequence[int] = ()  # The source's files, and the records in them.
     identity: str = ""

@@ -111,7 +111,7 @@ def _may_be_data(format: FileFormat[Any], file: File, listed: set[str]) -> bool:
 
 
 def _only_its_name_hides(file: File, found: Listing) -> bool:
-    """Names of data may start with _, as videos' ids do. A hidden folder, or a leading dot, is always meant."""
+    """Tells whether only a leading _ hides a file, as it may a video's id. A hidden folder or a dot is always meant."""
     return file.base_name.startswith("_") and not re.search(r"/[._][^/=]*/", file.name[len(found.root) :])
 
 

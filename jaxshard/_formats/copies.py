@@ -82,7 +82,7 @@ def _spare_copies(alike: Sequence[Sequence[File]], found: Listing, store: IndexS
 def _pieces(file: File) -> Iterator[bytes]:
     head = file.read(0, 16)
     if _is_packed(file) and (is_compressed(head) or is_zlib(head)):
-        yield from decompress(file, None, lambda _: None)
+        yield from decompress(file, None)
         return
     for offset in range(0, file.size, PIECE):
         pause()

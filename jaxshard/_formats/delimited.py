@@ -21,7 +21,7 @@ def _first_lines(file: File) -> str:
     head = file.read(0, _HEAD)
     if is_compressed(head):
         head = b""
-        for piece in decompress(file, True, lambda _: None):
+        for piece in decompress(file, True):
             if len(head := head + piece) >= _HEAD:
                 break
     return (head if len(head) < _HEAD else head.rpartition(b"\n")[0]).decode("utf-8-sig", "replace")
@@ -47,7 +47,7 @@ def _has_header(first: list[str]) -> bool:
 
 
 def _criteo(source: str, target: str, has_label: bool) -> str:
-    """A day is too large for memory, and a guess would take a category such as 12e45678 for a number."""
+    """Returns a line that streams, since a day is large, and states types, since 12e45678 would pass for a number."""
     label = "['label'] + " if has_label else ""
     return (
         f"from pyarrow import csv, parquet; names = {label}{_CRITEO}; "

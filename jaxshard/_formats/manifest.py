@@ -65,12 +65,12 @@ class _Texts:
 
 
 def _short_digest(shard: Shard) -> bytes:
-    """64 bits are plenty to tell one file from what took its place."""
+    """Returns 64 bits of a shard's digest, which are plenty to tell one file from what took its place."""
     return bytes.fromhex(shard.digest.ljust(16, "0")[:16])
 
 
 def common_folder(files: Sequence[File]) -> str:
-    """It is empty if the files are on different servers or buckets."""
+    """Returns the deepest folder that holds all the files, or "" if they are on different servers or buckets."""
     folder = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]  # noqa: RUF071
     return "" if folder.endswith(":/") else folder
 
@@ -121,7 +121,7 @@ def _weight(shard: Shard) -> int:
 
 
 class _ManifestCatalog(Catalog[Any]):
-    """It numbers the blocks by the manifest, and holds the shards that were used last."""
+    """Numbers the blocks by the manifest, and holds the shards that were used last."""
 
     files: _Listing
     is_lazy = True

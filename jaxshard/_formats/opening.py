@@ -146,7 +146,7 @@ def _with_any_table(folder: Any, others: Sequence[str], media: int) -> Any:
 
 
 def _may_be_web_folder(path: str, stores: Stores) -> bool:
-    """A web server lists nothing, so any URL may be a folder's unless its name says otherwise."""
+    """Tells whether a URL may be a folder's. A web server lists nothing, so only its name can say otherwise."""
     is_file = _says_data(path) or path.endswith(".manifest") or "?" in path or "{" in path
     return isinstance(stores.store(path), Http) and not is_file
 
@@ -233,7 +233,7 @@ def formats_among(names: Sequence[str], media: int) -> dict[str, str]:
 
 
 def _is_tfds(kind: str, names: Sequence[str], has_split: bool) -> bool:
-    """Hugging Face's folders have a dataset_info.json too, but no features.json."""
+    """Recognises TFDS's files. Hugging Face's folders have a dataset_info.json too, but no features.json."""
     if kind not in ("array_record", "tfrecord") or tfds.INFO not in names:
         return False
     return "features.json" in names or (has_split and kind == "array_record")
@@ -272,7 +272,7 @@ def _says_data(name: str) -> bool:
 
 
 def is_manifest(found: Listing) -> bool:
-    """A manifest may have nearly any name, so its first bytes tell."""
+    """Recognises a manifest by its first bytes, since it may have nearly any name."""
     file, in_folder = found.named[0]
     if len(found.named) > 1 or in_folder or _says_data(file.base_name):
         return False

@@ -49,7 +49,7 @@ def _subset(source: Source, shares: dict[str, float], take: str, seed: int = 0) 
 
 
 def _pack(source: Source, tokenizer: dict[str, Any] | None = None, **options: Any) -> Source:
-    """A stored config must keep opening, so where no end token is named or evident, it is warned and not refused."""
+    """Packs a source. A stored config must keep opening, so a doubt about its end token gives only a warning."""
     pack = functools.partial(Packed, source, tokenize=_tokenizer(**tokenizer).encode if tokenizer else None)
     try:
         return pack(**options)
@@ -118,7 +118,7 @@ def _source(recipe: Recipe, opened: Sequence[Source], place: str) -> Source:
 
 
 def follow(recipe: Recipe, opened: Sequence[Source], name: str) -> Any:
-    """The source or the mixture. `name` is the file that the recipe came from."""
+    """Returns the source or the mixture. `name` is the file that the recipe came from."""
     if recipe.keys() == {"files"}:  # It may be a manifest's mixture.
         return opened[recipe["files"]]
     if "sources" not in recipe:

@@ -56,7 +56,7 @@ def _version_folder(name_or_dir: PathLike, data_dir: PathLike | None, stores: St
 
 
 def _file_format(folder: str, names: Collection[str]) -> str:
-    """A data set that was converted has both, and is read as ArrayRecord."""
+    """Returns "array_record" or "tfrecord". A data set that was converted has both, and is read as the first."""
     for format in ("array_record", "tfrecord"):
         if any(f".{format}" in name for name in names):
             return format
@@ -136,7 +136,7 @@ class Tfds(FileFormat[Any]):
         return self.info.features.deserialize_example_np(row["record"], decoders=self._decoders)
 
     def decoder(self, fields: Sequence[str]) -> Callable[[dict[str, Any]], Any]:
-        """It always decodes every feature."""
+        """Returns the decoder, which always decodes every feature."""
         return self._decode
 
     def field_settings(self) -> list[str]:

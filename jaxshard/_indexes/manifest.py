@@ -54,7 +54,7 @@ _SECTION = "\0section"  # The key of a JSON object that stands for bytes or an a
 
 
 def encode(content: dict[str, Any]) -> bytes:
-    """The same content gives the same bytes."""
+    """Returns a manifest's bytes, which are the same for the same content."""
     sections: list[bytes] = []
 
     def set_aside(value: bytes | np.ndarray) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def encode(content: dict[str, Any]) -> bytes:
 
 
 def _checksum(body: Iterable[bytes | memoryview], version: int) -> int:
-    """It covers the version too, so that damage cannot make a manifest pass for an older one."""
+    """Returns the checksum of the body and the version, so that damage cannot make a manifest pass for an older one."""
     state = xxhash.xxh3_64(seed=max(version - 1, 0))
     for piece in body:
         state.update(piece)
@@ -148,7 +148,7 @@ _MARK = IndexTask("manifest", functools.partial(Index, {}))  # An empty index, b
 
 
 def _split(path: str) -> tuple[str, str]:
-    """A URL's protocol and host or bucket, which a local path lacks, and the rest."""
+    """Returns a URL's protocol and host or bucket, which a local path lacks, and the rest."""
     match = _HOST_AND_PATH.fullmatch(path)
     assert match
     return match[1] or "", match[2] or "/"
@@ -159,7 +159,7 @@ def folder_of(manifest: str) -> str:
 
 
 def default_index_dir(manifest: str, paths: Paths, data_dir: str | None = None) -> str:
-    """A folder beside the manifest, for the data at `paths` alone.
+    """Returns a folder beside the manifest, for the data at `paths` alone.
 
     Within one `index_dir`, an edited copy of a file can pass for it. A manifest would pin that mistake for good.
     """
@@ -185,7 +185,7 @@ class Place(NamedTuple):
         return cls(folder, relative, _endpoint(folder, stores))
 
     def new_places(self, manifest: str) -> list[str]:
-        """Where the folder would be if it had moved with the manifest, or with the file that a link to it names."""
+        """Returns where the folder would be if it had moved with the manifest, or with the target of a link to it."""
         if self.relative is None:
             return []
         folders = []
@@ -215,7 +215,7 @@ def check_no_secret(path: str) -> None:
 
 
 def find_data(place: Place, first_file: str, manifest: str, stores: Stores) -> tuple[str, bool]:
-    """The data's folder, and whether it is a copy. `first_file` is a path from that folder."""
+    """Returns the data's folder, and whether it is a copy. `first_file` is a path from that folder."""
     for folder in place.new_places(manifest):
         with contextlib.suppress(StorageError):  # A bucket that may not be listed refuses, where a file is missing.
             stores.store(folder).stat(folder + first_file)
@@ -228,7 +228,7 @@ def mark_indexes(folder: str, stores: Stores) -> None:
 
 
 def find_indexes(place: Place, manifest: str, stores: Stores) -> str | None:
-    """The folder of indexes. None if it was left behind: they are built again, as needed, in the user's cache."""
+    """Returns the folder of indexes, or None if it was left behind. They are then built again in the user's cache."""
     moved = place.new_places(manifest)
     if not moved and place.relative is not None:
         return place.absolute

@@ -155,7 +155,7 @@ def _in_place(file: File, seek_bytes: int) -> _InPlace | None:
     return _InPlace(file, "zstd", itertools.chain([first], points), seek_bytes) if first else None
 
 
-class _Content:
+class _Unpacker:
     """Goes through a file's content, any number of times. After the first, it has the `size`, and knows of a `cut`."""
 
     def __init__(self, file: File, reading: Reading) -> None:
@@ -169,7 +169,7 @@ class _Content:
         limit = self._reading.max_unpacked or default_limit(file)
         size = 0
         try:
-            for data in compression.decompress(file, None, lambda _: None):
+            for data in compression.decompress(file, None):
                 if (size := size + len(data)) > limit:
                     raise Error(f"{file.name} unpacks to more than {show_size(limit)}. Raise max_unpacked= for it.")
                 add(data)
@@ -201,13 +201,13 @@ def _drain(parts: Iterator[bytes]) -> None:
 
 def index_content(file: File, reading: Reading) -> Index:
     """Returns the format's index of a compressed file, and keeps nothing."""
-    return _Content(fetched_once(file), reading).index()
+    return _Unpacker(fetched_once(file), reading).index()
 
 
 def build(file: File, reading: Reading, store: IndexStore) -> tuple[Index, Index]:
     """Returns the format's index of a compressed file and that of its pieces, from one pass. Any copy is saved."""
     file = fetched_once(file)
-    content = _Content(file, reading)
+    content = _Unpacker(file, reading)
     with contextlib.ExitStack() as stack:
 
         def copy(piece_bytes: int) -> _Copy:

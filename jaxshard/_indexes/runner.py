@@ -110,7 +110,7 @@ def _mark(index: Index) -> str:
 
 
 def _samples_and_tail(file: File) -> str:
-    """The tail has gzip's checksum and Arrow's footer, and is all of a small file."""
+    """Digests a file's samples and its tail, which has gzip's checksum and Arrow's footer, or all of a small file."""
     return digest(file.samples(), file.read(max(file.size - UNSAMPLED_TAIL, 0), UNSAMPLED_TAIL))
 
 
@@ -154,7 +154,7 @@ def _build(build: Callable[[File], Index], file: File) -> Index:
 
 
 def _fits(file: File, index: Index) -> bool:
-    """Where the file was indexed, its version tells. For a copy, or a file with no version, its samples do."""
+    """Tells whether an index serves: by the file's version or, for a copy or a file with none, by its samples."""
     if file.version and index.summary["place"] == file.place:
         return bool(index.summary["stamp"] == file.stamp)
     return bool(index.summary["samples"] == file.samples())
@@ -197,7 +197,7 @@ class _UnopenedBody:
 
 
 class _Member(CachedIndex):
-    """If it is stale, so is its bundle."""
+    """An index from a bundle. If it is stale, so is the bundle."""
 
     def __init__(self, store: IndexStore, task: IndexTask, index: Index, bundle: str) -> None:
         super().__init__(store, task, index)

@@ -246,7 +246,7 @@ class CachedIndex:
         return None
 
     def discard(self) -> None:
-        """The data has shown it to be stale, so the next opening must build it again."""
+        """Drops an index that the data has shown to be stale, so that the next opening builds it again."""
         if self._store:
             self._store.discard(self._task)
 

@@ -236,7 +236,7 @@ def _long_frames(stream: _Joined) -> Iterator[bytes]:
 
 
 def _zstd(file: File, opened: Callable[[], _Joined]) -> Iterator[bytes]:
-    """Arrow's decoder is the faster, but stops at the first window of over 128 MiB."""
+    """Yields zstd's content. Arrow's decoder is the faster, but stops at the first window of over 128 MiB."""
     given = 0
     try:
         for data in _by_arrow(opened(), "zstd"):
@@ -253,7 +253,7 @@ def _zstd(file: File, opened: Callable[[], _Joined]) -> Iterator[bytes]:
         given = max(given - len(data), 0)
 
 
-def _content(file: File, advance: Callable[[float], None]) -> Iterator[bytes]:
+def _content(file: File) -> Iterator[bytes]:
     offset = 0
     head = file.read(offset, 8)
     while frame := _SKIPPABLE_FRAME.match(head):
@@ -262,7 +262,7 @@ def _content(file: File, advance: Callable[[float], None]) -> Iterator[bytes]:
         head = file.read(offset, 8)
 
     def opened() -> io.BufferedReader:
-        stream = for_scanning(file, PIECE, advance)
+        stream = for_scanning(file, PIECE)
         stream.seek(offset)
         return stream
 
@@ -280,14 +280,14 @@ def _content(file: File, advance: Callable[[float], None]) -> Iterator[bytes]:
     raise OSError(f"no compressed frame starts at byte {offset:,}")
 
 
-def decompress(file: File, allow_truncated: bool | None, advance: Callable[[float], None]) -> Iterator[bytes]:
-    """Yields the content, a piece at a time. `advance` is told of the compressed bytes as they are read.
+def decompress(file: File, allow_truncated: bool | None) -> Iterator[bytes]:
+    """Yields the content, a piece at a time.
 
     `allow_truncated` is None for a source that has no such argument.
     """
     size = 0
     try:
-        for data in _content(file, advance):
+        for data in _content(file):
             if data:
                 yield data
             size += len(data)

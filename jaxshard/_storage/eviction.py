@@ -78,7 +78,7 @@ _ours: _Ledger | None = None
 
 
 def _new_ledger(folder: Path) -> _Ledger:
-    """It gets its name only once it is locked."""
+    """Makes a ledger, which gets its name only once it is locked."""
     (folder / _LEDGERS).mkdir(exist_ok=True)
     path = folder / _LEDGERS / secrets.token_hex(16)
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)

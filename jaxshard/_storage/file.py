@@ -4,7 +4,7 @@ import dataclasses
 import io
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from jaxshard._common.digest import digest
@@ -170,11 +170,9 @@ class Store:
         return self.remote or self.compressed
 
 
-def for_scanning(
-    file: File, ahead: int = _SCAN_BUFFER, advance: Callable[[float], None] | None = None
-) -> io.BufferedReader:
-    """Opens a file to go through it once, past the disk cache. `advance` is told of the bytes that are read."""
-    return io.BufferedReader(_Raw(file, keep=False, advance=advance), ahead)
+def for_scanning(file: File, ahead: int = _SCAN_BUFFER) -> io.BufferedReader:
+    """Opens a file to go through it once, past the disk cache."""
+    return io.BufferedReader(_Raw(file, keep=False), ahead)
 
 
 def for_blocks(file: File) -> io.BufferedReader:
@@ -183,10 +181,9 @@ def for_blocks(file: File) -> io.BufferedReader:
 
 
 class _Raw(io.RawIOBase):
-    def __init__(self, file: File, keep: bool, advance: Callable[[float], None] | None = None) -> None:
+    def __init__(self, file: File, keep: bool) -> None:
         self.file = file
         self._keep = keep
-        self._advance = advance
         self._offset = 0
         self.name = file.name
 
@@ -207,8 +204,6 @@ class _Raw(io.RawIOBase):
         data = self.file.read(self._offset, len(buffer), keep=self._keep)
         buffer[: len(data)] = data
         self._offset += len(data)
-        if self._advance:
-            self._advance(len(data))
         return len(data)
 
 

@@ -29,9 +29,8 @@ _HEADER = GZIP + b"\x08" + bytes(7)
 _TRAILER = 8
 # The layout of what `export_index` writes, as the library's zran.h gives it. The windows follow.
 _EXPORT_HEAD = struct.Struct("<31xI")  # It ends with the number of points.
-_EXPORT_POINT = struct.Struct(
-    "<QQBB"
-)  # Offset, content before it, its bits in the byte before, whether it has a window.
+# Offset, content before it, its bits in the byte before, whether it has a window.
+_EXPORT_POINT = struct.Struct("<QQBB")
 # Deflate blocks that hold nothing, as bits in the order of reading. One with the fixed codes has 10.
 _EMPTY_EVEN = "010" + "0" * 7
 # This one has 91. It declares codes of one bit for a zero byte, the end and one distance, and then ends.

@@ -42,7 +42,7 @@ def _head(file: File) -> bytes:
     head = file.read(0, _HEAD)
     if not is_compressed(head):
         return head
-    return b"".join(itertools.islice(decompress(file, True, lambda _: None), 64))[:_HEAD]
+    return b"".join(itertools.islice(decompress(file, True), 64))[:_HEAD]
 
 
 def refuse_passed_over(files: Sequence[File], catalog: Catalog[Any]) -> None:

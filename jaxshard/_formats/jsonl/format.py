@@ -89,7 +89,7 @@ def _fillers_from_json(stored: Mapping[str, Any]) -> dict[str, Filler]:
 
 @dataclasses.dataclass(frozen=True)
 class Jsonl(Framed[JsonlShard]):
-    """Its stored rows are whole lines or elements, which `decoder` parses."""
+    """The format has the options of `js.JsonlSource`. Stored rows are lines or elements, which `decoder` parses."""
 
     fields: Sequence[str] | None
     max_unpacked: int | None = None
@@ -185,7 +185,7 @@ class Jsonl(Framed[JsonlShard]):
         )
 
     def read_block(self, catalog: Catalog[JsonlShard], block: int, fields: Sequence[str]) -> Columns:
-        """A whole block is held against its checksum."""
+        """Reads a whole block, and holds it against its checksum."""
         shard, number = catalog.find(block)
         entry = shard.table[number]
         start = int(entry["start"])
@@ -229,7 +229,7 @@ class Jsonl(Framed[JsonlShard]):
         return location(shard.file.name, int(catalog.first_records[block] + row), line=line)
 
     def uneven_records(self, catalog: Catalog[JsonlShard], fields: Sequence[str]) -> list[int]:
-        """`uneven` has, by field, each one's file and its number there."""
+        """Returns the ids of the records in `uneven`, which has by field each one's file and its number there."""
         places = [place for field in fields for place in self.uneven.get(field, ())]
         if not places:
             return []

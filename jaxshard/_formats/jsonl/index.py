@@ -105,7 +105,7 @@ def _indexed(block: Block, stored_lines: bytes) -> framed.IndexedBlock:
 def _index_lines(
     file: File, name: str, block_bytes: int, watch: Watch
 ) -> tuple[list[framed.IndexedBlock], dict[str, Any]]:
-    """A file of something else is refused. A few broken lines are only bad records."""
+    """Indexes JSON Lines. A file of something else is refused, but a few broken lines are only bad records."""
 
     def scan() -> Iterator[Block]:
         return blocks.joined(lines.find(blocks.pieces(file, block_bytes), block_bytes), name)
@@ -151,7 +151,7 @@ def _not_lines(name: str, number: int, line: bytes, error: Error) -> Error:
 def _index_array(
     file: File, name: str, block_bytes: int, watch: Watch
 ) -> tuple[list[framed.IndexedBlock], dict[str, Any]]:
-    """A broken element refuses the file: a lost quote or bracket joins records, which one mask would hide together."""
+    """Indexes an array. It refuses a broken element: a lost quote joins records, which one mask would hide together."""
     scanner = arrays.Scanner(block_bytes)
     survey = Survey(is_array=True)
     indexed = []

@@ -124,7 +124,7 @@ def _read_at_once(catalog: Catalog[TarShard], blocks: np.ndarray, members: np.nd
 
 @dataclasses.dataclass(frozen=True)
 class Tar(Framed[TarShard]):
-    """It has the options of `js.TarSource`, and the choice of members that `settle` makes from `fields`."""
+    """The format has the options of `js.TarSource`, and the choice of members that `settle` makes from `fields`."""
 
     keys: bool
     missing: str

@@ -84,7 +84,7 @@ class Records:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class TfRecordShard(FramedShard):
-    """Its details, if any, are the records that a split of TFDS takes: the first one's number, and their count."""
+    """A TFRecord file. Its details, if any, are the first record that a split of TFDS takes, and their count."""
 
     skips: np.ndarray | None = None  # By block, the records before those.
 
@@ -120,7 +120,7 @@ class TfRecordShard(FramedShard):
 
 @dataclasses.dataclass(frozen=True)
 class RawTfRecord(Framed[TfRecordShard]):
-    """It gives each record's bytes, as TFDS needs them."""
+    """The format gives each record's bytes, as TFDS needs them."""
 
     max_unpacked: int | None = None
     allow_truncated: bool = False
@@ -193,7 +193,7 @@ def _fields_from_json(stored: list[Any]) -> list[Field]:
 
 @dataclasses.dataclass(frozen=True)
 class TfRecord(RawTfRecord):
-    """It has the options of `js.TfRecordSource`, and the fields and fillers that `settle` makes of them."""
+    """The format has the options of `js.TfRecordSource`, and the fields and fillers that `settle` makes of them."""
 
     chosen: Sequence[str] | None = not_stored()
     fill_null: Mapping[str, Any] = not_stored()
@@ -218,7 +218,7 @@ class TfRecord(RawTfRecord):
         return index.build(file, surveyed=True, growth=self.growth)
 
     def settle(self, catalog: Catalog[TfRecordShard]) -> Self:
-        """Fillers follow the rules of Parquet's `fill_null`."""
+        """Settles the fields, and their fillers by the rules of Parquet's `fill_null`."""
         surveys = [(shard.file.name, shard.index.summary["features"]) for shard in catalog]
         for file, survey in surveys:  # An older index has not been checked.
             for name in itertools.chain.from_iterable(survey.values()):

@@ -46,7 +46,7 @@ RECORD = np.dtype([("size", "<u4"), ("checksum", "<u4")])
 
 
 def build(file: File, surveyed: bool, growth: int) -> Index:
-    scan = Scan(file, file.name)
+    scan = Scan(file)
     survey = Survey(file.name)
     pieces = []
     for scanned in scan:
@@ -74,7 +74,7 @@ def is_packed(file: File) -> bool:
 
 
 def _blocks(records: np.ndarray, block_bytes: int) -> np.ndarray:
-    """A block is the records whose frames start in the same `block_bytes` of the unpacked file."""
+    """Returns the table. A block has the records whose frames start in the same `block_bytes` of the unpacked file."""
     bounds = np.append(0, np.cumsum(records["size"].astype(np.int64) + OVERHEAD))
     cuts = [*run_starts(bounds[:-1] // block_bytes).tolist(), len(records)]
     blocks = [
@@ -120,9 +120,9 @@ class Scanned(NamedTuple):
 class Scan:
     """Iterates over a file's records. Afterwards, `cut` says where the file stops short, if it does."""
 
-    def __init__(self, file: File, name: str) -> None:
+    def __init__(self, file: File) -> None:
         self._file = file
-        self._name = name
+        self._name = file.name
         self.cut: str | None = None
 
     def __iter__(self) -> Iterator[Scanned]:
