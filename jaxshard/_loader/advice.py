@@ -82,11 +82,18 @@ def advise_on_passes(job: Job) -> None:
     if any(abs(each / epochs - 1) > _OTHER_PASSES for each in passes.values()):
         ranked = sorted(passes.items(), key=lambda pair: -pair[1])
         shown = ranked if len(ranked) <= 6 else ranked[:3] + ranked[-3:]
-        told = [f"{n:.3g} passes over {name!r}" if n >= 1 else f"{100 * n:.2g}% of {name!r}" for name, n in shown]
+        told = [f"{_show_passes(count)} {name!r}" for name, count in shown]
         advise(
             f"With these weights, epochs={epochs} ends after {end:,} records, which is {', '.join(told)}. To choose "
             "where the run ends, give the Mixture a length=, or pass epochs=None and count the steps yourself."
         )
+
+
+def _show_passes(count: float) -> str:
+    rounded = float(f"{count:.3g}")
+    if rounded < 1:
+        return f"{100 * rounded:g}% of"
+    return "one pass over" if rounded == 1 else f"{rounded:,g} passes over"
 
 
 class Detour:

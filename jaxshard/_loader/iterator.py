@@ -226,8 +226,13 @@ class Iterator(grain.DatasetIterator):
         if start.job is not self._settings.collator.job:
             self._settings = self._fresh.for_job(start.job)
         self._position = start.position
-        self._steps_left = start.stream.steps(start.position)
+        vars(self).pop("_steps_left", None)
         self._hosts_agree = False
+
+    @functools.cached_property
+    def _steps_left(self) -> int | None:
+        """Counts on first use. Under `Groups` that may look through the run's keys, and a restore would repeat it."""
+        return self._start.stream.steps(self._position)
 
     def _halt(self) -> Spare:
         """Ends the pipeline, and returns the blocks that it held."""
@@ -306,7 +311,7 @@ class Iterator(grain.DatasetIterator):
             self._position = self._start.stream.after(self._position, 1)
         except BaseException as error:
             self._halt()
-            self._steps_left = self._start.stream.steps(self._position)  # Ctrl-C may come between the two updates.
+            vars(self).pop("_steps_left", None)  # Ctrl-C may come between the two updates.
             if isinstance(error, Stopped):
                 raise Error("The iterator was closed while a batch was awaited.") from None
             raise

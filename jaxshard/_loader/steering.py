@@ -127,9 +127,16 @@ def with_weights(job: Job, saved: SavedMixture, weights: Any, position: int) -> 
 
 
 def with_new_names(job: Job, saved: SavedMixture, restart: Collection[str]) -> SavedMixture:
-    """Returns a state in which each source that the mixture lacks has the name of a new one with its data, if any."""
-    assert job.mix
-    gone = {name: each for name, each in saved.sources.items() if name not in job.mix.views}
+    """Returns a state in which each source that has lost its name has that of a new one with its data, if any.
+
+    A source has lost its name if the mixture lacks that, or restarts it with other data.
+    """
+    parts = {part.name: part for part in job.parts}
+    gone = {
+        name: each
+        for name, each in saved.sources.items()
+        if name not in parts or (name in restart and not each.has_data_of(parts[name]))
+    }
     sources = sources_of(job.source)
     pairs = [
         (old, str(part.name))
@@ -148,7 +155,7 @@ def with_new_names(job: Job, saved: SavedMixture, restart: Collection[str]) -> S
             "those that start afresh in restart=."
         )
     for old, new in pairs:
-        log.warning("The source %r has the data of the state's %r, and goes on from there.", new, old)
+        log.warning("The source %r looks like the state's %r, so it goes on. If not, name it in restart=.", new, old)
     return saved.renamed(names)
 
 

@@ -39,6 +39,7 @@ _LONGEST_COUNTED = 1 << 23  # The most positions in a round that is looked throu
 _SPOT_BITS = 24  # A record's *spot* has its key, and below that these bits for its lane and its time in the lane.
 _HELD_BYTES = 64 << 20  # For the latest pages, at two or four bytes a position.
 _HELD_ROUNDS = 4
+_HELD_TOTALS = 16_384  # Rounds whose counts by key outlast them.
 _HELD_STEPS = 4096
 
 # The default bands. With more, the cells' sizes differ more; and a state has a count for each cell.
@@ -222,11 +223,12 @@ class Round:
     @functools.cached_property
     def totals(self) -> np.ndarray:
         """Returns the records of each key."""
-        known = self._stream.known_totals
-        if (self.start, self.stop) not in known:
-            totals = self._stream.stated_totals(self.start, self.stop)
-            known[self.start, self.stop] = self._tally.counted() if totals is None else totals
-        return known[self.start, self.stop]
+
+        def count(bounds: tuple[int, int]) -> np.ndarray:
+            totals = self._stream.stated_totals(*bounds)
+            return self._tally.counted() if totals is None else totals
+
+        return self._stream.known_totals.get((self.start, self.stop), count)
 
     @functools.cached_property
     def steps_by_key(self) -> tuple[int, ...]:
@@ -420,8 +422,8 @@ class GroupedStream(Stream):
         return np.asarray(totals[: len(self.keys)])
 
     @functools.cached_property
-    def known_totals(self) -> dict[tuple[int, int], np.ndarray]:
-        return {}
+    def known_totals(self) -> LruCache[tuple[int, int], np.ndarray]:
+        return LruCache(_HELD_TOTALS)
 
     @functools.cached_property
     def sorted_pages(self) -> LruCache[tuple[int, int], tuple[np.ndarray, np.ndarray]]:

@@ -193,6 +193,19 @@ def test_a_restore_looks_only_at_the_records_near_it(short_pages, monkeypatch):
     assert 0 < len(set(looked)) < 15_000
 
 
+def test_a_restore_counts_only_the_rounds_that_are_left(monkeypatch):
+    def loader():
+        mixture = js.Mixture({"a": many(70), "b": many(30)}, {"a": 1, "b": 2}, length=50)
+        return js.Loader(mixture, batch_size=4, epochs=10, buckets=js.Groups("width"))
+
+    state = skipped(loader(), len(loader()) - 1)
+    counted = []
+    count = grouped._Tally.counted
+    monkeypatch.setattr(grouped._Tally, "counted", lambda self: counted.append(self._start) or count(self))
+    assert len(take(loader(), state=state)) == 1
+    assert counted == [450]
+
+
 def test_long_epochs_of_given_weights_are_counted_a_round_at_a_time(monkeypatch):
     monkeypatch.setattr(grouped, "_LONGEST_COUNTED", 400)
     mixture = js.Mixture({"a": many(700), "b": many(300)}, {"a": 1, "b": 2})

@@ -161,6 +161,18 @@ def test_a_new_name_in_restart_reads_the_same_data_afresh_but_only_once():
         assert batches.stats().source_records == {"again": 12}
 
 
+def test_a_source_goes_on_under_a_new_name_while_other_data_takes_its_old_one():
+    before = endless(js.Mixture({"latest": SOURCES["a"]}))
+    after = endless(js.Mixture({"older": SOURCES["a"], "latest": SOURCES["b"]}, {"older": 1, "latest": 1}))
+    state, seen = state_after(before, 2), column(take(before, 2))
+    for _ in range(2):  # The script is run again as it is.
+        with iter(after) as batches:
+            batches.set_state(state, restart=["latest"])
+            seen += column([next(batches) for _ in range(4)])
+            state = stored(batches.get_state())
+    assert len(set(seen)) == len(seen) == 120
+
+
 def test_two_new_names_for_one_source_are_refused():
     state = state_after(endless(js.Mixture({"a": SOURCES["a"]})), 2)
     with pytest.raises(js.Error, match="which was which"):
@@ -225,6 +237,12 @@ def test_epochs_of_a_weighted_mixture_are_told_in_passes():
         Advice, match=r"epochs=1 ends after 910 records, which is 81.9 passes over 'small', 10% of 'big'"
     ):
         js.Loader(js.Mixture(sources, {"big": 1, "small": 9}), batch_size=10)
+    sources["big"] = numbers(20_000)
+    with pytest.warns(Advice, match="1,000 passes over 'small', 50% of 'big'"):
+        js.Loader(js.Mixture(sources, {"big": 1, "small": 1}), batch_size=10)
+    with pytest.warns(Advice, match="3 passes over 'small', 99.9% of 'big'"):
+        js.Loader(js.Mixture(sources, {"big": 666, "small": 1}), batch_size=10)
+    sources["big"] = numbers(900)
     with warnings.catch_warnings(action="error"):
         js.Loader(js.Mixture(sources, {"big": 1, "small": 9}, length=910), batch_size=10)
         js.Loader(js.Mixture(sources, {"big": 1, "small": 9}), batch_size=10, epochs=None)
