@@ -1,4 +1,4 @@
-"""Warns, before a run starts, if it mixes or reads badly.
+"""Warns if a run mixes or reads badly, or if its epochs or steps are not what the user would take them for.
 
 `readers` is the number of processes that read different rows: such hosts, times their worker processes. `memory` is
 what each of those has.

@@ -22,7 +22,7 @@ from jaxshard._loader.grouping import Blame, Examples, Grouping, GroupingArgumen
 from jaxshard._loader.job import Job, Part
 from jaxshard._loader.lengths import Lengths
 from jaxshard._loader.specs import SpecMismatch, TooNarrow, conform
-from jaxshard._plan.bucketed import RECORDS_PER_GROUP, BucketedRows, BucketedStream
+from jaxshard._plan.bucketed import RECORDS_PER_BAND, BucketedRows, BucketedStream
 from jaxshard._plan.stream import Rows
 from jaxshard._transforms import pad
 
@@ -186,18 +186,18 @@ class _Bucketing:
         stream = job.stream
         assert isinstance(stream, BucketedStream)
         lanes = min(stream.lanes, readers)
-        if stream.groups < lanes and sum(part.footprint.block_bytes.sum() for part in job.parts) >= MUCH_DATA:
-            needed = RECORDS_PER_GROUP * floor_power(2 * lanes - 1) + job.batch_size
+        if stream.bands < lanes and sum(part.footprint.block_bytes.sum() for part in job.parts) >= MUCH_DATA:
+            needed = RECORDS_PER_BAND * floor_power(2 * lanes - 1) + job.batch_size
             fits = needed <= job.epoch_length
             remedy = f"Pass Buckets(window={needed})" if fits else "Use fewer of those, or a cache_dir"
             advise(
-                f"Buckets sorts {stream.groups} groups of rows for {readers} hosts and processes, so each block may "
-                f"be read {lanes / stream.groups:.0f} times. {remedy}."
+                f"Buckets sorts {stream.bands} bands of rows for {readers} hosts and processes, so each block may "
+                f"be read {lanes / stream.bands:.0f} times. {remedy}."
             )
         window = stream.window_at(0)
         excess = window.rows.length.sum(dtype=np.int64) / window.least_size
         remedies = [f"raise Buckets(window=) above {stream.window:,}"] if stream.window < job.epoch_length else []
-        if stream.groups > 1:
+        if stream.bands > 1:
             remedies.append(
                 "if the data is stored in order of length, pass shuffle=js.shuffle.Global() or write it shuffled"
             )

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxshard._common.columns import Columns, records_of
-from jaxshard._common.errors import Error, StorageError, unknown
+from jaxshard._common.errors import Error, StorageError, is_io, unknown
 from jaxshard._common.integers import groups
 from jaxshard._common.lru import LruCache
 from jaxshard._common.threads import Stopped, parallel
 from jaxshard._indexes.index import Index
 from jaxshard._indexes.store import CachedIndex, IndexStore, Pages
-from jaxshard._loader.collate import as_fields, is_io
+from jaxshard._loader.collate import as_fields
 from jaxshard._transforms import pixels
 from jaxshard._views import passes
 from jaxshard._views.view import View

@@ -173,7 +173,8 @@ class Collator:
         return [indexes_per_epoch(part.view) for part in self.job.parts]
 
     @functools.cached_property
-    def keys(self) -> list[int]:
+    def seeds(self) -> list[int]:
+        """Returns, by part, what the draws of random transforms come from."""
         return [_keyed.key("transforms", part.seed) for part in self.job.parts]
 
     @functools.cached_property
@@ -284,7 +285,7 @@ class Collator:
         for place in places:
             call = self._calls[part][place]
             if call.random:
-                record = call_user(call.name, call.function, record, generator(self.keys[part], epoch, number, place))
+                record = call_user(call.name, call.function, record, generator(self.seeds[part], epoch, number, place))
             else:
                 record = call_user(call.name, call.function, record)
         return record

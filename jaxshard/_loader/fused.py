@@ -202,7 +202,7 @@ class Fusion:
             return None
         tree = specs.record_tree and self._uncropped(specs.record_tree)
         specs = dataclasses.replace(specs, records=self._uncropped(specs.records), record_tree=tree)
-        records = self._collator.keys[part], rows.epoch.tolist(), rows.ids.tolist()
+        records = self._collator.seeds[part], rows.epoch.tolist(), rows.ids.tolist()
         try:
             others = self._by_columns.columns(part, self._uncropped(stored), len(rows), specs)
             crops = {
@@ -242,9 +242,9 @@ class Fusion:
     def _cropped(self, out: Columns, part: int, waiting: Sequence[PartlyTransformed]) -> list[_Row]:
         try:
             for crop in self._crops:
-                self._run_kernel(crop, out, self._collator.keys[part], waiting)
+                self._run_kernel(crop, out, self._collator.seeds[part], waiting)
                 for partly in waiting:
-                    _crop_list(crop, self._collator.keys[part], partly)
+                    _crop_list(crop, self._collator.seeds[part], partly)
         except BaseException as error:  # Such as a MemoryError.
             for partly in waiting:
                 partly.error = error if partly.error is None else partly.error

@@ -17,8 +17,7 @@ from jaxshard._common.migrations import STATE_VERSION
 from jaxshard._loader import steering
 from jaxshard._loader.job import MAX_POSITION, Job
 from jaxshard._loader.pinning import check_same_records, pinned
-from jaxshard._loader.saved import SavedBuckets, SavedMixture, SavedSource, get, get_seed
-from jaxshard._loader.saved_groups import SavedGroups
+from jaxshard._loader.saved import SavedBuckets, SavedGroups, SavedMixture, SavedSource, get, get_seed
 from jaxshard._plan.stream import Stream
 
 STATE_FILE = "jaxshard_state.json"  # In a checkpoint. It is one file for all hosts.

@@ -4,7 +4,7 @@ A *sort window*, here the only kind of window, is some consecutive steps that li
 epoch's end is a window of its own. Records move only within their window, so every epoch keeps its own, and no window
 depends on where the run ends.
 
-A batch's rows are cut into *groups*, and records move only within their group. So a host whose rows are whole groups
+A batch's rows are cut into *bands*, and records move only within their band. So a host whose rows are whole bands
 gets the records, and reads the blocks, that it would without buckets. Released orders depend on these rules.
 """
 
@@ -24,8 +24,8 @@ from jaxshard.shuffle import _keyed
 # From a part's record ids, and their epochs, to their buckets, which count from 0.
 BucketsOf = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-RECORDS_PER_GROUP = 16_384  # In a window. With fewer, the groups differ more in their lengths, which costs padding.
-_LEAST_GROUPS = 8
+RECORDS_PER_BAND = 16_384  # In a window. With fewer, the bands differ more in their lengths, which costs padding.
+_LEAST_BANDS = 8
 _HELD_WINDOWS = 3
 
 
@@ -96,9 +96,9 @@ class BucketedStream(Stream):
         return max(order.lanes for order in self.orders) // (2 if self.interleaved else 1)
 
     @property
-    def groups(self) -> int:
-        """Returns how many groups a batch's rows are cut into: one a lane, if the window has enough records."""
-        affordable = max(self.window_steps * self.batch_size // RECORDS_PER_GROUP, _LEAST_GROUPS)
+    def bands(self) -> int:
+        """Returns how many bands a batch's rows are cut into: one a lane, if the window has enough records."""
+        affordable = max(self.window_steps * self.batch_size // RECORDS_PER_BAND, _LEAST_BANDS)
         return min(floor_power(affordable), self.lanes, self.batch_size)
 
     def bounds(self, position: int) -> tuple[int, int]:
@@ -155,11 +155,11 @@ class BucketedStream(Stream):
         """Returns, by step and row, the place in the unsorted window of the record that goes there."""
         size = self.batch_size
         places = np.arange(len(bucket)).reshape(steps, size)
-        for _, rows in groups(np.arange(size) * self.groups // size):
+        for _, rows in groups(np.arange(size) * self.bands // size):
             unsorted = places[:, rows].ravel()
             ours = unsorted[np.argsort(bucket[unsorted], kind="stable")].reshape(steps, -1)
-            # Where a group has several lanes, rows keep their seats as far as they can, for hosts that share it.
-            seats = ours % size if self.groups < self.lanes else ours
+            # Where a band has several lanes, rows keep their seats as far as they can, for hosts that share it.
+            seats = ours % size if self.bands < self.lanes else ours
             places[:, rows] = np.take_along_axis(ours, np.argsort(seats, axis=1, kind="stable"), 1)
         # Steps come in the order of their records, which spreads each length over the window, and the reading too.
         return places[np.argsort(places.sum(1), kind="stable")]
@@ -182,7 +182,7 @@ class BucketedStream(Stream):
         share = self.largest_share(part)
         count = min(int(self.window_steps * self.batch_size * share) + 1, order.records)
         epoch, lane, lane_place = order.deal((order.records - count) // 2 + np.arange(count))
-        group = np.arange(self.batch_size) * self.groups // self.batch_size
-        rows_of_our_groups = np.flatnonzero(np.isin(group, group[rows]))
-        ours = np.isin(lane, self.lanes_of(part, rows_of_our_groups))
+        band = np.arange(self.batch_size) * self.bands // self.batch_size
+        rows_of_our_bands = np.flatnonzero(np.isin(band, band[rows]))
+        ours = np.isin(lane, self.lanes_of(part, rows_of_our_bands))
         return order.ids(epoch[ours], lane[ours], lane_place[ours])
