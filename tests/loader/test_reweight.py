@@ -234,7 +234,7 @@ def test_counting_steps_from_zero_warns_once_the_run_has_left_them():
 def test_epochs_of_a_weighted_mixture_are_told_in_passes():
     sources = {"big": numbers(900), "small": numbers(10)}
     with pytest.warns(
-        Advice, match=r"epochs=1 ends after 910 records, which is 81.9 passes over 'small', 10% of 'big'"
+        Advice, match=r"epochs=1 ends after 910 records, which is 81.9 passes over 'small', 10.1% of 'big'"
     ):
         js.Loader(js.Mixture(sources, {"big": 1, "small": 9}), batch_size=10)
     sources["big"] = numbers(20_000)
