@@ -43,7 +43,8 @@ class Buckets(GroupingArgument):
 
     Args:
       fields: What to pad, after the loader's `transforms`. Each gains a `FIELD_mask`. A record is as long as the
-        longest of them is in the source, before those transforms.
+        longest of them is in the source, before those transforms. They may shorten a value. One that outgrows its
+        step is an error, even under `cut=True` or `on_error="mask"`.
       lengths: Ascending. A training step compiles once for each.
       by: A field of the source that holds each record's length, to be read in place of `fields`.
       rate: With it, `by` holds seconds, and this is the length of one, after the transforms. Durations are rounded,

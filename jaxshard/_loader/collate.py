@@ -188,7 +188,10 @@ class Collator:
 
     @functools.cached_property
     def column_steps(self) -> list[list[Callable[[Columns], Columns]]] | None:
-        """Returns the transforms by part, if all can work on whole columns, so that no record need become a dict."""
+        """Returns the transforms by part, if all can work on whole columns, so that no record need become a dict.
+
+        `Pad`, `Categories`, `Stack` and a `Decode` of numbers and text can.
+        """
         views = [part.view for part in self.job.parts]
         if not all(isinstance(view.decode, ColumnDecode | None) for view in views):
             return None

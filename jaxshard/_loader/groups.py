@@ -29,7 +29,15 @@ class Groups(GroupingArgument):
     """For `Loader(buckets=)`: each step holds records of one key, which may have its own shapes and number of rows.
 
     All hosts get the same key in the same step. The first use reads each record's key, and caches these. In each epoch,
-    a key's last step is filled up or dropped, as `remainder` says. `js.PerKey` gives a transform the key.
+    a key's last step is filled up or dropped, as `remainder` says. `js.PerKey` gives a transform the key. A host holds
+    blocks until their rare keys' turns, within `memory`.
+
+    Unless keys are sources, planning looks through one or two million of them a second:
+
+    - A round of up to 8,388,608 records is looked through before its first step, and a longer one as far as `skip` or
+      `records` go. A restore needs only the keys near it.
+    - If weights repeat or leave out records, `len` and the first step look through the rest of the run to count its
+      steps. `epochs=None` avoids that.
 
     Args:
       by: A field of the source; a pure function of a record; `"__source__"`, for the names of a mixture's sources; or a

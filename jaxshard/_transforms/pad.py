@@ -89,7 +89,8 @@ class Pad(grain.transforms.Map):
     """Pads a field's first axis, and adds `FIELD_mask`, which is true where the values are real.
 
     Args:
-        field: It holds lists or arrays of numbers. An array keeps its type and its other axes.
+        field: It holds lists or arrays of numbers. An array keeps its type and its other axes. An empty list takes
+            them from the first 100 records.
         length: Of the result.
         value: What to pad with.
         cut: Whether a longer value is cut, on the same side. Otherwise it is an error.
