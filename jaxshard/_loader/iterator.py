@@ -226,7 +226,7 @@ class Iterator(grain.DatasetIterator):
         if start.job is not self._settings.collator.job:
             self._settings = self._fresh.for_job(start.job)
         self._position = start.position
-        vars(self).pop("_steps_left", None)
+        self.__dict__.pop("_steps_left", None)
         self._hosts_agree = False
 
     @functools.cached_property
@@ -311,7 +311,7 @@ class Iterator(grain.DatasetIterator):
             self._position = self._start.stream.after(self._position, 1)
         except BaseException as error:
             self._halt()
-            vars(self).pop("_steps_left", None)  # Ctrl-C may come between the two updates.
+            self.__dict__.pop("_steps_left", None)  # Ctrl-C may come between the two updates.
             if isinstance(error, Stopped):
                 raise Error("The iterator was closed while a batch was awaited.") from None
             raise

@@ -307,6 +307,28 @@ def test_a_mixtures_own_fields_name_its_sources():
         assert sorted(column(batches)) == [number for each in SOURCES.values() for number in each.column("id")]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("buckets", [js.Buckets("x", [3, 7], window=16), js.Groups("width", batch_sizes={2: 6})])
+def test_new_names_new_weights_and_ids_hold_together(buckets):
+    lists = [list(map(record, range(first, first + count))) for first, count in [(0, 23), (1000, 17)]]
+
+    def loader(names):
+        mixture = js.Mixture(dict(zip(names, lists, strict=True)), dict(zip(names, [1, 0], strict=True)))
+        ragged = ["x"] if isinstance(buckets, js.Groups) else []
+        return js.Loader(mixture, batch_size=4, shuffle=True, epochs=3, buckets=buckets, ragged=ragged, id_field="n")
+
+    with iter(loader("ab")) as batches:
+        next(batches)
+        batches.reweight({"a": 1, "b": 3})  # It waits, so the state must carry it.
+        state = stored(batches.get_state())
+        expected = column(list(batches))
+    rest = take(loader("zb"), state=state)
+    assert column(rest) == expected
+    assert set(range(1000, 1017)) <= set(expected)
+    by_id = js.Mixture({"z": lists[0], "b": lists[1]})
+    assert [by_id[number]["id"] for number in column(rest, "n")] == expected
+
+
 def test_with_other_keys_new_weights_wait_for_the_epochs_end():
     mixture = js.Mixture({"a": list(map(record, range(30))), "b": list(map(record, range(1000, 1030)))})
     with iter(js.Loader(mixture, batch_size=4, epochs=2, buckets=js.Groups("width"))) as batches:
@@ -471,6 +493,7 @@ def test_hosts_read_their_own_blocks_about_once_or_go_on_with_too_little_memory(
     assert memory or blocks < 1.15 * 480
 
 
+@pytest.mark.slow
 def test_configs_the_command_and_the_notebook(tmp_path, run):
     source = write(tmp_path / "a.parquet", range(60))
     head = "version: 1\nsource: {path: a.parquet}\nbatch_size: 4\nshuffle: true\n"
