@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from jaxshard._write.write import write
     from jaxshard.analysis._explore import explore
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArrayRecordSource",

@@ -56,3 +56,17 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def floor_power(number: float) -> int:
     """Returns the largest power of two that is at most `number`, or 1."""
     return 1 << max(int(number).bit_length() - 1, 0)
+
+
+def sort_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the ids in order, and the row of each. Sorting one array that holds both is faster than `argsort`."""
+    bits = len(ids).bit_length()
+    if int(ids.max()).bit_length() + bits > 63:
+        return np.sort(ids), np.argsort(ids)
+    both = np.sort((ids << bits) | np.arange(len(ids)))
+    return both >> bits, both & ((1 << bits) - 1)
+
+
+def firsts(numbers: np.ndarray) -> np.ndarray:
+    """Returns the numbers without their repeats, in the order in which they first come."""
+    return numbers[np.sort(np.unique(numbers, return_index=True)[1])]

@@ -20,7 +20,6 @@ from jaxshard._common.columns import (
     Columns,
     Spec,
     as_column,
-    memory_of,
     merge,
     objects,
     spec_of_column,
@@ -29,6 +28,7 @@ from jaxshard._common.columns import (
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error, StorageError, blame, unknown
 from jaxshard._common.integers import groups
+from jaxshard._common.sizes import memory_of
 from jaxshard._formats.catalog import Catalog, Shard
 from jaxshard._formats.copies import open_once
 from jaxshard._formats.files import FileSource

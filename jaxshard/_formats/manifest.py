@@ -235,6 +235,7 @@ def to_manifest(view: Files, path: str, stores: Stores) -> Entry:
         "forms": _specs_to_json(blocks.specs),
         "type_names": blocks.type_names,
         "cached": blocks.reads_blocks,
+        "compressed": blocks.compressed,
         "remote": blocks.remote,
         "stored_remotely": origin.remote,
         "settings": blocks.settings,
@@ -257,7 +258,9 @@ def _format_of(entry: Entry, users_format: Format | None) -> FileFormat[Any]:
 
 
 def _with_compression(blocks: Blocks, entry: Entry, remote: bool) -> Blocks:
-    """Tells compressed files by their sizes or their names."""
+    """Marks compressed files. Where the manifest does not say, as in version 1, their sizes or their names tell."""
+    if "compressed" in entry:
+        return dataclasses.replace(blocks, compressed=entry["compressed"])
     if "max_unpacked" not in entry["options"]:
         return blocks
     sizes = entry["files"]["sizes"]

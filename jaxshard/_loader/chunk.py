@@ -8,11 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxshard._common.integers import groups, run_starts
+from jaxshard._common.integers import firsts, groups, run_starts
 from jaxshard._plan.stream import Rows, Stream
 from jaxshard._views.fetch import Request
 from jaxshard._views.footprint import BlockSet, Footprint, cached_bytes
-from jaxshard._views.gather import firsts
 from jaxshard._views.view import Stored
 
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxshard._common.columns import Columns
-from jaxshard._common.integers import distinct, groups
+from jaxshard._common.integers import distinct, firsts, groups
 from jaxshard._loader.chunk import Chunk
 from jaxshard._plan.stream import Stream
 from jaxshard._views.fetch import BlockCache, Request, bytes_of_rows
 from jaxshard._views.footprint import BlockSet, Footprint
-from jaxshard._views.gather import RowMajor, firsts, gather
+from jaxshard._views.gather import RowMajor, gather
 from jaxshard._views.view import Block, Costs, Stored
 from jaxshard.shuffle._stratified import StratifiedOrder
 

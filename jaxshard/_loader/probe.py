@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxshard._common.columns import HOST, Columns, OnlyPadding, Spec, memory_of, objects, owned, records_of, take
+from jaxshard._common.columns import HOST, Columns, OnlyPadding, Spec, objects, owned, records_of, take
 from jaxshard._common.errors import Error
+from jaxshard._common.sizes import memory_of
 from jaxshard._loader import trees
 from jaxshard._loader.collate import BadRecord, Collator, Failed, Specs, as_fields
 from jaxshard._loader.finish import batch_columns, batch_transformed

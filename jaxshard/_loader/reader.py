@@ -21,8 +21,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxshard._common.columns import Columns, memory_of, merge, records_of
+from jaxshard._common.columns import Columns, merge, records_of
 from jaxshard._common.errors import StorageError, log
+from jaxshard._common.sizes import memory_of
 from jaxshard._common.threads import Stopped, ThreadPool, pause, result, shut_down
 from jaxshard._loader.chunk import Chunk
 from jaxshard._loader.collate import Collator, Specs

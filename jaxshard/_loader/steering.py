@@ -155,7 +155,12 @@ def with_new_names(job: Job, saved: SavedMixture, restart: Collection[str]) -> S
             "those that start afresh in restart=."
         )
     for old, new in pairs:
-        log.warning("The source %r looks like the state's %r, so it goes on. If not, name it in restart=.", new, old)
+        if any(stored.identity == stored.bare_identity for stored in parts[new].footprint.used):
+            raise Error(
+                f"The Mixture's new source {new!r} is as long as the state's {old!r}, and has no fingerprint to tell "
+                f"whether it is the same. If it is, keep the old name. If not, restore with restart=[{new!r}]."
+            )
+        log.warning("The source %r has the data of the state's %r, and goes on from there.", new, old)
     return saved.renamed(names)
 
 

@@ -111,9 +111,10 @@ class Stores:
     def _new_store(self, protocol: str, host: str) -> Remote:
         by_host = _BY_HOST.get(protocol, Generic)
         client = _CLIENTS.get(protocol, by_host)
-        first = next(iter(self._stores.values()), None)
+        (first_protocol, _), first = next(iter(self._stores.items()), ((protocol, host), None))
         # One store's credentials are not for another's server.
-        options = self._options if first is None or type(first) is client else {}
+        is_alike = first is None or (type(first) is client and (client is not Generic or first_protocol == protocol))
+        options = self._options if is_alike else {}
         if protocol in _CLIENTS:
             return _CLIENTS[protocol](protocol, options, self._retry, self._cache)
         return by_host(protocol, host, options, self._retry, self._cache)

@@ -13,10 +13,10 @@ import numpy as np
 from jaxshard._common.columns import Columns, records_of, take
 from jaxshard._common.errors import Error, StorageError
 from jaxshard._common.forks import renew_in_child
-from jaxshard._common.integers import run_starts
+from jaxshard._common.integers import firsts, run_starts, sort_ids
 from jaxshard._common.threads import ThreadPool, result
 from jaxshard._views.excerpts import Excerpts
-from jaxshard._views.gather import RowMajor, firsts, gather, sort_ids
+from jaxshard._views.gather import RowMajor, gather
 from jaxshard._views.view import Block, Derived, Stored, View
 
 _SHARED_BYTES = 256 << 20  # Of the blocks that are cached between several needs of one view, where there is no cache.

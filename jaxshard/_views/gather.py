@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshard._common.columns import Columns, allocate, concatenated, memory_of, merge, pick, take
-from jaxshard._common.integers import groups
+from jaxshard._common.columns import Columns, allocate, concatenated, merge, pick, take
+from jaxshard._common.integers import groups, sort_ids
+from jaxshard._common.sizes import memory_of
 from jaxshard._native import gather as kernel
 from jaxshard._native import library
 
@@ -199,17 +200,3 @@ class _Shares:
     def other(self, name: str) -> Columns:
         laid = concatenated([block.others[name][places] for block, _, places in self._shares])
         return take({name: laid}, self._arrival)
-
-
-def sort_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the ids in order, and the row of each. Sorting one array that holds both is faster than `argsort`."""
-    bits = len(ids).bit_length()
-    if int(ids.max()).bit_length() + bits > 63:
-        return np.sort(ids), np.argsort(ids)
-    both = np.sort((ids << bits) | np.arange(len(ids)))
-    return both >> bits, both & ((1 << bits) - 1)
-
-
-def firsts(numbers: np.ndarray) -> np.ndarray:
-    """Returns the numbers without their repeats, in the order in which they first come."""
-    return numbers[np.sort(np.unique(numbers, return_index=True)[1])]

@@ -21,10 +21,9 @@ import numpy as np
 from jaxshard._common import arguments
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error
-from jaxshard._common.integers import groups, ranges
+from jaxshard._common.integers import groups, ranges, sort_ids
 from jaxshard._common.lru import LruCache
 from jaxshard._views.functions import Mapped
-from jaxshard._views.gather import sort_ids
 from jaxshard._views.view import Derived, Need, View, check_fixed
 from jaxshard.shuffle import _keyed
 

@@ -36,7 +36,8 @@ _WIDTH = 100  # Characters of a value.
 _CAPTION_WIDTH = 40
 _ITEMS = 6
 _TOO_LARGE = "No record is shown, since the blocks are too large to read for that."
-_KEEP_LABELS = ("jaxshard.image", "jaxshard._transforms.decode", "jaxshard._transforms.pad")  # Transforms' modules.
+# The modules of the transforms that change no label.
+_KEEP_LABELS = [f"jaxshard.{name}" for name in ("image", "video", "audio", "_transforms.decode", "_transforms.pad")]
 
 
 def preview(value: Any) -> str:

@@ -62,7 +62,8 @@ def forbid_work(monkeypatch):
         run = IndexTask.run
         monkeypatch.setattr(Disk, "walk", lambda *_: pytest.fail("It listed a folder."))
         # ArrayRecord files have an index of their own, so none is kept.
-        monkeypatch.setattr(IndexTask, "run", lambda t: run(t) if "array-record" in t.name else pytest.fail(t.name))
+        spared = ("array-record", "documents")  # The lengths of documents are noted as their blocks are read.
+        monkeypatch.setattr(IndexTask, "run", lambda t: run(t) if t.name.startswith(spared) else pytest.fail(t.name))
 
     return forbid
 

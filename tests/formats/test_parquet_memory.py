@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxshard as js
-from jaxshard._common.columns import memory_of
+from jaxshard._common.sizes import memory_of
 from jaxshard._formats.parquet import where
 from jaxshard._views.source import view_of
 from writers import WRITERS

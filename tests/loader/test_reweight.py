@@ -173,6 +173,15 @@ def test_a_source_goes_on_under_a_new_name_while_other_data_takes_its_old_one():
     assert len(set(seen)) == len(seen) == 120
 
 
+def test_a_new_source_that_is_known_only_by_its_length_is_not_taken_for_an_old_one():
+    state = state_after(endless(js.Mixture({"old": [{"id": n} for n in range(50)]})), 2)
+    with iter(endless(js.Mixture({"new": [{"id": -n} for n in range(50)]}))) as batches:
+        with pytest.raises(js.Error, match="no fingerprint"):
+            batches.set_state(state)
+        batches.set_state(state, restart=["new"])
+        assert batches.stats().source_records == {"new": 0}
+
+
 def test_two_new_names_for_one_source_are_refused():
     state = state_after(endless(js.Mixture({"a": SOURCES["a"]})), 2)
     with pytest.raises(js.Error, match="which was which"):

@@ -66,6 +66,12 @@ def test_an_option_overrides_the_url():
     assert len(js.open("cluster://a/data", storage_options={"host": "b"})) == 3
 
 
+def test_options_do_not_reach_a_store_of_another_protocol(tmp_path):
+    fsspec.register_implementation("other", Cluster, clobber=True)
+    source = js.open(["cluster://a/data", "other://a/data/000.tar"], storage_options={"host": "b"})
+    assert [int(record["cls"]) for record in source] == [0, 1, 2, 0, 1]
+
+
 def test_partitions_below_a_host(tmp_path):
     write_parquet(tmp_path / "a/table/day=7", [2])
     assert js.open("cluster://a/table")[0]["day"] == 7

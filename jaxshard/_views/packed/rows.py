@@ -12,20 +12,21 @@ import numpy as np
 from jaxshard._common import arguments
 from jaxshard._common.by_value import digest_function
 from jaxshard._common.choices import choose, is_replaying, remakeable
-from jaxshard._common.columns import Columns, Spec, fresh, memory_of, objects, records_of, take, values_of
+from jaxshard._common.columns import Columns, Spec, fresh, objects, records_of, take, values_of
 from jaxshard._common.digest import digest
-from jaxshard._common.errors import Error, OutOfRange, StorageError, advise, log, unknown
+from jaxshard._common.errors import Error, OutOfRange, StorageError, log, unknown
 from jaxshard._common.integers import ranges
 from jaxshard._common.lru import LruCache
+from jaxshard._common.sizes import memory_of
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage.stores import PathLike, Stores
 from jaxshard._views import passes
 from jaxshard._views.mixture import Mixture
 from jaxshard._views.packed import blocks, hugging_face, labels, pages
+from jaxshard._views.packed.advice import FEW_ROWS, advise_on
 from jaxshard._views.packed.counts import Caching, Counts, caching_of
 from jaxshard._views.packed.documents import Documents, Read, Tokenize, Tokens
 from jaxshard._views.packed.layout import MODES, OVERFLOWS, Layout, marks
-from jaxshard._views.packed.mixing import LOSS_MASKS
 from jaxshard._views.packed.packer import Packer
 from jaxshard._views.packed.pending import DOCUMENT_BYTES, PENDING, Filling, Held, column_of
 from jaxshard._views.skipping import Faults, Skipped, allowed_share
@@ -37,10 +38,7 @@ MARKS = ("segment_ids", "positions")
 SEGMENT = np.dtype([("row", "<i8"), ("record", "<i8"), ("start", "<i4"), ("stop", "<i4")])
 _TRACED_SEGMENTS = 1 << 23  # That are remembered, in 192 MiB.
 _TOKEN_BYTES = 12  # A token and its two marks. It decides what `shuffle=True` picks, so it leaves out aligned fields.
-_MUCH_PADDING = 0.1
-_MUCH_OVERFLOW = 0.03  # Of the documents, or of their tokens.
-# By default, blocks are packed together if they have fewer rows than this on average, and that much padding.
-_FEW_ROWS = 20
+# By default, blocks are packed together if they have fewer than `FEW_ROWS` on average, and this much padding.
 _SOME_PADDING = 0.04
 _ENOUGH_ROWS = 32  # In a block, for its last row's padding not to matter. More would have more hosts read it.
 
@@ -251,7 +249,7 @@ def _block_documents(alone: "PackedRows") -> int:
     """Returns the default `block_documents`, from the rows that some blocks give when each is packed alone."""
     source = alone.packer.documents.source
     count = len(alone.block_sizes)
-    if count < 2 or alone.records >= _FEW_ROWS * count or alone.padding_share <= _SOME_PADDING:
+    if count < 2 or alone.records >= FEW_ROWS * count or alone.padding_share <= _SOME_PADDING:
         return 1
     return -(-_ENOUGH_ROWS * alone.length * source.records // int(alone.counts.entries["tokens"].sum()))
 
@@ -547,69 +545,3 @@ def values_of_documents(rows: PackedRows, ids: Iterable[int]) -> Iterator[tuple[
             for record in rows.segments(row, to_tokenize)["record"].tolist():
                 values.append(documents.decoded(record, documents.field, fresh(by_record[record])))
             yield row, values
-
-
-def advise_on(rows: PackedRows) -> None:
-    """Warns of rows that are probably not what their owner wants, and refuses those that cannot be."""
-    for check in (_padding, _overflow, _split_examples, _blank_fields, _not_cached):
-        if (message := check(rows)) and not is_replaying():  # A restored run cannot take the advice.
-            advise(message)
-
-
-def _padding(rows: PackedRows) -> str | None:
-    if rows.padding_share <= _MUCH_PADDING or len(rows.block_sizes) < 2:
-        return None
-    if rows.block_sizes.mean() >= _FEW_ROWS:
-        return f"{rows.notes[0]} The documents fill rows of {rows.length:,} poorly, so a greater length would help."
-    return f"{rows.notes[0]} Rows do not cross blocks, and these hold few documents. Leave out block_documents=."
-
-
-def _overflow(rows: PackedRows) -> str | None:
-    shortened, lost = rows.counts.tally("shortened"), rows.counts.tally("lost")
-    of_documents = shortened / max(rows.packer.documents.source.records, 1)
-    of_tokens = lost / max(lost + int(rows.counts.entries["tokens"].sum()), 1)
-    if max(of_documents, of_tokens) <= _MUCH_OVERFLOW:
-        return None
-    tokens = f", and takes {of_tokens:.0%} of all tokens" if lost else ""
-    return (
-        f"overflow={rows.packer.overflow!r} applies to {shortened:,} documents, which is {of_documents:.0%} of "
-        f"them{tokens}. A length above {rows.length:,} would keep more."
-    )
-
-
-def _split_examples(rows: PackedRows) -> str | None:
-    packer = rows.packer
-    split = rows.counts.tally("split")
-    if not split or not packer.documents.by_token:
-        return None
-    remedies = ["mode='best_fit'"] if packer.mode == "concat" else []
-    remedies += ["overflow='drop' or 'truncate'"] if packer.overflow == "split" else []
-    return (
-        f"{split:,} documents with the aligned fields {packer.documents.by_token} are split between rows, so an "
-        f"answer may be trained on without its prompt. To keep each in one row, pass {' and '.join(remedies)}."
-    )
-
-
-def _not_cached(rows: PackedRows) -> str | None:
-    if not rows.packer.keep_tokens or rows.origin.cacheable:
-        return None
-    return (
-        "The tokens are kept in memory, for this run only, since a later one could not tell that the source is the "
-        "same. To keep them on disk, give map() a version=, and a source of your own a fingerprint."
-    )
-
-
-def _blank_fields(rows: PackedRows) -> str | None:
-    """Refuses a loss mask that is never set. Of a field by another name, only its owner knows what it is."""
-    documents = rows.packer.documents
-    blank = [key for key in documents.keys[1:] if rows.records and rows.counts.is_all_zero(key)]
-    if not blank:
-        return None
-    masks = [key for key in blank if key in LOSS_MASKS]
-    message = (
-        f"The {(masks or blank)[0]!r} that tokenize returns is zero for every token in the rows, so as a loss mask it "
-        "would train on nothing. A chat template gives such assistant_masks if it has no {% generation %} tag."
-    )
-    if masks:
-        raise Error(message)
-    return message
