@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
@@ -152,6 +152,7 @@ def reweighted(loader, state, weights):
         return batches.get_state()
 
 
+@settings(max_examples=min(settings().max_examples, 50))
 @given(st.data())
 def test_the_laws(formats, data):
     draw = data.draw

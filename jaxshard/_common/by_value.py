@@ -291,5 +291,6 @@ def _members(holder: type | ModuleType) -> Iterator[Any]:
     """Yields the names and values in a class or a module, less those that Python keeps there for itself."""
     for name, value in sorted(vars(holder).items()):
         is_pythons = name == "_abc_impl" or (name.startswith("__") and name.endswith("__"))
-        if not is_pythons or isinstance(value, FunctionType | staticmethod | classmethod):
+        is_method = isinstance(value, FunctionType | staticmethod | classmethod) and not name.startswith("__annotate")
+        if not is_pythons or is_method:
             yield from (name, value)

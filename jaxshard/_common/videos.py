@@ -42,9 +42,11 @@ def ffmpeg_errors() -> Iterator[None]:
 def video_stream(file: Any, **options: str) -> Iterator[Any]:
     """Opens a binary file, and gives its first stream of video, which decodes on the calling thread alone."""
     av = pyav()
+    # Before version 19, PyAV refuses a title that is not UTF-8, unless it is told otherwise.
+    lenient = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     with (
         ffmpeg_errors(),
-        av.open(file, "r", options=DECODING, container_options=_OPENING | options, metadata_errors="replace") as opened,
+        av.open(file, "r", options=DECODING, container_options=_OPENING | options, **lenient) as opened,
     ):
         covers = av.stream.Disposition.attached_pic
         stream = next((each for each in opened.streams.video if not each.disposition & covers), None)

@@ -1,6 +1,5 @@
 """A file's name cannot send commands to a terminal, and can still be recognised."""
 
-import gzip
 import logging
 import pickle
 import traceback
@@ -8,6 +7,7 @@ import traceback
 import pytest
 
 import jaxshard as js
+from jaxshard._common.progress import progress
 from support import write_parquet, write_tar
 
 NAME = "é\x1b]0;title\x07\x9b2J\r\u202e"
@@ -47,13 +47,10 @@ def test_the_log(tmp_path, caplog):
     assert r"%s\n.parquet" in message
 
 
-def test_progress_bars(tmp_path, monkeypatch, capsys, caplog):
+def test_progress_bars(monkeypatch, capsys, caplog):
     for name, value in {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "200"}.items():
         monkeypatch.setenv(name, value)
-    archive = write_tar(tmp_path / "a.tar", [("0.cls", b"0")])
-    path = tmp_path / f"{NAME}.tar.gz"
-    path.write_bytes(gzip.compress(archive.read_bytes()))
-    with caplog.at_level(logging.INFO, "jaxshard"):
-        js.open(path)
+    with caplog.at_level(logging.INFO, "jaxshard"), progress(f"Writing {NAME}", 1) as advance:
+        advance(1)
     assert_spelt_out(capsys.readouterr().err)
     assert_spelt_out("".join(caplog.messages))

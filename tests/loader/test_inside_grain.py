@@ -131,7 +131,7 @@ def test_the_element_spec_is_that_of_the_batches(sharding, options):
 @pytest.mark.slow
 @pytest.mark.parametrize("sharding", [lambda: None, on_devices], ids=["none", "devices"])
 def test_a_step_that_was_compiled_from_the_spec_takes_every_batch(sharding):
-    loader = loader_of(sharding=sharding())
+    loader = js.Loader(js.ArraySource({"id": np.arange(50, dtype=np.int32)}), batch_size=4, sharding=sharding())
     step = jax.jit(lambda batch: (batch["id"] * batch["__mask__"]).sum()).lower(loader.element_spec).compile()
     assert sum(map(step, loader)) == sum(range(50))
 

@@ -72,8 +72,10 @@ def test_threads_share_a_step_where_memory_holds_few(monkeypatch):
 
 
 def test_every_thread_can_gather_at_once(monkeypatch):
-    gate = Gate(wanted=16, free=20)
-    monkeypatch.setattr(reader.Batcher, "steps", gate.before(reader.Batcher.steps))
+    gate = Gate(wanted=16, free=0)
+    real = reader.Batcher.steps
+    gated = gate.before(real)  # The chunks pass by their place, since threads may reach the gate in any order.
+    monkeypatch.setattr(reader.Batcher, "steps", lambda b, chunk: (real if chunk.position < 1280 else gated)(b, chunk))
     batches = take(js.Loader(numbers(64), batch_size=64, epochs=60, threads=16))
     assert gate.filled
     assert len(batches) == 60

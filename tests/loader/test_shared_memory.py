@@ -111,6 +111,7 @@ def test_a_slot_grows_and_takes_any_numbers():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python's slots have no label to be found by")
 def test_a_kill_leaves_nothing_behind():
     gc.collect()
     before, others = slots_open(), set(psutil.Process().children())

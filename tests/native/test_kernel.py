@@ -147,7 +147,7 @@ def plan_in_python(crop, flip, file, rng_at):
     """What the transforms themselves ask of the decoder and the resizer, and how they turn what those give."""
     asked = {}
 
-    def bilinear(_, region, size, antialias):
+    def resized(_, region, size, antialias, bicubic=False):
         asked.update(factor=region.factor, edges=list(region[1:]), antialias=antialias)
         return np.zeros((1, 1, 3), np.uint8)
 
@@ -164,7 +164,7 @@ def plan_in_python(crop, flip, file, rng_at):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pixels, "_decode_jpeg", lambda *_: None)
-        patch.setattr(resizing, "bilinear", bilinear)
+        patch.setattr(resizing, "resized", resized)
         patch.setattr(image, "turned", turned)
         patch.setattr(image, "_padded", lambda array, _: array)
         patch.setattr(type(crop), "_box_and_size", box_and_size)

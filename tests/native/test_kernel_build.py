@@ -162,7 +162,7 @@ def test_without_libjpegs_headers_records_still_have_a_kernel(copy_of_kernel, tm
     [
         pytest.param("", "Resize, size: 8", "by the compiled kernel.*JAXSHARD_KERNEL=0", marks=needs_kernel),
         ("0", "Resize, size: 8", "by Python. JAXSHARD_KERNEL=0 .* Unset it"),
-        ("", "RandomFlip", "by Python. The compiled kernel takes only a crop"),
+        ("", "RandomFlip", "by Python. The compiled kernel takes only a bilinear crop"),
     ],
 )
 def test_bench_says_which_way_jpegs_go(tmp_path, monkeypatch, switch, transform, expected):

@@ -106,7 +106,7 @@ def test_the_end_of_any_frame_is_found(tmp_path, size):
     for content in (bytes(size), np.random.default_rng(0).bytes(size), FIRST[:size]):
         for pack in packers:
             (tmp_path / "a").write_bytes(pack(content) * 2 + b"\n")
-            assert b"".join(compression.decompress(DISK.stat(str(tmp_path / "a")), None, id)) == content * 2
+            assert b"".join(compression.decompress(DISK.stat(str(tmp_path / "a")), None)) == content * 2
 
 
 def test_a_hole_in_lz4_is_no_padding(tmp_path):

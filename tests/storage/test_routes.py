@@ -71,9 +71,9 @@ def opened(server, protocol, name="a", options=(), **network):
 
 
 def requests_to(server):
-    """The list that will hold each request's path and headers."""
+    """The list that will hold each ranged request's path and headers. A listing from the opening may yet arrive."""
     seen = []
-    server.intercept = lambda request: seen.append((request.path, request.headers))
+    server.intercept = lambda r: seen.append((r.path, r.headers)) if "Range" in r.headers else None
     return seen
 
 

@@ -55,13 +55,14 @@ def struct_of(file, path=None):
 def test_a_file_is_decoded_by_its_extension_or_its_content(name):
     file = FILES[name]
     packed = gzip.compress(file)
+    start = -len(TONE) if name == "ffmpeg.mp3" else 0  # What PyAV 19 writes begins with 529 samples more.
     for field, value in [(name, file), (f"{name}.gz", packed), ("x", file), ("x", struct_of(file)), ("image", file)]:
         for decode in (js.Decode(), js.Decode([field])):
             record = decode.map({field: value})
             assert list(record) == [field, f"{field}_rate"] and record[f"{field}_rate"] == 16_000
-            assert_close(record[field], TONE)
+            assert_close(record[field][start:], TONE)
     stereo = np.stack([TONE, tone(20_000, 16_000, 300)], 1)
-    assert_close(decoded(WRITERS[name](stereo)), stereo)
+    assert_close(decoded(WRITERS[name](stereo))[start:], stereo)
 
 
 def test_integers_are_scaled_exactly_and_a_sound_may_be_empty():

@@ -153,7 +153,7 @@ def test_lists_of_integers_are_tokenized_only_into_dicts():
 )
 def test_a_wrong_return_value_is_named(tmp_path, tokenize, words):
     with pytest.raises(js.Error, match=words):
-        js.Packed(parquet(tmp_path / "a.parquet", text=["a", "b"]), "text", length=4, tokenize=tokenize)
+        js.Packed(parquet(tmp_path / "a.parquet", text=["a", "b"]), "text", length=4, tokenize=tokenize, end_token=0)
 
 
 @pytest.mark.parametrize(

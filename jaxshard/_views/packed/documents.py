@@ -127,6 +127,7 @@ class Documents:
         try:
             lasts = [self.arrays(0, each)[self.token_field][-1:].tolist() for each in ("", text[:_SHORT] or "a")]
         except Error:
+            self.arrays(first.records[0], text)  # If it fails on a real document too, that is what to tell.
             return True
         return not lasts[0] or lasts[0] != lasts[1]
 
