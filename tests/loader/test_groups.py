@@ -310,7 +310,10 @@ def test_a_mixtures_own_fields_name_its_sources():
 @pytest.mark.slow
 @pytest.mark.parametrize("buckets", [js.Buckets("x", [3, 7], window=16), js.Groups("width", batch_sizes={2: 6})])
 def test_new_names_new_weights_and_ids_hold_together(buckets):
-    lists = [list(map(record, range(first, first + count))) for first, count in [(0, 23), (1000, 17)]]
+    class Known(list):
+        fingerprint = "known"  # Without one, a source cannot be told to be the same under a new name.
+
+    lists = [Known(map(record, range(first, first + count))) for first, count in [(0, 23), (1000, 17)]]
 
     def loader(names):
         mixture = js.Mixture(dict(zip(names, lists, strict=True)), dict(zip(names, [1, 0], strict=True)))

@@ -64,7 +64,7 @@ def test_special_tokens_in_a_text_stay_text(tmp_path, wrapped):
     source = web(tmp_path, plain_lines=20)
     for as_text, expected in [(False, [1, 5, 1]), (True, [1, 2, 3, 4, 1])]:  # The first's tokens are cached.
         tokenizer.encode_special_tokens = as_text
-        rows = js.Packed(source, "text", length=10, tokenize=tokenize, keep_tokens=True)
+        rows = js.Packed(source, "text", length=10, tokenize=tokenize, keep_tokens=True, end_token=False)
         assert rows.column("text").ravel().tolist() == [1] * 20 + expected * 20
 
 
