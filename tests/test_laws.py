@@ -12,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxshard as js
+from jaxshard._views.footprint import Footprint
+from jaxshard._views.source import as_source, view_of
 from robots import TOP, write_robot
 from support import (
     Noise,
@@ -145,6 +147,11 @@ def renamed(by_name, name):
     return {name: by_name["a"], "b": by_name["b"]} if isinstance(by_name, dict) else by_name
 
 
+def can_be_recognised(source):
+    """A source of one's own with no fingerprint cannot, so its renaming is refused."""
+    return all(stored.identity != stored.bare_identity for stored in Footprint(view_of(as_source(source))).used)
+
+
 def reweighted(loader, state, weights):
     with iter(loader) as batches:
         batches.set_state(state)
@@ -204,6 +211,7 @@ def test_the_laws(formats, data):
     for stop in [*stops, len(loader)]:
         if state and len(sources) == 2:
             name = draw(st.sampled_from("az"))
+            name = name if can_be_recognised(sources["a"]) else "a"
             source = js.Mixture(renamed(sources, name), renamed(weights, name), layout=layout)
             options["shuffle"] = renamed(shuffle, name)
         processes = draw(st.sampled_from([0] * 17 + [2]))

@@ -385,7 +385,10 @@ class SavedGroups:
                 name: dataclasses.replace(source, cursor=source.cursor + given.get(name, 0))
                 for name, source in mixture.sources.items()
             }
-            mixture = dataclasses.replace(mixture, position=self.position, origin=self.position, sources=sources)
+            end = mixture.epoch_end  # With another origin, only `remaining` can tell where the sources finish together.
+            mixture = dataclasses.replace(
+                mixture, position=self.position, origin=self.position, sources=sources, remaining=end
+            )
         return {**self.start, "position": self.position, "mixture": mixture.to_json()}
 
     def has_shares_of(self, stream: Stream) -> bool:

@@ -332,6 +332,15 @@ def test_new_names_new_weights_and_ids_hold_together(buckets):
     assert [by_id[number]["id"] for number in column(rest, "n")] == expected
 
 
+def test_sources_as_keys_that_are_weighed_by_what_remains_resume_exactly():
+    mixture = js.Mixture({"a": list(map(record, range(15))), "b": list(map(record, range(1000, 1021)))}, "remaining")
+    groups = js.Groups("__source__", batch_sizes={"a": 6, "b": 18})
+    loader = js.Loader(mixture, batch_size=12, shuffle=True, epochs=2, buckets=groups, ragged=["x"], threads=1)
+    expected = take(loader)
+    for steps in range(len(expected)):
+        assert column(take(loader, state=state_after(loader, steps))) == column(expected[steps:])
+
+
 def test_with_other_keys_new_weights_wait_for_the_epochs_end():
     mixture = js.Mixture({"a": list(map(record, range(30))), "b": list(map(record, range(1000, 1030)))})
     with iter(js.Loader(mixture, batch_size=4, epochs=2, buckets=js.Groups("width"))) as batches:
