@@ -63,7 +63,8 @@ $(DEMO)/installed: pyproject.toml
 
 $(TEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(TEST)
-	$(TEST)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -e '.[all,dev]'
+	$(TEST)/bin/python -m pip install --quiet --disable-pip-version-check uv
+	$(TEST)/bin/uv pip install --quiet --python $(TEST) -e '.[all,dev]'
 	touch $@
 
 # The oldest versions that pyproject.toml allows users, with today's test tools. pip cannot resolve downwards; uv can.
