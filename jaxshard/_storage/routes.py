@@ -4,6 +4,9 @@ A store's own client reads first, and what it sent becomes the route of later re
 endpoints, regions and credentials are found in one way only, and obstore never looks for any. Whatever goes wrong on a
 route, the store's own client repeats the read and judges the fault: obstore's errors have no headers, so they hide
 `Retry-After`, and their text can hold a token.
+
+obstore follows any redirect, with tokens and keys, and has no option against it. It can be kept to a host and its
+subdomains, but not to a port. So it gets a secret only for a cloud's own host, where all of those have one owner.
 """
 
 import ctypes
@@ -32,9 +35,20 @@ _LIFE = 60  # Seconds until a route is learnt again. Clients renew credentials s
 _LONGEST_REST = 300
 _LARGE = 128 << 10
 _UNREACHABLE_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")  # obstore trims or refuses these.
-# obstore follows any redirect, with session tokens and keys. It cannot speak to a proxy of this kind, so a request to
-# any host but the route's own fails before it is sent.
+# obstore cannot speak to a proxy of this kind, so a request to any host but the route's own fails before it is sent.
 _NO_OTHER_HOST = "socks5://other-hosts.invalid"
+# Not all of amazonaws.com: its customers' own machines have names there too.
+_CLOUD = re.compile(
+    r"https://([\w.-]+\.)?("
+    r"s3(-accelerate|-accesspoint)?(-fips)?(\.dualstack)?([.-][a-z]+(-[a-z]+)+-\d+)?(\.vpce)?\.amazonaws\.com(\.cn)?"
+    r"|r2\.cloudflarestorage\.com|googleapis\.com|blob\.core\.(windows\.net|usgovcloudapi\.net|chinacloudapi\.cn)"
+    r")(:443)?(/|$)"
+)
+# The headers and credentials that send no secret. A key that signs is not sent, and its signature fits one read only.
+_HARMLESS = {
+    *("accept", "accept-encoding", "user-agent", "x-amz-request-payer", "x-goog-user-project"),
+    *("access_key_id", "secret_access_key", "access_key"),
+}
 _forked = False
 
 
@@ -89,7 +103,7 @@ class Routes:
             return
         state = self._states.get(place)
         if state is None or state.route != route:
-            state = _State(route, usable=not _has_proxy(route.url))
+            state = _State(route, usable=not _has_proxy(route.url) and not _may_leak(route))
         state.renew_at = time.monotonic() + _LIFE
         self._states[place] = state
 
@@ -117,6 +131,12 @@ class Routes:
         state.resting_until = now + min(now - since, _LONGEST_REST)
         pause()
         return None
+
+
+def _may_leak(route: Route) -> bool:
+    """Tells whether a redirect could take a secret to someone else, on another port or a subdomain."""
+    names = {name.lower() for name, value in route.headers | route.credentials if value}
+    return not names <= _HARMLESS and not _CLOUD.match(route.url)
 
 
 def _has_proxy(url: str) -> bool:

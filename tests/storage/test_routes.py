@@ -6,6 +6,7 @@ import contextlib
 import multiprocessing
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -48,6 +49,12 @@ def taken(monkeypatch):
 
     monkeypatch.setattr(routes, "_get", noting)
     return spans
+
+
+@pytest.fixture
+def as_cloud(monkeypatch):
+    """Has our servers count as a cloud's own, to which obstore may send secrets."""
+    monkeypatch.setattr(routes, "_CLOUD", re.compile(r"https?://127\.0\.0\.1:"))
 
 
 @pytest.fixture
@@ -107,7 +114,7 @@ def test_a_real_s3_server_accepts_the_signatures(tmp_path, s3, taken, monkeypatc
     assert len(taken) == 4
 
 
-def test_a_private_authority_and_a_customers_key(tmp_path, taken, s3):
+def test_a_private_authority_and_a_customers_key(tmp_path, taken, s3, as_cloud):
     with servers.minio(tmp_path, tls=True) as options:
         options["s3_additional_kwargs"] = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}
         client = s3fs.S3FileSystem(**options, skip_instance_cache=True)
@@ -124,7 +131,7 @@ def test_a_bucket_in_another_region(server, taken):
     assert taken == [(7, 16)]
 
 
-def test_s3_credentials_from_a_profile(tmp_path, server, monkeypatch):
+def test_s3_credentials_from_a_profile(tmp_path, server, monkeypatch, as_cloud):
     profile = "[work]\naws_access_key_id = found\naws_secret_access_key = secret\naws_session_token = session\n"
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(write_files(tmp_path, {"aws": profile.encode()}) / "aws"))
     file = opened(server, "s3", options={"key": None, "secret": None, "profile": "work"})
@@ -147,7 +154,7 @@ BASIC = f"Basic {base64.b64encode(b'me:word').decode()}"
         ("http", {"headers": {"X-Key": "1"}}, {"Authorization": BASIC, "X-Key": "1", "Accept-Encoding": "identity"}),
     ],
 )
-def test_obstore_sends_what_the_options_ask_for(server, netrc, protocol, options, expected):
+def test_obstore_sends_what_the_options_ask_for(server, netrc, as_cloud, protocol, options, expected):
     file = opened(server, protocol, options=options)
     seen = requests_to(server)
     file.read(7, 9)
@@ -156,7 +163,7 @@ def test_obstore_sends_what_the_options_ask_for(server, netrc, protocol, options
     assert {name: headers[name] for name in expected} == expected
 
 
-def test_a_route_is_learnt_again_with_the_new_token(server, clock):
+def test_a_route_is_learnt_again_with_the_new_token(server, clock, as_cloud):
     from google.oauth2.credentials import Credentials
 
     token = Credentials("old")
@@ -172,7 +179,7 @@ def test_a_route_is_learnt_again_with_the_new_token(server, clock):
 
 
 @pytest.mark.parametrize("query", ["", "sv=2024-01-01&sig=a%2Bb%3D"])
-def test_azure_with_a_shared_access_signature_or_nothing(server, query):
+def test_azure_with_a_shared_access_signature_or_nothing(server, as_cloud, query):
     settings = f"BlobEndpoint={server.url}/azure" + (f";SharedAccessSignature={query}" if query else "")
     file = opened(server, "az", options={"connection_string": settings})
     seen = requests_to(server)
@@ -181,7 +188,7 @@ def test_azure_with_a_shared_access_signature_or_nothing(server, query):
     assert (by_obstore(headers), path.partition("?")[2], headers["Authorization"]) == (True, query, None)
 
 
-def test_azure_with_a_token(tmp_path, server, monkeypatch):
+def test_azure_with_a_token(tmp_path, server, monkeypatch, as_cloud):
     from azure.core.credentials import AccessToken
 
     class Identity:
@@ -251,7 +258,75 @@ def test_obstore_follows_no_redirect_to_another_host(tmp_path, server, protocol)
     assert not other.log
 
 
-def test_a_server_that_redirects_is_left_to_aiohttp(tmp_path, server):
+def with_a_secret(server, case):
+    """Returns a protocol, and options with which each request carries the word `hush`."""
+    from google.oauth2.credentials import Credentials
+
+    signed = f"BlobEndpoint={server.url}/azure;SharedAccessSignature=sv=2024-01-01&sig=hush"
+    return {
+        "bearer": ("http", {"headers": {"Authorization": "Bearer hush"}}),
+        "cookie": ("http", {"headers": {"Cookie": "id=hush"}}),
+        "session": ("s3", {"token": "hush"}),
+        "oauth": ("gs", {"token": Credentials("hush")}),
+        "sas": ("az", {"connection_string": signed}),
+    }[case]
+
+
+@pytest.mark.parametrize("case", ["bearer", "cookie", "session", "oauth", "sas"])
+def test_no_secret_follows_a_late_redirect_to_another_port(tmp_path, server, waits, case):
+    """The other server redirects once more, to itself, after which obstore sends all the first request's headers."""
+    protocol, options = with_a_secret(server, case)
+    file = opened(server, protocol, options=options, retries=0)
+    ours, theirs = [], []
+    with Faulty(tmp_path) as other:
+
+        def redirect(seen, target, request):
+            seen.append(f"{request.path} {request.headers}")
+            return None if request.path == target else (307, b"", {"Location": other.url + target})
+
+        server.intercept = lambda request: redirect(ours, "/hop", request)
+        other.intercept = lambda request: redirect(theirs, "/bucket/a", request)
+        with contextlib.suppress(js.Error):  # Not every client follows.
+            assert file.read(7, 9) == DATA[7:16]
+    assert "hush" in ours[0]
+    assert [each for each in theirs if "hush" in each] == []
+
+
+@pytest.mark.parametrize(
+    ("url", "gets_secrets"),
+    [
+        ("https://bucket.s3.amazonaws.com", True),
+        ("https://bucket.s3.us-gov-west-1.amazonaws.com", True),
+        ("https://s3.dualstack.eu-north-1.amazonaws.com/a.bucket", True),
+        ("https://bucket.s3.cn-north-1.amazonaws.com.cn", True),
+        ("https://bucket.vpce-1a-2b.s3.us-east-1.vpce.amazonaws.com", True),
+        ("https://storage.googleapis.com/bucket", True),
+        ("https://account.blob.core.windows.net/container", True),
+        ("http://bucket.s3.amazonaws.com", False),
+        ("https://ec2-1-2-3-4.compute-1.amazonaws.com/bucket", False),
+        ("https://s3-store-1.us-east-1.elb.amazonaws.com/bucket", False),
+        ("https://storage.googleapis.com.example.org/bucket", False),
+        ("https://example.org/storage.googleapis.com", False),
+    ],
+)
+def test_only_the_clouds_own_hosts_get_secrets_by_obstore(url, gets_secrets):
+    """These are only names: nothing is sent."""
+    route = routes.Route("S3Store", url, 1, credentials=frozenset([("token", "hush")]))
+    assert routes._may_leak(route) != gets_secrets
+
+
+def test_a_signature_that_a_redirect_passes_on_fits_one_range(server):
+    file = opened(server, "s3")
+    seen = requests_to(server)
+    file.read(7, 9)
+    ((_, headers),) = seen
+    assert by_obstore(headers)
+    assert {"host", "if-match", "range"} <= set(
+        re.search("SignedHeaders=([^,]*)", headers["Authorization"])[1].split(";")
+    )
+
+
+def test_a_server_that_redirects_is_left_to_aiohttp(tmp_path, server, as_cloud):
     with Faulty(tmp_path) as other:
         hop = 302, b"", {"Location": f"{other.url}/bucket/a"}
         server.intercept = lambda request: hop if request.path == "/bucket/hop" else None
