@@ -76,7 +76,9 @@ def _parsed(name: str, data: bytes) -> pa.Table:
     if name.endswith(".csv"):
         return _from_csv(data)
     if name.endswith(".jsonl"):
-        return pa.Table.from_struct_array(pa.array([json.loads(line) for line in io.BytesIO(data) if line.strip()]))
+        rows = [json.loads(line) for line in io.BytesIO(data) if line.strip()]
+        table = pa.Table.from_struct_array(pa.array(rows))
+        return table.select(list({key: None for row in rows for key in row or ()}))  # pyarrow before 24 sorts them.
     from pyarrow import parquet
 
     return parquet.ParquetFile(pa.BufferReader(data)).read()
