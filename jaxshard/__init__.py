@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from jaxshard._transforms.stack import Stack
     from jaxshard._views.arrays import ArraySource
     from jaxshard._views.mixture import Mixture
-    from jaxshard._views.packed.rows import Packed
+    from jaxshard._views.packed.source import Packed
     from jaxshard._write.write import write
     from jaxshard.analysis._explore import explore
 
@@ -93,7 +93,7 @@ _HOMES = {
     "LeRobotSource": "_formats.lerobot.source",
     "Loader": "_loader.loader",
     "Mixture": "_views.mixture",
-    "Packed": "_views.packed.rows",
+    "Packed": "_views.packed.source",
     "Pad": "_transforms.pad",
     "ParquetSource": "_formats.parquet.format",
     "PerKey": "_transforms.per_key",

@@ -112,7 +112,7 @@ class IndexSampler:
         memory: int | str | None = None,
     ) -> None:
         job = Job(source, shuffle, seed, 1 if batch_size is None else batch_size, num_epochs, pad=False)
-        if job.mix:
+        if job.mixture:
             raise Error("An IndexSampler takes one source. Use js.Loader for a Mixture.")
         self._workers = max(arguments.whole("worker_count", worker_count, 0, 1024), 1)
         self._host = 0

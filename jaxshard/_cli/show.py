@@ -17,7 +17,8 @@ from jaxshard._loader.job import Job
 from jaxshard._loader.state import STATE_FILE, seek
 from jaxshard._plan.stream import Rows
 from jaxshard._views.fetch import Request
-from jaxshard._views.packed.rows import PackedRows, documents_of, values_of_documents
+from jaxshard._views.packed.rows import PackedRows
+from jaxshard._views.packed.tracing import documents_of, values_of_documents
 from jaxshard.analysis._page import Table
 from jaxshard.analysis._preview import names_by_row
 

@@ -18,7 +18,7 @@ from jaxshard._formats.splits import ALL
 from jaxshard._loader.grouping import grouping_of
 from jaxshard._loader.job import Job
 from jaxshard._storage.file import redact
-from jaxshard._views.mixture import mix_of
+from jaxshard._views.mixture import mixture_of
 from jaxshard._views.source import view_of
 from jaxshard._views.view import View
 
@@ -134,8 +134,8 @@ class Target:
     @property
     def views(self) -> Mapping[Any, View]:
         """Returns a mixture's views by name, or the only view under None."""
-        mix = mix_of(self.source)
-        return mix.views if mix else {None: view_of(self.source)}
+        mixture = mixture_of(self.source)
+        return mixture.views if mixture else {None: view_of(self.source)}
 
     def need(self, name: str) -> Any:
         """Returns an argument for which there is no safe default, or asks the user for it."""

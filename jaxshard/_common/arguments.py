@@ -23,6 +23,13 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
     raise Error(f"{name} must be a whole number {bounds}, not {value!r}.")
 
 
+def share(name: str, value: Any) -> float:
+    """Returns `value` as a Python float, if it is a number from 0 to 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise Error(f"{name} must be a share from 0 to 1, not {value!r}.")
+    return float(value)
+
+
 def flag(name: str, value: Any) -> bool:
     """Returns a user's True or False. Nothing else passes for one."""
     if not isinstance(value, bool | np.bool_):

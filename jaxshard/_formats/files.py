@@ -123,6 +123,9 @@ class Files(Stored):
         """Returns the nulls of the fields for which the indexes tell them, unless files would have to be opened."""
         return {} if self.catalog.is_lazy else self.format.null_counts(self.catalog, self._fields)
 
+    def class_names(self) -> Mapping[str, Sequence[Any]]:
+        return self.format.class_names(self.catalog)
+
     def early_page(self, name: str, block: int) -> bytes:
         return self.format.early_page(self.catalog, name, int(self._used[block]))
 
@@ -158,7 +161,7 @@ def open_files(format: FileFormat[Any], choice: Choice, store: IndexStore) -> Fi
     skipped = blocks.skipped.copy()
     skipped[f"files that are not {format.plural}"] = choice.others
     blocks = dataclasses.replace(blocks, skipped=+skipped)  # Without the reasons that count nothing.
-    notes = [*choice.notes, *blocks.notes, *(f"Skipped {count:,} {why}." for why, count in blocks.skipped.items())]
+    notes = [*choice.notes, *blocks.notes, *(f"Skipped {why}: {count:,}." for why, count in blocks.skipped.items())]
     if notes:
         report = log.warning if blocks.alarming or choice.notes else log.info
         report("Opened %s. %s", choice.files[0].name if choice.files else choice.root, " ".join(notes[:10]))

@@ -130,6 +130,10 @@ class FileFormat(Generic[S]):
         """Returns, for fields whose names do not tell, whether they hold "images", "sounds" or other files."""
         return {}
 
+    def class_names(self, catalog: Catalog[S]) -> Mapping[str, Sequence[Any]]:
+        """Returns, by field, the names that the files give to its classes."""
+        return {}
+
     def early_page(self, catalog: Catalog[S], name: str, block: int) -> bytes:
         """Returns what was counted of a block in the pass that indexed it, if anything."""
         return b""

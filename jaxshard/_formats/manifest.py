@@ -33,7 +33,7 @@ from jaxshard._storage.file import File, Meter
 from jaxshard._storage.listing import Listing
 from jaxshard._storage.second_try import with_second_try
 from jaxshard._storage.stores import Network, PathLike, Stores
-from jaxshard._views.mixture import mix_of
+from jaxshard._views.mixture import mixture_of
 from jaxshard._views.source import view_of
 from jaxshard._views.view import Costs, Origin
 
@@ -316,8 +316,8 @@ def from_manifest(entry: Entry, path: str, store: IndexStore, users_format: Form
 
 def identity_of(source: Any) -> str:
     """Returns the digest by which a checkpoint recognises a source, or a mixture's sources."""
-    mix = mix_of(source)
-    views = mix.views.values() if mix else [view_of(source)]
+    mixture = mixture_of(source)
+    views = mixture.views.values() if mixture else [view_of(source)]
     return digest(*(view.state_data()["digest"] for view in views))
 
 

@@ -14,7 +14,7 @@ from jaxshard._formats.jsonl import counting
 from jaxshard._views.mixture import Mixture
 from jaxshard._views.packed.early import Early
 from jaxshard._views.packed.hugging_face import default_end_token, turn_off_limits
-from jaxshard._views.packed.rows import NoEndToken, Packed
+from jaxshard._views.packed.source import NoEndToken, Packed
 from jaxshard._views.source import Source
 
 Recipe = dict[str, Any]

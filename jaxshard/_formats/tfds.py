@@ -128,6 +128,9 @@ class Tfds(FileFormat[Any]):
     def locate(self, catalog: Catalog[Any], block: int, row: int) -> Location:
         return self._records.locate(catalog, block, row)
 
+    def class_names(self, catalog: Catalog[Any]) -> dict[str, Sequence[str]]:
+        return {field: getattr(self.info.features[field], "names", ()) for field in self.specs}
+
     @functools.cached_property
     def _decoders(self) -> dict[str, Any] | None:
         return {name: tfds_features.Encoded() for name in self.skip_decoding} or None

@@ -73,10 +73,10 @@ def _small_window(job: Job, part: Part, schedule: Block | Sliding | Buffer) -> s
 
 def advise_on_passes(job: Job) -> None:
     """Warns if a mixture's weights make `epochs` mean something else for a source, and no `length` was chosen."""
-    mix, end = job.mix, job.stream.end
-    if mix is None or end is None or mix.length_is_given or mix.temperature == 1:
+    mixture, end = job.mixture, job.stream.end
+    if mixture is None or end is None or mixture.length_is_given or mixture.temperature == 1:
         return
-    epochs = end // mix.length
+    epochs = end // mixture.length
     cursors = job.stream.cursors(end)
     passes = {job.parts[part].name: cursors[part] / job.parts[part].view.records for part in job.drawn_parts}
     if any(abs(each / epochs - 1) > _OTHER_PASSES for each in passes.values()):
@@ -116,14 +116,14 @@ class Detour:
 
 def _advise_on_layout(job: Job, readers: int) -> None:
     """Warns if a mixture would be read clearly fewer times under `layout="by_source"`."""
-    if job.mix is None or job.mix.layout != SPREAD or readers == 1:
+    if job.mixture is None or job.mixture.layout != SPREAD or readers == 1:
         return
     orders = job.stream.orders
     laned = [part for part in job.drawn_parts if job.parts[part].footprint.reads_blocks and orders[part].lanes > 1]
     if sum(job.parts[part].footprint.block_bytes.sum() for part in laned) < MUCH_DATA:
         return
-    spread = Stream(orders, job.batch_size, None, blend=Blend(job.mix.curriculum))
-    by_source = Stream(orders, job.batch_size, None, blend=Blend(job.mix.curriculum, layout=BY_SOURCE))
+    spread = Stream(orders, job.batch_size, None, blend=Blend(job.mixture.curriculum))
+    by_source = Stream(orders, job.batch_size, None, blend=Blend(job.mixture.curriculum, layout=BY_SOURCE))
     now = hosts_of_a_lane(spread, laned, readers)
     then = hosts_of_a_lane(by_source, laned, readers)
     if now >= _CLEARLY_FEWER * then:
@@ -135,9 +135,9 @@ def _advise_on_layout(job: Job, readers: int) -> None:
 
 def _readers_of(job: Job, part: int, readers: int) -> int:
     """Returns how many of the readers get rows of a part."""
-    if job.mix is None or not job.stream.by_source:
+    if job.mixture is None or not job.stream.by_source:
         return readers
-    return max(readers * shares[part] // sum(shares) for _, shares in job.mix.curriculum) or 1
+    return max(readers * shares[part] // sum(shares) for _, shares in job.mixture.curriculum) or 1
 
 
 def advise_on_reading(job: Job, memory: int, all_readers: int) -> None:

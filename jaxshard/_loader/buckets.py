@@ -237,7 +237,7 @@ class _Bucketing:
                     fill = pad.filler(field, value, array.dtype)
                 except Error as error:
                     raise Error(f"Buckets cannot pad: {error}. Give it another value=.") from None
-                rows, masks = pad.stacked([array], (length, *array.shape[1:]), fill)
+                rows, masks = pad.padded_rows([array], (length, *array.shape[1:]), fill)
                 padded |= {field: rows[0], mask_name(field): masks[0]}
             yield length, padded
 
@@ -261,7 +261,7 @@ class _Bucketing:
                     with blame(row):
                         raise
             fill = pad.filler(field, self._buckets.value[field], spec.dtype)
-            padded[field], padded[mask_name(field)] = pad.stacked(arrays, spec.shape, fill)
+            padded[field], padded[mask_name(field)] = pad.padded_rows(arrays, spec.shape, fill)
         return padded
 
 

@@ -23,9 +23,8 @@ from jaxshard._loader.specs import MASK, RowWriter, SpecMismatch, TooNarrow, con
 from jaxshard._plan.stream import Rows
 from jaxshard._transforms.calls import Call, columnwise, generator, types_given
 from jaxshard._transforms.per_key import PerKey, for_key
-from jaxshard._views.field_decode import FieldDecode
 from jaxshard._views.user_source import check_draws_anew, indexes_per_epoch
-from jaxshard._views.view import ColumnDecode
+from jaxshard._views.view import ColumnDecode, InPlaceDecode
 from jaxshard.shuffle import _keyed
 
 
@@ -162,11 +161,11 @@ class Collator:
     @functools.cached_property
     def added_specs(self) -> dict[str, Spec]:
         """Returns the specs of the fields that a mixture adds."""
-        return self.job.mix.added_specs if self.job.mix else {}
+        return self.job.mixture.added_specs if self.job.mixture else {}
 
     @functools.cached_property
     def _added_values(self) -> list[Mapping[str, Any]]:
-        return [self.job.mix.added_values(str(part.name)) if self.job.mix else {} for part in self.job.parts]
+        return [self.job.mixture.added_values(str(part.name)) if self.job.mixture else {} for part in self.job.parts]
 
     @functools.cached_property
     def _indexes_per_epoch(self) -> list[int]:
@@ -268,7 +267,7 @@ class Collator:
         if epoch and (step := self._indexes_per_epoch[part]):
             stored = {"id": stored["id"] + epoch * step}  # Grain counts on through the epochs.
         decode = self.job.parts[part].view.decode
-        if isinstance(decode, FieldDecode) and out and not self.transforms:
+        if isinstance(decode, InPlaceDecode) and out and not self.transforms:
             decode = functools.partial(decode, batch=out.columns, row=row)  # NumPy skips the copy of a row to itself.
         record = call_user("reading it", decode, stored) if decode else stored
         if added := self._added_values[part]:

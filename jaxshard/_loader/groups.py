@@ -88,13 +88,13 @@ class Groups(GroupingArgument):
 
 def _source_keys(job: Job, by: Any) -> tuple[Any, ...] | None:
     """Returns each part's key, if `by` stands for a mixture's source."""
-    if by == SOURCE and not job.mix:
+    if by == SOURCE and not job.mixture:
         raise Error(f"Groups({SOURCE!r}) gives each step one source of a js.Mixture, and this loader has a single one.")
-    if not job.mix or not isinstance(by, str) or by not in (SOURCE, *job.mix.added_specs):
+    if not job.mixture or not isinstance(by, str) or by not in (SOURCE, *job.mixture.added_specs):
         return None
     names = [str(part.name) for part in job.parts]
     keys.check_count(names)
-    return tuple(keys.as_key(job.mix.added_values(name).get(by, name)) for name in names)
+    return tuple(keys.as_key(job.mixture.added_values(name).get(by, name)) for name in names)
 
 
 def _of_one_key(number: int, ids: np.ndarray, epochs: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxshard._loader.read_ahead import HostPlan
 from jaxshard._plan.mixture import BY_SOURCE, SPREAD, Blend
 from jaxshard._plan.stream import Rows, Stream
 from jaxshard._views.footprint import Footprint
-from jaxshard._views.mixture import MixtureSpec, mix_of, sources_of
+from jaxshard._views.mixture import MixtureSpec, mixture_of, sources_of
 from jaxshard._views.source import view_of
 from jaxshard._views.user_source import with_small_blocks
 from jaxshard._views.view import Location, View
@@ -70,25 +70,25 @@ def _part(name: str | None, source: Any, footprint: Footprint, schedule: Schedul
     return Part(name, footprint.view, footprint, schedule, data=view.state_data(), making=making_of(source), **others)
 
 
-def _shuffles_by_name(shuffle: Any, mix: MixtureSpec) -> Mapping[str, Any]:
+def _shuffles_by_name(shuffle: Any, mixture: MixtureSpec) -> Mapping[str, Any]:
     if not isinstance(shuffle, Mapping):
-        return dict.fromkeys(mix.names, shuffle)
+        return dict.fromkeys(mixture.names, shuffle)
     for name in shuffle:
-        if name not in mix.views:
-            raise Error(unknown("source in shuffle:", name, mix.views))
-    for name in mix.names:
+        if name not in mixture.views:
+            raise Error(unknown("source in shuffle:", name, mixture.views))
+    for name in mixture.names:
         if name not in shuffle:
             raise Error(f"shuffle has no schedule for the source {name!r}. Give it one; True picks it from the data.")
     return shuffle
 
 
-def _parts(source: Any, mix: MixtureSpec | None, shuffle: Any, seed: int, pins: Pins) -> list[Part]:
+def _parts(source: Any, mixture: MixtureSpec | None, shuffle: Any, seed: int, pins: Pins) -> list[Part]:
     sources: Mapping[Any, Any]
-    if mix:
-        sources = {name: sources_of(source)[name] for name in mix.names}
-        shuffles: Mapping[Any, Any] = _shuffles_by_name(shuffle, mix)
-        views = [mix.views[name] for name in mix.names]
-        shares = np.max([np.divide(shares, sum(shares)) for _, shares in mix.curriculum], axis=0).tolist()
+    if mixture:
+        sources = {name: sources_of(source)[name] for name in mixture.names}
+        shuffles: Mapping[Any, Any] = _shuffles_by_name(shuffle, mixture)
+        views = [mixture.views[name] for name in mixture.names]
+        shares = np.max([np.divide(shares, sum(shares)) for _, shares in mixture.curriculum], axis=0).tolist()
     else:
         if isinstance(shuffle, Mapping):
             raise Error("shuffle is a dict, which names the sources of a Mixture. Give one source one schedule.")
@@ -108,7 +108,7 @@ def _parts(source: Any, mix: MixtureSpec | None, shuffle: Any, seed: int, pins: 
             is_default=named is None,
             seed=seed if name is None else _keyed.key("source", seed, pins.first_names.get(name, name)),
             first_name=pins.first_names.get(name),
-            offset=mix.offsets[name] if mix else 0,
+            offset=mixture.offsets[name] if mixture else 0,
         )
         parts.append(part)
     return parts
@@ -138,16 +138,16 @@ class Job:
         self._arrangements: list[Callable[[Job], None]] = []
         self.seed = arguments.seed(seed)
         self.batch_size = arguments.whole("batch_size", batch_size, 1, 2**26)
-        mix = mix_of(source)
-        self.mix = mix = mix and mix.sorted_by(pins.first_names)
-        self.parts = _parts(source, mix, shuffle, self.seed, pins)
-        self.epoch_length = mix.length if mix else self.parts[0].view.records
+        mixture = mixture_of(source)
+        self.mixture = mixture = mixture and mixture.sorted_by(pins.first_names)
+        self.parts = _parts(source, mixture, shuffle, self.seed, pins)
+        self.epoch_length = mixture.length if mixture else self.parts[0].view.records
         end = None
         if epochs is not None:
             end = arguments.whole("epochs", epochs, 1, MAX_POSITION // self.epoch_length) * self.epoch_length
         orders = [order_of(part.schedule, part.view.block_sizes, part.seed) for part in self.parts]
-        self.layout = (mix and mix.layout) or pins.layout or _default_layout(self.parts, orders)
-        blend = Blend(mix.curriculum, layout=self.layout) if mix else None
+        self.layout = (mixture and mixture.layout) or pins.layout or _default_layout(self.parts, orders)
+        blend = Blend(mixture.curriculum, layout=self.layout) if mixture else None
         redrawn = [number for number, part in enumerate(self.parts) if part.view.redrawn]
         self.stream = Stream(orders, self.batch_size, end, pad, blend, redrawn, first_draw(self.seed))
 

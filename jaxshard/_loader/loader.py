@@ -102,8 +102,7 @@ class Loader(grain.IterDataset, Previewed):
         threads = default_threads() if threads is None else arguments.whole("threads", threads, 1, 1024)
         processes = arguments.whole("processes", processes, 0, 1024)
         allowance = Allowance(None if memory is None else arguments.size("memory", memory))
-        if not isinstance(max_masked, int | float) or not 0 <= max_masked <= 1:
-            raise Error(f"max_masked must be a share from 0 to 1, not {max_masked!r}.")
+        max_masked = arguments.share("max_masked", max_masked)
         if not isinstance(id_field, str | None) or id_field in ("", MASK):
             raise Error(f"id_field must be a name for the new field, not {id_field!r}.")
         pad = arguments.choice("remainder", remainder, ("pad", "drop")) == "pad"

@@ -24,7 +24,7 @@ def pinned(job: Job, saved: Mapping[str | None, SavedSource], layout: str | None
       saved: What the state says of each part, by its name. A part whose data is another is left as it is.
       layout: That of a mixture's state.
     """
-    sources: Mapping[Any, Any] = sources_of(job.source) if job.mix else {None: job.source}
+    sources: Mapping[Any, Any] = sources_of(job.source) if job.mixture else {None: job.source}
     changed: dict[Any, Any] = {}
     schedules = {}
     for part in (part for part in job.parts if part.name in saved):
@@ -38,12 +38,12 @@ def pinned(job: Job, saved: Mapping[str | None, SavedSource], layout: str | None
         if schedule := _pinned_schedule(part, ours):
             schedules[part.name] = schedule
     same_schedules = all(schedules.get(part.name, part.schedule) == part.schedule for part in job.parts)
-    same_layout = not job.mix or job.mix.layout or layout in (None, job.layout)
+    same_layout = not job.mixture or job.mixture.layout or layout in (None, job.layout)
     first_names = {name: each.first_name for name, each in saved.items() if name and each.first_name is not None}
     same_names = all(part.first_name == first_names.get(str(part.name)) for part in job.parts)
     if not changed and same_schedules and same_layout and same_names:
         return job
-    source = with_sources(job.source, {**sources, **changed}) if job.mix else changed.get(None, job.source)
+    source = with_sources(job.source, {**sources, **changed}) if job.mixture else changed.get(None, job.source)
     return job.again(source, Pins(schedules, layout, first_names))
 
 

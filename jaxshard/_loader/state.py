@@ -89,7 +89,7 @@ def _plain_state_at(start: Start, position: int) -> State:
 
 def reweighted(start: Start, position: int, weights: Any) -> Start:
     """Returns where an iterator at `position` goes on with other weights. It restores a state that has them."""
-    if start.job.mix is None:
+    if start.job.mixture is None:
         raise Error("reweight changes the weights of a js.Mixture, and this loader has a single source.")
     state = state_at(start, position)
     if (grouped := start.stream.grouped) and grouped.keyed_by_part:
@@ -176,8 +176,8 @@ def _resume_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) 
     position = get(state, "position", int)
     if (seed := get_seed(state)) != job.seed:
         raise Error(f"The state has another seed: {seed}, where this loader has {job.seed}. Pass seed={seed}.")
-    steering.check_restart(job.mix, restart)
-    if job.mix is None:
+    steering.check_restart(job.mixture, restart)
+    if job.mixture is None:
         if "mixture" in state:
             raise Error(
                 "The state is from other data: a Mixture, where this loader has a single source. "
@@ -196,9 +196,9 @@ def _resume_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) 
     else:
         saved = steering.with_new_names(job, SavedMixture.read(get(state, "mixture", Mapping), position), restart)
         job = pinned(job, dict(saved.sources.items()), saved.layout)
-    assert job.mix
-    stream, carried = steering.steer(job, job.mix, saved, restart)
-    if steering.has_other_weights(job.mix, stream, saved):
+    assert job.mixture
+    stream, carried = steering.steer(job, job.mixture, saved, restart)
+    if steering.has_other_weights(job.mixture, stream, saved):
         check_same_records(fresh, job, "the weights have changed, maybe only since they come from its length")
     return Start(job, stream, position, carried)
 

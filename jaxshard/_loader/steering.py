@@ -11,7 +11,7 @@ from jaxshard._loader.pinning import with_data_of
 from jaxshard._loader.saved import Reweight, SavedMixture, SavedSource, show_counts
 from jaxshard._plan.mixture import Blend, EpochEnd, Shares, from_sizes, settle
 from jaxshard._plan.stream import Stream
-from jaxshard._views.mixture import Mixture, MixtureSpec, mix_of, sources_of
+from jaxshard._views.mixture import Mixture, MixtureSpec, mixture_of, sources_of
 from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._schedules import order_of
 
@@ -26,16 +26,16 @@ def restart_names(restart: Any) -> list[str]:
     return names
 
 
-def check_restart(mix: MixtureSpec | None, restart: Collection[str]) -> None:
+def check_restart(mixture: MixtureSpec | None, restart: Collection[str]) -> None:
     """Refuses names that are not those of a mixture's sources."""
     for name in restart:
-        if mix is None:
+        if mixture is None:
             raise Error(
                 "restart names sources of a Mixture, and this loader has a single source. "
                 f"Give the loader js.Mixture({{{name!r}: source}}), or start a new run without the state."
             )
-        if name not in mix.views:
-            raise Error(unknown("source in restart:", name, mix.views))
+        if name not in mixture.views:
+            raise Error(unknown("source in restart:", name, mixture.views))
 
 
 def as_mixture(job: Job, single: SavedSource, restart: Collection[str]) -> SavedMixture:
@@ -61,45 +61,45 @@ def as_mixture(job: Job, single: SavedSource, restart: Collection[str]) -> Saved
     return SavedMixture(single.cursor, 0, {names[0]: single})
 
 
-def steer(job: Job, mix: MixtureSpec, saved: SavedMixture, restart: Collection[str]) -> tuple[Stream, SavedMixture]:
+def steer(job: Job, mixture: MixtureSpec, saved: SavedMixture, restart: Collection[str]) -> tuple[Stream, SavedMixture]:
     """Returns the stream from a state on, and what later states must go on holding."""
     restarted = _restarted(job, saved, restart)
     sources = {name: source for name, source in saved.sources.items() if name not in restarted}
-    cursors = {name: sources[name].cursor if name in sources else 0 for name in mix.names}
+    cursors = {name: sources[name].cursor if name in sources else 0 for name in mixture.names}
     remaining = rounded = None
     reweights: Sequence[Reweight] = ()
-    if mix.remaining:
-        curriculum, remaining = _by_remaining(job, mix, saved, cursors, restarted)
+    if mixture.remaining:
+        curriculum, remaining = _by_remaining(job, mixture, saved, cursors, restarted)
     else:
-        _check_layout(job, mix, saved, restarted)
-        rounded = _rounded_curriculum(mix, saved)
-        reweights, curriculum = _with_reweights(mix, rounded or mix.curriculum, saved)
-    shares = _in_force(mix, curriculum, saved.position)
+        _check_layout(job, mixture, saved, restarted)
+        rounded = _rounded_curriculum(mixture, saved)
+        reweights, curriculum = _with_reweights(mixture, rounded or mixture.curriculum, saved)
+    shares = _in_force(mixture, curriculum, saved.position)
     _log_changes(saved, shares, job.layout, restart, restarted)
 
     # If nothing has changed, the sources go on taking turns as before. Otherwise a new phase starts here.
-    same_epoch_end = not mix.remaining or remaining == saved.remaining
+    same_epoch_end = not mixture.remaining or remaining == saved.remaining
     unchanged = not restarted and job.layout == saved.layout and shares == saved.shares and same_epoch_end
     origin = saved.origin if unchanged else saved.position
     blend = Blend(curriculum, saved.position, list(cursors.values()), origin, layout=job.layout)
 
     end = job.stream.end
     if remaining and end is not None:
-        end = remaining.end_of_run(end // mix.length, mix.length)
+        end = remaining.end_of_run(end // mixture.length, mixture.length)
     stream = dataclasses.replace(job.stream, orders=_orders(job, sources), end=end, blend=blend)
     retired = saved.retired + sum(saved.sources[name].cursor for name in restarted)
     carried = SavedMixture(saved.position, origin, sources, job.layout, retired, remaining, bool(rounded), reweights)
     return stream, carried
 
 
-def _with_reweights(mix: MixtureSpec, given: Curriculum, saved: SavedMixture) -> tuple[list[Reweight], Curriculum]:
+def _with_reweights(mixture: MixtureSpec, given: Curriculum, saved: SavedMixture) -> tuple[list[Reweight], Curriculum]:
     """Returns those of a state's reweights that stand, and the program's curriculum with them in it."""
     standing = [
         each
         for each in saved.reweights
-        if each.replaces == _in_force(mix, given, each.position) and each.shares.keys() <= set(mix.names)
+        if each.replaces == _in_force(mixture, given, each.position) and each.shares.keys() <= set(mixture.names)
     ]
-    phases = {each.position: tuple(each.shares.get(name, 0) for name in mix.names) for each in standing}
+    phases = {each.position: tuple(each.shares.get(name, 0) for name in mixture.names) for each in standing}
     return standing, sorted((dict(given) | phases).items())
 
 
@@ -108,16 +108,16 @@ def with_weights(job: Job, saved: SavedMixture, weights: Any, position: int) -> 
 
     Its `origin` stays. If the turns began anew at each change, frequent ones would never reach a rare source's turn.
     """
-    assert job.mix
-    if job.mix.remaining:
+    assert job.mixture
+    if job.mixture.remaining:
         raise Error("With weights='remaining' the sources run out together, so reweight needs a Mixture without it.")
     if not isinstance(weights, Mapping) or any(isinstance(weight, Mapping) for weight in weights.values()):
         raise Error(f"reweight takes a dict of weights by source name, not {weights!r}.")
     numbers = {name: each.item() if getattr(each, "shape", None) == () else each for name, each in weights.items()}
-    new = mix_of(Mixture(sources_of(job.source), numbers))
+    new = mixture_of(Mixture(sources_of(job.source), numbers))
     assert new
     shares = _in_force(new, new.curriculum, 0)
-    replaces = _in_force(job.mix, _rounded_curriculum(job.mix, saved) or job.mix.curriculum, position)
+    replaces = _in_force(job.mixture, _rounded_curriculum(job.mixture, saved) or job.mixture.curriculum, position)
     reweight = Reweight(position, shares, replaces)
     if position > saved.position:
         earlier = [each for each in saved.reweights if each.position < position]
@@ -164,11 +164,11 @@ def with_new_names(job: Job, saved: SavedMixture, restart: Collection[str]) -> S
     return saved.renamed(names)
 
 
-def has_other_weights(mix: MixtureSpec, stream: Stream, saved: SavedMixture) -> bool:
+def has_other_weights(mixture: MixtureSpec, stream: Stream, saved: SavedMixture) -> bool:
     """Tells whether the user has given the state's own sources other weights."""
     assert stream.blend
-    shares = _in_force(mix, [(0, stream.blend.phase(saved.position).shares)], 0)
-    are_given = mix.temperature is None and not mix.remaining
+    shares = _in_force(mixture, [(0, stream.blend.phase(saved.position).shares)], 0)
+    are_given = mixture.temperature is None and not mixture.remaining
     return are_given and shares.keys() == saved.shares.keys() and shares != saved.shares
 
 
@@ -196,29 +196,29 @@ def _restarted(job: Job, saved: SavedMixture, restart: Collection[str]) -> list[
     return restarted
 
 
-def _rounded_curriculum(mix: MixtureSpec, saved: SavedMixture) -> Curriculum | None:
+def _rounded_curriculum(mixture: MixtureSpec, saved: SavedMixture) -> Curriculum | None:
     """Returns the inexact shares of an older run whose weights have not changed, since it keeps its order."""
     if not saved.rounded:
         return None
-    of_sizes = mix.temperature not in (None, 1)
-    old = [(start, migrations.rounded_shares(weights, of_sizes=of_sizes)) for start, weights in mix.weights]
-    phases = zip(old, mix.curriculum, strict=True)
-    loses_a_source = any(then.count(0) > now.count(0) for (_, then), (_, now) in phases) and mix.temperature is None
-    unchanged = _in_force(mix, _with_reweights(mix, old, saved)[1], saved.position) == saved.shares
-    return old if unchanged and not loses_a_source and old != list(mix.curriculum) else None
+    of_sizes = mixture.temperature not in (None, 1)
+    old = [(start, migrations.rounded_shares(weights, of_sizes=of_sizes)) for start, weights in mixture.weights]
+    phases = zip(old, mixture.curriculum, strict=True)
+    loses_a_source = any(then.count(0) > now.count(0) for (_, then), (_, now) in phases) and mixture.temperature is None
+    unchanged = _in_force(mixture, _with_reweights(mixture, old, saved)[1], saved.position) == saved.shares
+    return old if unchanged and not loses_a_source and old != list(mixture.curriculum) else None
 
 
-def _in_force(mix: MixtureSpec, curriculum: Curriculum, position: int) -> dict[str, int]:
+def _in_force(mixture: MixtureSpec, curriculum: Curriculum, position: int) -> dict[str, int]:
     """Returns, by name, the shares that are above 0 at a position."""
     shares = [shares for start, shares in curriculum if start <= position][-1]
-    return {name: share for name, share in zip(mix.names, shares, strict=True) if share}
+    return {name: share for name, share in zip(mixture.names, shares, strict=True) if share}
 
 
-def _check_layout(job: Job, mix: MixtureSpec, saved: SavedMixture, restarted: Collection[str]) -> None:
+def _check_layout(job: Job, mixture: MixtureSpec, saved: SavedMixture, restarted: Collection[str]) -> None:
     """Refuses another layout where it would spoil an epoch that holds every record once."""
-    if mix.temperature != 1:
+    if mixture.temperature != 1:
         return
-    same_sources = not restarted and len(mix.names) > 1 and saved.shares.keys() == set(mix.names)
+    same_sources = not restarted and len(mixture.names) > 1 and saved.shares.keys() == set(mixture.names)
     if job.layout != saved.layout and same_sources and saved.position and saved.epoch_end:
         raise Error(
             f"The state has another layout: {saved.layout!r}, where this Mixture has {job.layout!r}. Pass that one, or "
@@ -227,7 +227,7 @@ def _check_layout(job: Job, mix: MixtureSpec, saved: SavedMixture, restarted: Co
 
 
 def _by_remaining(
-    job: Job, mix: MixtureSpec, saved: SavedMixture, cursors: Mapping[str, int], restarted: Collection[str]
+    job: Job, mixture: MixtureSpec, saved: SavedMixture, cursors: Mapping[str, int], restarted: Collection[str]
 ) -> tuple[Curriculum, EpochEnd | None]:
     """Returns the curriculum under `weights="remaining"`, and the epoch's end at which it turns to the sources' sizes.
 
@@ -237,14 +237,14 @@ def _by_remaining(
     epoch_end = saved.epoch_end
     if epoch_end and epoch_end.cursors.keys() == cursors.keys() and not restarted and job.layout == saved.layout:
         if saved.remaining is None:
-            return mix.curriculum, None
-        shares = tuple(saved.sources[name].share for name in mix.names)
+            return mixture.curriculum, None
+        shares = tuple(saved.sources[name].share for name in mixture.names)
     else:
-        sizes = {name: mix.views[name].records for name in cursors}
+        sizes = {name: mixture.views[name].records for name in cursors}
         epoch_end = settle(saved.position, cursors, sizes, _coming_epoch_end(saved, restarted))
         left = [epoch_end.cursors[name] - cursor for name, cursor in cursors.items()]
         shares = from_sizes(left, 1) if any(left) else ()
-    ((_, by_size),) = mix.curriculum
+    ((_, by_size),) = mixture.curriculum
     until_then = [(0, shares)] if saved.position < epoch_end.position else []
     return [*until_then, (epoch_end.position, by_size)], epoch_end
 

@@ -71,7 +71,7 @@ def filler(field: str, value: Any, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-def stacked(
+def padded_rows(
     arrays: Sequence[np.ndarray], shape: tuple[int, ...], fill: np.ndarray, left: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns rows of `shape` that start with these arrays, or end if `left`, and their masks. None is too long."""
@@ -133,10 +133,10 @@ class Pad(grain.transforms.Map):
             )
         return array[-self._length :] if self._left else array[: self._length]
 
-    def _stacked(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    def _padded_rows(self, arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the padded rows, and their masks."""
         fill = filler(self._field, self._value, arrays[0].dtype)
-        return stacked(arrays, (self._length, *arrays[0].shape[1:]), fill, self._left)
+        return padded_rows(arrays, (self._length, *arrays[0].shape[1:]), fill, self._left)
 
     def map(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a copy of the record with the field padded, and with its mask.
@@ -152,7 +152,7 @@ class Pad(grain.transforms.Map):
             raise Error(f"the record must be a dict with the field {self._field!r}, not {type(record).__name__}")
         self._check_fields(record)
         array = self._array(record[self._field])
-        rows, masks = self._stacked([array])
+        rows, masks = self._padded_rows([array])
         padded = rows[0].view(OnlyPadding) if array.shape == (0,) else rows[0]
         return {**record, self._field: padded, mask_name(self._field): masks[0]}
 
@@ -174,7 +174,7 @@ class Pad(grain.transforms.Map):
         arrays = list(map(self._array, values_of(column)))
         if len({(array.dtype, array.shape[1:]) for array in arrays}) > 1:
             raise Error(f"The field {self._field!r} has several specs, which only `map` keeps apart.")
-        return self._stacked(arrays)
+        return self._padded_rows(arrays)
 
     def _of_lists(self, lists: Lists) -> tuple[np.ndarray, np.ndarray]:
         """Pads all the rows at once, by their offsets."""

@@ -11,12 +11,13 @@ import numpy as np
 
 from jaxshard._common.columns import Columns
 from jaxshard._common.errors import Error, MissingExtra, StorageError
+from jaxshard._views.view import InPlaceDecode
 
 Decoded = Iterable[tuple[int, np.ndarray]]  # Each value's place among those given, and its array, in any order.
 
 
 @dataclasses.dataclass(frozen=True)
-class FieldDecode:
+class FieldDecode(InPlaceDecode):
     decoders: Mapping[str, Callable[[Sequence[Any]], Decoded]]
     windowed: frozenset[str] = frozenset()  # The fields that hold a list of values.
 

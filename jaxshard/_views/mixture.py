@@ -91,7 +91,7 @@ class Mixture(Previewed):
             for name, source in self._sources.items()
         }
         self._options = {"weights": weights, "temperature": temperature, "length": given_length}
-        self._mix = MixtureSpec(
+        self._mixture = MixtureSpec(
             views=views,
             offsets=dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False)),
             names=self._names,
@@ -133,16 +133,16 @@ class Mixture(Previewed):
         return [float(weights[name]) for name in self._names]
 
     def __len__(self) -> int:
-        return self._mix.length
+        return self._mixture.length
 
     def __repr__(self) -> str:
-        return f"Mixture({self._sources}, length={self._mix.length})"
+        return f"Mixture({self._sources}, length={self._mixture.length})"
 
     def _find(self, record: SupportsIndex) -> tuple[str, int]:
         """Returns a record's source, and its id there. Only a source that is drawn anew has ids in later epochs."""
-        views = self._mix.views
+        views = self._mixture.views
         epoch, place = divmod(operator.index(record), sum(view.records for view in views.values()))
-        for name, offset in self._mix.offsets.items():
+        for name, offset in self._mixture.offsets.items():
             if 0 <= place - offset < views[name].records and (epoch == 0 or (epoch > 0 and views[name].redrawn)):
                 return name, epoch * views[name].records + place - offset
         raise OutOfRange(f"There is no record {record} in the mixture's sources.")
@@ -160,10 +160,10 @@ class Mixture(Previewed):
 
     @functools.cached_property
     def _holds_each_record_once(self) -> bool:
-        mix = self._mix
-        sizes = [mix.views[name].records for name in mix.names]
+        mixture = self._mixture
+        sizes = [mixture.views[name].records for name in mixture.names]
         by_size = from_sizes(sizes, 1), shares_of(sizes)
-        return mix.length == sum(sizes) and all(shares in by_size for _, shares in mix.curriculum)
+        return mixture.length == sum(sizes) and all(shares in by_size for _, shares in mixture.curriculum)
 
     def locate(self, record: SupportsIndex) -> Location:
         """Returns where a record is stored, with the name of its `source`.
@@ -222,7 +222,7 @@ class MixtureSpec:
         return values
 
 
-def mix_of(source: Any) -> MixtureSpec | None:
+def mixture_of(source: Any) -> MixtureSpec | None:
     """Returns what is behind a mixture, and None for any other source."""
     if not isinstance(source, Mixture):
         return None
@@ -231,7 +231,7 @@ def mix_of(source: Any) -> MixtureSpec | None:
             f"The loader reads each source, and would never call {type(source).__name__}.__getitem__. "
             "Do that work in transforms=, or in a map() of each source."
         )
-    return source._mix  # noqa: SLF001
+    return source._mixture  # noqa: SLF001
 
 
 def sources_of(mixture: Mixture) -> Mapping[str, Source]:
@@ -240,9 +240,9 @@ def sources_of(mixture: Mixture) -> Mapping[str, Source]:
 
 def with_sources(mixture: Mixture, sources: Mapping[str, Source]) -> Mixture:
     """Returns the same mixture of these sources, which have the same names and may have other lengths."""
-    mix, options = mixture._mix, mixture._options  # noqa: SLF001
-    fields = {"source_field": mix.source_field, "source_id_field": mix.source_id_field}
-    return Mixture(sources, **options, **fields, layout=mix.layout)  # type: ignore[arg-type]
+    spec, options = mixture._mixture, mixture._options  # noqa: SLF001
+    fields = {"source_field": spec.source_field, "source_id_field": spec.source_id_field}
+    return Mixture(sources, **options, **fields, layout=spec.layout)  # type: ignore[arg-type]
 
 
 def _check_sources(sources: Any) -> None:

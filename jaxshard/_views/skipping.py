@@ -28,9 +28,8 @@ class SkippedRecord:
 
 def allowed_share(on_error: Any, max_skipped: Any) -> float | None:
     """Checks a user's arguments, and returns the share of records that may be skipped, or None if they may not."""
-    if isinstance(max_skipped, bool) or not isinstance(max_skipped, int | float) or not 0 <= max_skipped <= 1:
-        raise Error(f"max_skipped must be a share from 0 to 1, not {max_skipped!r}.")
-    return max_skipped if arguments.choice("on_error", on_error, ("raise", "skip")) == "skip" else None
+    share = arguments.share("max_skipped", max_skipped)
+    return share if arguments.choice("on_error", on_error, ("raise", "skip")) == "skip" else None
 
 
 class Faults:
@@ -100,9 +99,9 @@ class Skipped:
         if not self.counts:
             return
         count, records = sum(self.counts.values()), self._view.records
-        listed = " and ".join(f"{count:,} {reason}" for reason, count in self.counts.items())
+        listed = "; ".join(f"{reason}: {count:,}" for reason, count in self.counts.items())
         if count == records or count > (share or 0) * max(records, _LEAST_RECORDS):
             first = "".join(f" The first: {each.error}" for each in [next(iter(self), None)] if each)
             remedy = "" if count == records else f", which passes max_skipped={share}. Mend them or raise that share"
-            raise Error(f"Of {records:,} records, there are {listed}{remedy}.{first}")
-        log.warning("Skipped %s, of %s in all. skipped_records() lists them.", listed, f"{records:,}")
+            raise Error(f"The source has {listed} of {records:,}{remedy}.{first}")
+        log.warning("Skipped %s of %s. skipped_records() lists them.", listed, f"{records:,}")

@@ -96,6 +96,14 @@ class ColumnDecode:
         raise NotImplementedError
 
 
+class InPlaceDecode:
+    """A `decode` that can make a record's arrays in its row of a batch. That is a short cut, which saves a copy."""
+
+    def __call__(self, stored: dict[str, Any], batch: Columns | None = None, row: int = 0) -> Any:
+        """Returns the record, whose arrays may be that `row` of the `batch`'s columns."""
+        raise NotImplementedError
+
+
 class View:
     """Records in blocks: the facts about them, and the questions that can be asked without reading them.
 
@@ -344,6 +352,10 @@ class Stored(View):
     def read_records(self, ids: np.ndarray) -> Columns:
         """Returns copies of any records, in the given order."""
         raise NotImplementedError
+
+    def class_names(self) -> Mapping[str, Sequence[Any]]:
+        """Returns, by field, the names that the files give to its classes."""
+        return {}
 
     def early_page(self, name: str, block: int) -> bytes:
         """Returns what was counted of a block while its file was indexed, if anything. See `packed/early.py`."""

@@ -22,7 +22,7 @@ from jaxshard._formats.parquet.format import ParquetSource
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import REMOTE_THREADS
 from jaxshard._storage.stores import PathLike, RemoteOptions, Stores
-from jaxshard._views.mixture import mix_of
+from jaxshard._views.mixture import mixture_of
 from jaxshard._views.source import view_of
 from jaxshard._views.view import View
 from jaxshard._write import claims, tables, tasks
@@ -83,7 +83,7 @@ def write(
       >>> [record["x"] for record in shuffled]
       [0, 1, 2, 4, 3]
     """
-    if mix_of(source):
+    if mixture_of(source):
         raise Error(
             "A Mixture cannot be written, since its records depend on the loader's shuffle and epoch. "
             "Write each of its sources, and mix those."

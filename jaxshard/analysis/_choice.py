@@ -11,7 +11,7 @@ from jaxshard._common.arguments import show_size
 from jaxshard._common.integers import floor_power
 from jaxshard._loader.advice import HEADROOM, finer_blocks
 from jaxshard._loader.job import Job
-from jaxshard._plan import mixture
+from jaxshard._plan.mixture import by_host
 from jaxshard._views.footprint import cached_bytes, union
 from jaxshard.analysis._forecast import Forecast, first_host, forecast_of
 from jaxshard.analysis._labels import Labels, classes_of
@@ -98,9 +98,9 @@ class Trials:
     def _most_lanes(self) -> int:
         """Returns the most lanes that leave each host room to read ahead."""
         job, hosts, lane_bytes = self.job, self.judge.hosts, self._lane_bytes
-        if job.mix and job.stream.by_source:  # Then small sources may crowd one host.
+        if job.mixture and job.stream.by_source:  # Then small sources may crowd one host.
             means = [part.footprint.block_bytes.mean() if part.footprint.reads_blocks else 0 for part in job.parts]
-            crowded = max(float(mixture.by_host(means, shares, hosts).max()) for _, shares in job.mix.curriculum)
+            crowded = max(float(by_host(means, shares, hosts).max()) for _, shares in job.mixture.curriculum)
             lane_bytes = max(lane_bytes, hosts * crowded)
         room = max(self.memory / max(lane_bytes, 1) / HEADROOM, 1)
         return min(floor_power(room * hosts), self._most_useful_lanes)

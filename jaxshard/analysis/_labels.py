@@ -4,7 +4,6 @@ import dataclasses
 import datetime
 import decimal
 import functools
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -251,30 +250,7 @@ def named(value: Any, names: Sequence[str]) -> Any:
 
 def class_names(view: View) -> dict[str, Sequence[str]]:
     """Returns, by field, the names that the files give to classes: in a folder, TFDS, or Hugging Face's metadata."""
-    found: dict[str, Any] = {}
-    for stored in Footprint(view).used if view.records and view.origin.files else ():
-        format: Any = getattr(stored, "format", None)
-        if stored.label == "FolderSource":
-            found["label"] = format.classes
-        elif stored.label == "TfdsSource":
-            found |= {field: getattr(format.info.features[field], "names", None) for field in stored.specs}
-        elif stored.label in ("ParquetSource", "ArrowSource"):
-            found |= _hugging_face_names(stored)
+    used = Footprint(view).used if view.records and view.origin.files else ()
+    found = {field: names for stored in used for field, names in stored.class_names().items()}
     # After a `map`, no field is known, and a number may stand for another class.
     return {field: list(map(str, names)) for field, names in found.items() if names and field in view.specs}
-
-
-def _hugging_face_names(files: Any) -> dict[str, Any]:
-    from jaxshard._formats.arrow.index import read_schema  # The rest of the lab needs no pyarrow.
-
-    shard = files.catalog[int(files.catalog.shard_of[0])]
-    schema = shard.footer().schema if files.label == "ParquetSource" else read_schema(shard.file)
-    try:
-        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
-        return {field: each.get("names") for field, each in features.items() if _is_class_label(each)}
-    except (KeyError, ValueError, TypeError, AttributeError):
-        return {}
-
-
-def _is_class_label(feature: Any) -> bool:
-    return isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list)

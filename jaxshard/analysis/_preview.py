@@ -16,7 +16,7 @@ from jaxshard._loader.job import Job
 from jaxshard._transforms import pixels
 from jaxshard._views.fetch import Request
 from jaxshard._views.footprint import Footprint
-from jaxshard._views.mixture import MixtureSpec, mix_of
+from jaxshard._views.mixture import MixtureSpec, mixture_of
 from jaxshard._views.source import Source, view_of
 from jaxshard._views.view import View
 from jaxshard.analysis._labels import Quantity, class_names
@@ -42,16 +42,18 @@ _KEEP_LABELS = [f"jaxshard.{name}" for name in ("image", "video", "audio", "_tra
 
 def preview(value: Any) -> str:
     """Returns the HTML of a source, a mixture or a loader."""
-    if mix := mix_of(value):
-        return as_html([Lead(headline(value)), *_sources(mix)])
+    if mixture := mixture_of(value):
+        return as_html([Lead(headline(value)), *_sources(mixture)])
     if isinstance(value, Source):
         return as_html([Lead(headline(value)), *_contents(view_of(value))])
     return as_html(list(_loader(value)))
 
 
 def headline(source: Any) -> str:
-    if mix := mix_of(source):
-        return f"Mixture: {_counted(len(mix.views), 'source')}, and {_counted(mix.length, 'record')} in an epoch"
+    if mixture := mixture_of(source):
+        return (
+            f"Mixture: {_counted(len(mixture.views), 'source')}, and {_counted(mixture.length, 'record')} in an epoch"
+        )
     view = view_of(source)
     files = view.origin.files
     in_files = (
@@ -123,17 +125,17 @@ def _type_of(records: Sequence[Record], field: str) -> str:
     )
 
 
-def _sources(mix: MixtureSpec) -> Iterator[Element]:
-    shares = mix.curriculum[0][1]
-    share_of = dict(zip(mix.names, np.divide(shares, sum(shares)), strict=True))
-    rows = [["source", "kind", "records", "blocks", "share" if len(mix.curriculum) == 1 else "first share"]]
-    for name, view in list(mix.views.items())[:_MOST_SOURCES]:
+def _sources(mixture: MixtureSpec) -> Iterator[Element]:
+    shares = mixture.curriculum[0][1]
+    share_of = dict(zip(mixture.names, np.divide(shares, sum(shares)), strict=True))
+    rows = [["source", "kind", "records", "blocks", "share" if len(mixture.curriculum) == 1 else "first share"]]
+    for name, view in list(mixture.views.items())[:_MOST_SOURCES]:
         counts = f"{view.records:,}", f"{len(view.block_sizes):,}"
         rows.append([_cut(name), view.label, *counts, f"{100 * share_of.get(name, 0):.3g}%"])
     yield rows
-    if len(mix.views) > _MOST_SOURCES:
-        yield f"{len(mix.views) - _MOST_SOURCES:,} more sources are not shown."
-    for name, view in list(mix.views.items())[:_SOURCES_WITH_RECORDS]:
+    if len(mixture.views) > _MOST_SOURCES:
+        yield f"{len(mixture.views) - _MOST_SOURCES:,} more sources are not shown."
+    for name, view in list(mixture.views.items())[:_SOURCES_WITH_RECORDS]:
         yield Lead(f"{_cut(name)}.", headline(view))
         yield from _contents(view)
 

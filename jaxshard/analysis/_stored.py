@@ -39,7 +39,7 @@ def stored_order(job: Job, label: str | None, classes: Classes) -> StoredOrder:
     for number, part in enumerate(job.parts):
         samples = [classes.samples[number]] if label else _cheap_samples(job, part)
         by_part.append(_judged(samples, job.batch_size, label))
-    if not job.mix:
+    if not job.mixture:
         return by_part[0]
     verdicts = {each.shuffled for each in by_part}
     shuffled = False if False in verdicts else None if None in verdicts else True

@@ -65,7 +65,7 @@ def test_verify_lists_the_bad_records_as_plain_text(run, tmp_path):
     assert "record 2 (key '2')" in bad[1]
     text = run("inspect", "a.tar", "--verify", status=1)
     assert "\x1b" not in text
-    assert all(words in text for words in ("[red]", "2 records lack a field", "Skipped 1 hidden files"))
+    assert all(words in text for words in ("[red]", "2 records lack a field", "Skipped hidden files: 1."))
 
 
 @pytest.mark.slow

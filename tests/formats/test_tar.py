@@ -106,7 +106,7 @@ def test_the_real_tar_command(tmp_path, format, caplog):
     assert {record["__key__"]: record["txt"].decode() for record in source} == expected
     counts = {"folders": 2, "hidden files": 2, "metadata names": 1, "names with no extension": 1}
     assert source.skipped.items() >= counts.items()
-    assert "Skipped 2 hidden files" in caplog.text
+    assert "Skipped hidden files: 2." in caplog.text
 
 
 @pytest.mark.parametrize("format", ["gnu", "posix"])

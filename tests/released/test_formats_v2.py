@@ -109,7 +109,7 @@ def cuts_and_order(loader, state):
     steps = job.stream.steps(0)
     ids = job.ids(job.stream.rows(0, steps, np.arange(job.batch_size))).reshape(steps, -1)
     found = {"steps": steps, "order": digest(ids.tolist())}
-    if not job.mix:
+    if not job.mixture:
         found["block_sizes"] = job.source.block_sizes.tolist()
         found["data_bytes"] = view_of(job.source).data_bytes
     return found

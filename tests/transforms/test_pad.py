@@ -41,7 +41,9 @@ def test_columns_give_what_records_do(lists, monkeypatch):
     by_records = take(js.Loader(lists, batch_size=4, shuffle=True, transforms=[pad, dict]))
     calls = []
     monkeypatch.setattr(js.Pad, "_array", lambda *given, real=js.Pad._array: calls.append(1) or real(*given))
-    monkeypatch.setattr(js.Pad, "_stacked", lambda *given, real=js.Pad._stacked: calls.append(2) or real(*given))
+    monkeypatch.setattr(
+        js.Pad, "_padded_rows", lambda *given, real=js.Pad._padded_rows: calls.append(2) or real(*given)
+    )
     assert_same(job(lists, 1, batch_size=4, shuffle=True, transforms=[pad]), by_records)
     assert len(calls) < 15  # Only the first records go one by one.
 

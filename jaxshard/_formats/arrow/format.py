@@ -156,6 +156,9 @@ class ArrowShard(ColumnarShard):
     def reads_blocks(self) -> bool:
         return self.file.store.remote or self.group.layout.compressed[self.schema.number]
 
+    def metadata(self) -> Mapping[bytes, bytes]:
+        return index.read_schema(self.file).metadata or {}
+
     def all_null(self, column: str) -> bool:
         layout = self.group.layout
         number = self.schema.number

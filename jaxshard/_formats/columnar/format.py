@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
@@ -31,6 +32,10 @@ class ColumnarShard(Shard):
         """Returns whether a column holds only nulls."""
         raise NotImplementedError
 
+    def metadata(self) -> Mapping[bytes, bytes]:
+        """Reads what the writer has noted in the file's schema."""
+        raise NotImplementedError
+
 
 C = TypeVar("C", bound=ColumnarShard)
 Types = Mapping[str, pa.DataType]
@@ -54,6 +59,10 @@ def _holds_numbers(kind: pa.DataType) -> bool:
     """Tells whether a column has integers or floats, or arrays of them."""
     inner = schema.nesting(kind)[1]
     return (schema.is_number(kind) or schema.is_array(kind)) and not pa.types.is_boolean(inner)
+
+
+def _is_class_label(feature: Any) -> bool:
+    return isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +155,15 @@ class Columnar(FileFormat[C]):
                         f"{place} does not fit {field.type}: {error}. Give it another in types=."
                     ) from error
         return columns
+
+    def class_names(self, catalog: Catalog[C]) -> dict[str, list[Any]]:
+        """Returns the names of the `ClassLabel`s that Hugging Face has noted in the first file."""
+        metadata = catalog[int(catalog.shard_of[0])].metadata()
+        try:
+            features = json.loads(metadata[b"huggingface"])["info"]["features"]
+            return {field: each["names"] for field, each in features.items() if _is_class_label(each)}
+        except (KeyError, ValueError, TypeError, AttributeError):
+            return {}
 
     def field_settings(self) -> list[str]:
         fillers = [f"{name}: {fill.as_py()!r}" for name, fill in sorted(self.fillers.items())]

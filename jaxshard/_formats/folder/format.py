@@ -276,6 +276,9 @@ class Folder(FileFormat[FolderShard]):
         table = self.rows
         return {name: table[name].null_count if table is not None and name in self._types else 0 for name in fields}
 
+    def class_names(self, catalog: Catalog[FolderShard]) -> dict[str, list[str]]:
+        return {"label": self.classes}
+
     def media_fields(self, catalog: Catalog[FolderShard]) -> dict[str, str | None]:
         names = [f"a.{suffix}" for suffix in self.suffixes] if self.suffixes else [catalog[0].entries(0)[0][0]]
         return {

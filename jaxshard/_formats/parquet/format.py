@@ -68,6 +68,9 @@ class ParquetShard(ColumnarShard):
     def footer(self) -> Footer:
         return self.footers.whole(self.schema.number)
 
+    def metadata(self) -> Mapping[bytes, bytes]:
+        return self.footer().schema.metadata or {}
+
     def all_null(self, column: str) -> bool:
         return self.footer().all_null(column)
 
@@ -295,7 +298,7 @@ def _given_blocks(block_bytes: int | str | None) -> int | str | None:
 def _with_details(choice: Choice, in_tables: Mapping[str, LiveFile]) -> tuple[Choice, list[Table]]:
     """Returns the choice without the files of no bytes that Spark and Hive leave, and the tables that it is from."""
     empty = [file.name for file in choice.files if not file.size]
-    notes = [f"Skipped {len(empty):,} files of no bytes, such as {empty[0]}."] if empty else []
+    notes = [f"Skipped files of no bytes: {len(empty):,}, such as {empty[0]}."] if empty else []
     files = [file for file in choice.files if file.size]
     tables = {id(live.table): live.table for live in in_tables.values()}
     numbers = {key: number for number, key in enumerate(tables)}
