@@ -96,7 +96,10 @@ def _parts(source: Any, mixture: MixtureSpec | None, shuffle: Any, seed: int, pi
         if not views[0].records:
             raise Error(f"The source is empty, so there is nothing to load: {source!r}. Check its paths and filters.")
     footprints = list(map(Footprint, views))
-    data = [Data(each.view.data_bytes, each.block_count, share) for each, share in zip(footprints, shares, strict=True)]
+    data = [
+        Data(each.view.data_bytes, each.block_count, share, each.view.expansion)
+        for each, share in zip(footprints, shares, strict=True)
+    ]
     parts = []
     for name, footprint, ours in zip(sources, footprints, data, strict=True):
         named = checked(shuffles[name])

@@ -122,6 +122,8 @@ class Joined(Derived):
         self.record_bytes = source.record_bytes + other.record_bytes
         known_bytes = [view.data_bytes for view in (source, other) if view.data_bytes is not None]
         self.data_bytes = sum(known_bytes) if known_bytes else None
+        decoded = sum((view.data_bytes or 0) * view.expansion for view in (source, other))
+        self.expansion = decoded / self.data_bytes if self.data_bytes else 1
 
         self.reading = Reading(source, other, self._spans)
         self.shared_blocks = union(map(dict, [source.shared_blocks, other.shared_blocks, self.reading.shared_blocks()]))

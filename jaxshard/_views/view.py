@@ -116,6 +116,7 @@ class View:
     block_sizes: np.ndarray
     specs: Mapping[str, Spec | None]  # By field, None where unknown. Empty if the fields are unknown too.
     data_bytes: int | None  # Uncompressed, of all fields, if known. It decides what `shuffle=True` picks.
+    expansion: float = 1  # How many times `data_bytes` its blocks take once they are decoded. It decides that too.
     record_bytes: float  # About what one record takes once it is made.
     origin: Origin = Origin()
     redrawn: bool = False  # Whether each epoch has other records. Ids then count on through the epochs.

@@ -21,10 +21,16 @@ class Data(NamedTuple):
     size: int | None  # In bytes, uncompressed and with all fields. None for a user's own source.
     blocks: int
     share: float = 1  # The most that it gets of a mixture's positions.
+    expansion: float = 1  # How many times its size it takes once it is decoded.
+
+    @property
+    def decoded(self) -> int:
+        return int((self.size or 0) * self.expansion)
 
 
-def total_size(sources: Sequence[Data]) -> int:
-    return sum(source.size or 0 for source in sources if source.share)
+def is_small(size: int, decoded: int) -> bool:
+    """Tells whether every host may read all of some data, and hold it."""
+    return size <= SMALL_BYTES and decoded <= _LEAST_HELD
 
 
 def held_bytes(size: int) -> int:
@@ -34,11 +40,14 @@ def held_bytes(size: int) -> int:
 
 def pick(source: Data, sources: Sequence[Data]) -> Schedule:
     """Returns the schedule for one of a job's sources. They share the memory, and so the lanes, by weight."""
-    total = total_size(sources)
-    held = held_bytes(total) * source.share
-    if source.size is None or total <= SMALL_BYTES or source.size <= min(held, SMALL_BYTES * source.share):
+    drawn = [each for each in sources if each.share]
+    decoded = sum(each.decoded for each in drawn)
+    held = held_bytes(decoded) * source.share
+    if source.size is None or is_small(sum(each.size or 0 for each in drawn), decoded):
+        return Global()
+    if source.size <= SMALL_BYTES * source.share and source.decoded <= held:
         return Global()
     least = max(LEAST_LANES * source.share, _LEAST_LANES_OF_A_SOURCE)
-    lanes = max(min(held * source.blocks / source.size, MOST_LANES * source.share), least)
+    lanes = max(min(held * source.blocks / source.decoded, MOST_LANES * source.share), least)
     # The nearest power of two, so that blocks a little over a round size do not halve the lanes.
     return Stratified(floor_power(lanes * math.sqrt(2)), interleave=True)
