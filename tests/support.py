@@ -222,6 +222,11 @@ def write_tfds(data_dir):
     return Path(builder.data_dir)
 
 
+def without_grains_warning(text):
+    """Importing Grain beside JAX 0.8 prints it."""
+    return re.sub(r"WARNING:absl:Grain .* requires jaxlib .*\n", "", text)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

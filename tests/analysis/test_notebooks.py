@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from support import ROOT, encoded, write_tar
+from support import ROOT, encoded, without_grains_warning, write_tar
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 SMALL = {
@@ -27,7 +27,8 @@ def outputs(cells):
     """The kinds of what the cells drew, and any warnings."""
     found = [output for cell in cells for output in cell.get("outputs", ())]
     kinds = [kind for output in found for kind in output.get("data", ()) if kind != "text/plain"]
-    return kinds + [output.text for output in found if output.get("name") == "stderr"]
+    warnings = [without_grains_warning(output.text) for output in found if output.get("name") == "stderr"]
+    return kinds + list(filter(None, warnings))
 
 
 def write_fashion(folder):

@@ -83,7 +83,12 @@ def test_a_column_that_contradicts_the_schema_fails_alone(tmp_path, monkeypatch,
     path = edited(tmp_path, written(table, row_group_size=10), b"\x15\x04\x25\x02\x18\x02id", new)
     with pytest.raises(js.Error, match=rf"a\.parquet is damaged: .*{evidence}"):
         js.open(path)
-    same(js.open(path, fields=["other"]), table.select(["other"]).to_pylist())
+    others = js.open(path, fields=["other"])
+    if "statistics" in evidence and int(pa.__version__.partition(".")[0]) < 26:  # It checks the columns not read too.
+        with pytest.raises(js.Error, match=r"Row group 0 of .*a\.parquet cannot be read.*histogram"):
+            others[0]
+    else:
+        same(others, table.select(["other"]).to_pylist())
 
 
 def test_bounds_that_pyarrow_cannot_decode_do_no_harm(tmp_path):

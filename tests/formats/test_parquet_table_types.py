@@ -7,6 +7,7 @@ import pickle
 import random
 import shutil
 import uuid
+from unittest import mock
 
 import deltalake
 import numpy as np
@@ -146,6 +147,13 @@ def as_in_manifest(scalar):
     return value.bytes if isinstance(value := scalar.as_py(), uuid.UUID) else value
 
 
+def iceberg_scan(table):
+    """pyiceberg makes a scalar of a partition's UUID, which pyarrow before 24 takes only as bytes."""
+    scalar = pa.scalar
+    with mock.patch("pyarrow.scalar", lambda v, **k: scalar(v.bytes if isinstance(v, uuid.UUID) else v, **k)):
+        return table.scan().to_arrow()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_icebergs_random_partitions_that_only_the_manifest_has(tmp_path, seed):
@@ -160,13 +168,13 @@ def test_icebergs_random_partitions_that_only_the_manifest_has(tmp_path, seed):
     paths = [folder / f"data/{names[0]}=wrong/stray={row}/part.parquet" for row in range(len(rows))]
     partitions = [[as_in_manifest(rows[name][row]) for name in names] for row in range(len(rows))]
     add_files(table, zip(paths, (rows[n : n + 1].drop_columns(names) for n in range(4)), partitions, strict=True))
-    scanned = table.scan().to_arrow().sort_by("id")  # pyiceberg's manifests round the doubles of c4.
+    scanned = iceberg_scan(table).sort_by("id")  # pyiceberg's manifests round the doubles of c4.
     assert scanned.drop_columns("c4").to_pydict() == rows.drop_columns("c4").to_pydict()
     with table.update_schema() as schema:
         schema.rename_column(names[1], "renamed")
         schema.update_column("c1", LongType())
         schema.update_column("c3", DoubleType())
-    assert_same_by_every_way(folder, table.scan().to_arrow(), rng)
+    assert_same_by_every_way(folder, iceberg_scan(table), rng)
 
 
 @pytest.mark.slow

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import os
-import re
 import resource
 import signal
 import subprocess
@@ -18,7 +17,18 @@ import pytest
 import jaxshard as js
 from jaxshard._common.threads import deferring_ctrl_c
 from jaxshard.shuffle import Stratified
-from support import Noise, assert_same, column, eventually, job, numbers, state_after, take, write_parquet
+from support import (
+    Noise,
+    assert_same,
+    column,
+    eventually,
+    job,
+    numbers,
+    state_after,
+    take,
+    without_grains_warning,
+    write_parquet,
+)
 
 
 def our_threads():
@@ -90,7 +100,7 @@ def test_a_program_ends_quietly_while_transforms_are_stuck(processes, ending):
             time.sleep(0.3)
             os.killpg(child.pid, signal.SIGINT) if ending == "ctrl-c" else child.kill()
         out, err = child.communicate(timeout=60)
-    err = re.sub(r"WARNING:absl:Grain .* requires jaxlib .*\n", "", err)  # Importing Grain beside JAX 0.8 prints it.
+    err = without_grains_warning(err)
     assert (out, err) == ("4\n" if ending == "ctrl-c" else "", "")
     assert child.returncode == (-9 if ending == "kill" else 0)
     assert len(left) == processes

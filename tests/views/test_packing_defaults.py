@@ -10,7 +10,7 @@ import pytest
 
 import jaxshard as js
 from jaxshard._common.errors import Advice
-from support import bpe, compiled, take
+from support import ROOT, bpe, compiled, take
 
 
 def parquet(path, group=1000, **columns):
@@ -161,8 +161,9 @@ def test_a_documents_own_number_lies_under_all_its_tokens(tmp_path, kind, keep_t
     ]
 
 
-def old_sources(folder):
-    sparse = parquet(folder / "a.parquet", 5, tokens=[[n, n] for n in range(60)]).select(range(1, 60, 4))
+def old_sources():
+    # Row n has the tokens [n, n], in groups of 5. It is stored, since its digest covers the version of its writer.
+    sparse = js.open(ROOT / "tests/fixtures/packing/a.parquet").select(range(1, 60, 4))
     return {
         "chats": lambda: chats(length=5, overflow="split"),
         "short chats": lambda: chats(length=9),
@@ -186,10 +187,10 @@ OLD_RUNS = {
 
 
 @pytest.mark.parametrize("name", OLD_RUNS)
-def test_a_run_from_before_these_defaults_goes_on_in_its_order(tmp_path, name):
+def test_a_run_from_before_these_defaults_goes_on_in_its_order(name):
     digest, records, blocks, expected = OLD_RUNS[name]
     data = {"records": records, "blocks": blocks, "digest": digest}
     state = {"version": 1, "position": 4, "seed": 0, "schedule": "Global()", "data": data}
-    loader = js.Loader(old_sources(tmp_path)[name](), batch_size=2, shuffle=True)
+    loader = js.Loader(old_sources()[name](), batch_size=2, shuffle=True)
     (batch,) = take(loader, 1, state)
     assert np.asarray(batch.get("tokens", batch.get("text"))).tolist() == expected
