@@ -72,13 +72,23 @@ def _from_csv(data: bytes) -> pa.Table:
     return read(dates) if dates else table
 
 
+def _in_written_order(kind: pa.DataType, values: Iterable[Any]) -> pa.DataType:
+    """Returns the values' type with the keys of objects as they first come. pyarrow before 24 sorts them."""
+    if pa.types.is_list(kind):
+        return pa.list_(_in_written_order(kind.value_type, (item for value in values for item in value or ())))
+    if not pa.types.is_struct(kind):
+        return kind
+    objects = list(filter(None, values))
+    keys = {key: None for each in objects for key in each}
+    return pa.struct({key: _in_written_order(kind[key].type, (each.get(key) for each in objects)) for key in keys})
+
+
 def _parsed(name: str, data: bytes) -> pa.Table:
     if name.endswith(".csv"):
         return _from_csv(data)
     if name.endswith(".jsonl"):
         rows = [json.loads(line) for line in io.BytesIO(data) if line.strip()]
-        table = pa.Table.from_struct_array(pa.array(rows))
-        return table.select(list({key: None for row in rows for key in row or ()}))  # pyarrow before 24 sorts them.
+        return pa.Table.from_struct_array(pa.array(rows, _in_written_order(pa.infer_type(rows), rows)))
     from pyarrow import parquet
 
     return parquet.ParquetFile(pa.BufferReader(data)).read()
