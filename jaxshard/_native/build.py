@@ -13,8 +13,8 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parent
 NEEDS = "a C compiler and, for JPEGs, the headers of libjpeg-turbo 2.1 or later (Debian: apt install gcc libjpeg-dev)"
-# A fused multiply-add would round the weights in another way on some processors.
-_FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"]
+# A fused multiply-add, or fast math in the user's CFLAGS, would round the boxes and the weights in another way.
+_FLAGS = ["-std=c11", "-O3", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=hidden"]
 
 
 class BuildFailed(Exception):

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
 from ctypes import c_bool, c_int64, c_void_p
 
 import numpy as np
@@ -11,16 +10,14 @@ from jaxshard._common.columns import keep_freed_memory, objects
 from jaxshard._native import library
 
 _PYTHON = "PyBytes_FromStringAndSize", "PyBytes_AsString", "Py_DecRef"  # As in `struct python`.
+_blank_bytes = library.routine("jaxshard_blank_bytes", None, c_void_p, c_int64, *[c_void_p] * 3, holds_gil=True)
+_fill_bytes = library.routine("jaxshard_fill_bytes", c_bool, c_void_p, c_int64, c_int64, *[c_void_p] * 3)
 
 
 @functools.cache
-def _routines() -> tuple[Callable[..., None], Callable[..., bool]]:
+def _python() -> ctypes.Array[c_void_p]:
     keep_freed_memory()  # Each chunk's bytes would otherwise get fresh pages, under the GIL.
-    python = (c_void_p * len(_PYTHON))(*(ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON))
-    with_gil = ctypes.PYFUNCTYPE(None, c_void_p, c_int64, *[c_void_p] * 3)
-    without_gil = ctypes.CFUNCTYPE(c_bool, c_void_p, c_int64, c_int64, *[c_void_p] * 3)
-    make = with_gil(("jaxshard_blank_bytes", library.load()))
-    return functools.partial(make, python), without_gil(("jaxshard_fill_bytes", library.load()))
+    return (c_void_p * len(_PYTHON))(*(ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON))
 
 
 def blank(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -28,8 +25,7 @@ def blank(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     sizes = np.ascontiguousarray(sizes, np.int64)
     column = np.empty(len(sizes), object)
     addresses = np.empty(len(sizes), np.uintp)
-    make, _ = _routines()
-    make(len(sizes), sizes.ctypes.data, column.ctypes.data, addresses.ctypes.data)
+    _blank_bytes(_python(), len(sizes), sizes.ctypes.data, column.ctypes.data, addresses.ctypes.data)
     return column, addresses
 
 
@@ -39,7 +35,7 @@ def cut(data: bytes | memoryview, starts: np.ndarray, sizes: np.ndarray) -> np.n
         whole = np.frombuffer(data, np.uint8)
         starts, sizes = np.array([starts, sizes], np.int64)
         column, addresses = blank(sizes)
-        _, fill = _routines()
-        if fill(whole.ctypes.data, len(whole), len(sizes), *(each.ctypes.data for each in (starts, sizes, addresses))):
+        pieces = (each.ctypes.data for each in (starts, sizes, addresses))
+        if _fill_bytes(whole.ctypes.data, len(whole), len(sizes), *pieces):
             return column
     return objects(map(bytes(data).__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist())), len(sizes))

@@ -1,6 +1,6 @@
 /* Checks TFRecords, and parses the features of Examples that are laid out as protobuf itself writes them.
 
-   Anything else is refused, and left to protobuf. Like the files, the processor is taken to be little-endian. */
+   Anything else is refused, and left to protobuf. */
 
 #include "native.h"
 

@@ -12,6 +12,11 @@ from jaxshard._native import byte_strings, library
 
 _BYTES = 1
 _VALUES = {_BYTES: np.dtype((np.int64, 2)), 2: np.dtype(np.float32), 3: np.dtype(np.int64)}  # By kind.
+_RECORDS = c_void_p, c_int64, c_void_p, c_void_p  # The data, and the records' count, starts and sizes.
+_FOUND = c_void_p, c_int64, c_void_p  # The features, their count and their lists.
+_check_records = library.routine("jaxshard_check_records", c_bool, *_RECORDS, c_void_p)
+_find_features = library.routine("jaxshard_find_features", c_bool, *_RECORDS, *_FOUND, c_void_p)
+_decode_features = library.routine("jaxshard_decode_features", c_bool, c_void_p, c_int64, *_FOUND, c_void_p)
 
 
 class _Feature(ctypes.Structure):
@@ -25,18 +30,6 @@ class Lists(NamedTuple):
     counts: np.ndarray  # By record. It is -1 where the feature is absent.
     present: int  # The records that have it.
     length: int | None  # The count in each of those, if there is just one.
-
-
-@functools.cache
-def _routines() -> ctypes.CDLL:
-    compiled = library.load()
-    check, find = compiled.jaxshard_check_records, compiled.jaxshard_find_features
-    decode = compiled.jaxshard_decode_features
-    check.argtypes = c_void_p, c_int64, c_void_p, c_void_p, c_void_p
-    find.argtypes = c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p
-    decode.argtypes = c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_void_p
-    check.restype = find.restype = decode.restype = c_bool
-    return compiled
 
 
 @functools.lru_cache(64)
@@ -59,7 +52,8 @@ class Records:
     def surely_have(self, checksums: np.ndarray) -> bool:
         """Tells whether the kernel finds that each has its checksum. On some processors it never does."""
         checksums = np.ascontiguousarray(checksums, np.uint32)
-        return bool(_routines().jaxshard_check_records(*self._arguments, checksums.ctypes.data))
+        assert checksums.shape == self._spans.shape[1:]
+        return bool(_check_records(*self._arguments, checksums.ctypes.data))
 
     def features(self, kinds: Mapping[str, int]) -> dict[str, Lists] | None:
         """Parses the features with these names, or returns None if a record is unusual.
@@ -73,12 +67,12 @@ class Records:
         lists = np.empty((len(ordered), count, 3), np.int32)
         totals = np.empty((len(ordered), 4), np.int64)
         found = structs, len(ordered), lists.ctypes.data
-        if not _routines().jaxshard_find_features(*self._arguments, *found, totals.ctypes.data):
+        if not _find_features(*self._arguments, *found, totals.ctypes.data):
             return None
         tallies = totals.tolist()
         outs = [np.empty(tally[0], _VALUES[kind]) for (_, kind), tally in zip(ordered, tallies, strict=True)]
         addresses = np.array([out.ctypes.data for out in outs], np.uintp)
-        if not _routines().jaxshard_decode_features(data, count, *found, addresses.ctypes.data):
+        if not _decode_features(data, count, *found, addresses.ctypes.data):
             return None
         parsed = {}
         for (name, kind), out, counts, tally in zip(ordered, outs, lists[:, :, 2], tallies, strict=True):

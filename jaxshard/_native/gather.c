@@ -1,8 +1,8 @@
 /* Moves numbers between columns and row-major rows. A tile of rows at a time stays in the processor's first cache. */
 
-#include <string.h>
-
 #include "native.h"
+
+#include <string.h>
 
 #define TILE 128
 #define CACHE_LINE 64
@@ -10,14 +10,15 @@
 
 /* Asks for some bytes to be brought into the processor's second cache. They need not exist. */
 static inline void prefetch(uintptr_t address, int64_t size) {
-    for (uintptr_t line = address & -(uintptr_t)CACHE_LINE; line < address + (uintptr_t)size; line += CACHE_LINE)
+    for (uintptr_t line = address & -(uintptr_t)CACHE_LINE; line < address + (uintptr_t)size; line += CACHE_LINE) {
         __builtin_prefetch((const void *)line, 0, 2);
+    }
 }
 
 /* A contiguous column, and the bytes that one of its values has in a row. */
-typedef struct {
+struct column {
     int64_t address, offset, size;
-} Column;
+};
 
 static inline uint8_t *at(int64_t address) { return (uint8_t *)(intptr_t)address; }
 
@@ -35,12 +36,17 @@ static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline void into_rows(int64_t size, const uint8_t *values, uint8_t *rows, int64_t width, int64_t count) {
 #pragma GCC unroll 8
-    for (int64_t row = 0; row < count; row++) memcpy(rows + row * width, values + row * size, (size_t)size);
+    for (int64_t row = 0; row < count; row++) {
+        memcpy(rows + row * width, values + row * size, (size_t)size);
+    }
 }
 
-static inline void out_of_rows(int64_t size, uint8_t *values, const uint8_t *const *rows, int64_t offset, int64_t count) {
+static inline void out_of_rows(int64_t size, uint8_t *values, const uint8_t *const *rows, int64_t offset,
+                               int64_t count) {
 #pragma GCC unroll 8
-    for (int64_t row = 0; row < count; row++) memcpy(values + row * size, rows[row] + offset, (size_t)size);
+    for (int64_t row = 0; row < count; row++) {
+        memcpy(values + row * size, rows[row] + offset, (size_t)size);
+    }
 }
 
 /* Four columns of 4 bytes move together, as squares of 4 by 4. The compiler picks the processor's own vectors. */
@@ -70,37 +76,50 @@ static inline void transpose(Four a, Four b, Four c, Four d, uint8_t *w, uint8_t
 }
 
 /* Tells whether the next four of `count` columns have 4 bytes each, and are neighbours in a row. */
-static inline bool are_four(const Column *columns, int64_t count) {
-    if (count < 4) return false;
-    for (int n = 0; n < 4; n++)
-        if (columns[n].size != 4 || columns[n].offset != columns[0].offset + 4 * n) return false;
+static inline bool are_four(const struct column *columns, int64_t count) {
+    if (count < 4) {
+        return false;
+    }
+    for (int n = 0; n < 4; n++) {
+        if (columns[n].size != 4 || columns[n].offset != columns[0].offset + 4 * n) {
+            return false;
+        }
+    }
     return true;
 }
 
-static inline uint8_t *value(const Column *column, int64_t row) { return at(column->address) + row * column->size; }
+static inline uint8_t *value(const struct column *column, int64_t row) {
+    return at(column->address) + row * column->size;
+}
 
 /* Prefetches the tile after the one at `row`, in some columns. The processor follows only a few columns by itself. */
-static inline void look_ahead(const Column *columns, int count, int64_t row) {
-    for (const Column *column = columns; column < columns + count; column++)
-        if (column->size <= 8) prefetch((uintptr_t)(column->address + (row + TILE) * column->size), TILE * column->size);
+static inline void look_ahead(const struct column *columns, int count, int64_t row) {
+    for (const struct column *column = columns; column < columns + count; column++) {
+        if (column->size <= 8) {
+            prefetch((uintptr_t)(column->address + (row + TILE) * column->size), TILE * column->size);
+        }
+    }
 }
 
 /* Fills `count` rows of `width` bytes from the columns. */
-EXPORTED void jaxshard_interleave(const Column *columns, int64_t column_count, uint8_t *rows, int64_t width, int64_t count) {
+EXPORTED void jaxshard_interleave(const struct column *columns, int64_t column_count, uint8_t *rows, int64_t width,
+                                  int64_t count) {
     for (int64_t first = 0; first < count; first += TILE) {
         int64_t size = least(TILE, count - first);
-        for (const Column *column = columns, *end = columns + column_count; column < end;) {
+        for (const struct column *column = columns, *end = columns + column_count; column < end;) {
             uint8_t *out = rows + first * width + column->offset;
             int step = size == TILE && are_four(column, end - column) ? 4 : 1;
             look_ahead(column, step, first);
             /* These columns' share of the next tile of rows. */
-            prefetch((uintptr_t)rows + (uintptr_t)((first + TILE) * width + TILE * column->offset), TILE * step * column->size);
+            prefetch((uintptr_t)rows + (uintptr_t)((first + TILE) * width + TILE * column->offset),
+                     TILE * step * column->size);
             if (step == 4) {
                 const uint8_t *a = value(column, first), *b = value(column + 1, first);
                 const uint8_t *c = value(column + 2, first), *d = value(column + 3, first);
-                for (int byte = 0; byte < 4 * TILE; byte += 16, out += 4 * width)
+                for (int byte = 0; byte < 4 * TILE; byte += 16, out += 4 * width) {
                     transpose(load(a + byte), load(b + byte), load(c + byte), load(d + byte), out, out + width,
                               out + 2 * width, out + 3 * width);
+                }
             } else {
                 BY_SIZE(into_rows, column->size, value(column, first), out, width, size)
             }
@@ -110,20 +129,24 @@ EXPORTED void jaxshard_interleave(const Column *columns, int64_t column_count, u
 }
 
 /* Matrices of one width. Each has the rows with `sizes[n]` ids from `starts[n]` on, and those ascend. */
-typedef struct {
+struct matrices {
     const int64_t *starts, *sizes, *addresses;
     int64_t count, width;
-} Matrices;
+};
 
 /* Finds the rows with some ids. The searches go in step and have no branches, so that they overlap. */
-static bool find(const Matrices *from, const int64_t *ids, int64_t count, const uint8_t **rows) {
+static bool find(const struct matrices *from, const int64_t *ids, int64_t count, const uint8_t **rows) {
     int64_t found[TILE] = {0};
-    for (int64_t left = from->count; left > 1; left -= left / 2)
-        for (int64_t row = 0; row < count; row++)
+    for (int64_t left = from->count; left > 1; left -= left / 2) {
+        for (int64_t row = 0; row < count; row++) {
             found[row] += -(int64_t)(from->starts[found[row] + left / 2] <= ids[row]) & left / 2;
+        }
+    }
     for (int64_t row = 0; row < count; row++) {
         int64_t place = ids[row] - from->starts[found[row]];
-        if (place < 0 || place >= from->sizes[found[row]]) return false;
+        if (place < 0 || place >= from->sizes[found[row]]) {
+            return false;
+        }
         rows[row] = at(from->addresses[found[row]]) + place * from->width;
     }
     return true;
@@ -132,28 +155,34 @@ static bool find(const Matrices *from, const int64_t *ids, int64_t count, const 
 /* Fills the columns from the rows with these ids. Returns false if no matrix has one of them. */
 EXPORTED bool jaxshard_gather(const int64_t *starts, const int64_t *sizes, const int64_t *addresses,
                               int64_t matrix_count, int64_t width, const int64_t *ids, int64_t count,
-                              const Column *columns, int64_t column_count) {
-    const Matrices from = {starts, sizes, addresses, matrix_count, width};
+                              const struct column *columns, int64_t column_count) {
+    const struct matrices from = {starts, sizes, addresses, matrix_count, width};
     const uint8_t *tiles[2][TILE];
-    if (!find(&from, ids, least(TILE, count), tiles[0])) return false;
+    if (!find(&from, ids, least(TILE, count), tiles[0])) {
+        return false;
+    }
     for (int64_t first = 0; first < count; first += TILE) {
         const uint8_t **rows = tiles[first / TILE % 2], **next = tiles[1 - first / TILE % 2];
         int64_t size = least(TILE, count - first), next_size = least(TILE, count - first - size);
-        if (!find(&from, ids + first + size, next_size, next)) return false;
+        if (!find(&from, ids + first + size, next_size, next)) {
+            return false;
+        }
         /* The next tile is prefetched bit by bit, since the processor has room for only a few loads at once. */
         int64_t fetched = 0;
-        for (const Column *column = columns, *end = columns + column_count; column < end;) {
+        for (const struct column *column = columns, *end = columns + column_count; column < end;) {
             int64_t offset = column->offset;
             int step = size == TILE && are_four(column, end - column) ? 4 : 1;
             look_ahead(column, step, first);
-            for (; fetched * column_count < (column + step - columns) * next_size; fetched++)
+            for (; fetched * column_count < (column + step - columns) * next_size; fetched++) {
                 prefetch((uintptr_t)next[fetched], least(width, MOST_PREFETCHED));
+            }
             if (step == 4) {
                 uint8_t *a = value(column, first), *b = value(column + 1, first);
                 uint8_t *c = value(column + 2, first), *d = value(column + 3, first);
-                for (int row = 0; row < TILE; row += 4)
+                for (int row = 0; row < TILE; row += 4) {
                     transpose(load(rows[row] + offset), load(rows[row + 1] + offset), load(rows[row + 2] + offset),
                               load(rows[row + 3] + offset), a + 4 * row, b + 4 * row, c + 4 * row, d + 4 * row);
+                }
             } else {
                 BY_SIZE(out_of_rows, column->size, value(column, first), rows, offset, size)
             }

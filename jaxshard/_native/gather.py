@@ -3,8 +3,6 @@
 A *matrix* is a contiguous array of bytes, rows first. A row has each column's value in turn, with nothing between.
 """
 
-import ctypes
-import functools
 from collections.abc import Sequence
 from ctypes import c_bool, c_int64, c_void_p
 
@@ -12,19 +10,14 @@ import numpy as np
 
 from jaxshard._native import library
 
-
-@functools.cache
-def _routines() -> ctypes.CDLL:
-    compiled = library.load()
-    compiled.jaxshard_interleave.argtypes = c_void_p, c_int64, c_void_p, c_int64, c_int64
-    compiled.jaxshard_interleave.restype = None
-    compiled.jaxshard_gather.argtypes = *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_int64, c_void_p, c_int64
-    compiled.jaxshard_gather.restype = c_bool
-    return compiled
+_interleave = library.routine("jaxshard_interleave", None, c_void_p, c_int64, c_void_p, c_int64, c_int64)
+_gather = library.routine(
+    "jaxshard_gather", c_bool, *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_int64, c_void_p, c_int64
+)
 
 
 def _described(columns: Sequence[np.ndarray], offsets: Sequence[int], count: int, width: int) -> np.ndarray:
-    """Returns the `Column` structs of gather.c."""
+    """Returns gather.c's `struct column` for each."""
     structs: list[int] = []
     for column, offset in zip(columns, offsets, strict=True):
         size = column.nbytes // count
@@ -35,9 +28,10 @@ def _described(columns: Sequence[np.ndarray], offsets: Sequence[int], count: int
 
 def interleave(columns: Sequence[np.ndarray], offsets: Sequence[int], matrix: np.ndarray) -> None:
     """Fills a matrix from contiguous columns, each at its offset in a row."""
+    assert matrix.flags.carray
     count, width = matrix.shape
     structs = _described(columns, offsets, count, width)
-    _routines().jaxshard_interleave(structs.ctypes.data, len(columns), matrix.ctypes.data, width, count)
+    _interleave(structs.ctypes.data, len(columns), matrix.ctypes.data, width, count)
 
 
 def gather(
@@ -51,5 +45,5 @@ def gather(
     structs = _described(columns, offsets, len(ids), width)
     tables = (row.ctypes.data for row in matrices)
     arguments = *tables, matrices.shape[1], width, ids.ctypes.data, len(ids), structs.ctypes.data, len(columns)
-    if not _routines().jaxshard_gather(*arguments):
+    if not _gather(*arguments):
         raise IndexError("A block has fewer rows than its index says.")

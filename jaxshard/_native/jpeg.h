@@ -1,7 +1,7 @@
-/* The kernel: from many JPEGs to their crops, resized and flipped. jpeg.py calls it, and mirrors the structs.
+/* From many JPEGs to their crops, resized and flipped. jpeg.py calls these routines, and mirrors the structs.
  *
- * It keeps no state between calls, so any number of threads may call it. It reports no errors either: a row that it
- * cannot take is left for Python, which has the last word.
+ * Any number of threads may call them. They report no errors: a row that they cannot take is left for Python, which has
+ * the last word.
  */
 
 #pragma once
@@ -78,7 +78,7 @@ EXPORTED void jaxshard_crop(const struct row *rows, int count, bool portable, bo
 /* Whether this processor has the vector instructions. They give the same pixels, sooner. */
 EXPORTED bool jaxshard_has_avx2(void);
 
-/* What the kernel's own files share. */
+/* What the files for JPEGs share. */
 
 enum { PIXEL = 4 }; /* Bytes of a decoded pixel: red, green, blue, and one that is unused and suits the vectors. */
 

@@ -58,43 +58,37 @@ _ROW = np.dtype(
     align=True,
 )
 
+_plan_crops = library.routine(
+    "jaxshard_plan_crops", None, *[c_void_p] * 3, c_uint64, c_void_p, c_void_p, c_int, c_void_p
+)
+_crop = library.routine("jaxshard_crop", None, c_void_p, c_int, c_bool, c_void_p)
+_has_avx2 = library.routine("jaxshard_has_avx2", c_bool)
+
 
 @functools.cache
-def _routines() -> ctypes.CDLL:
-    """Returns the library with its routines for JPEGs declared, or raises OSError with the reason."""
-    compiled = library.load()
-    if not hasattr(compiled, "jaxshard_crop"):
+def _check() -> None:
+    """Raises OSError, with the reason, unless the library decodes JPEGs."""
+    if not hasattr(library.load(), "jaxshard_crop"):
         raise OSError("it was built without libjpeg-turbo")
-    compiled.jaxshard_plan_crops.argtypes = *[c_void_p] * 3, c_uint64, c_void_p, c_void_p, c_int, c_void_p
-    compiled.jaxshard_plan_crops.restype = None
-    compiled.jaxshard_crop.argtypes = c_void_p, c_int, c_bool, c_void_p
-    compiled.jaxshard_crop.restype = None
-    compiled.jaxshard_has_avx2.restype = c_bool
-    if not _decodes(compiled):
+    # It must be tried, since it leaves to Python, without a word, every file that libjpeg refuses.
+    (pixels,) = Crops(Recipe(Kind.WHOLE, size=(8, 8), most_pixels=64), [_GREY_JPEG], 0, [0], [0]).arrays()
+    if pixels is None or (pixels != 128).any():
         raise OSError(
             "it fails on a sample JPEG, as when the headers that it was built with are of another libjpeg than the "
             "one that it loads (CPPFLAGS and LDFLAGS must name the same)"
         )
-    return compiled
-
-
-def _decodes(compiled: ctypes.CDLL) -> bool:
-    """Tries the kernel once, since it leaves to Python, without a word, every file that libjpeg refuses."""
-    recipe = Recipe(Kind.WHOLE, size=(8, 8), most_pixels=64)
-    (pixels,) = Crops(recipe, [_GREY_JPEG], 0, [0], [0], compiled=compiled).arrays()
-    return pixels is not None and bool((pixels == 128).all())
 
 
 def why_not() -> str | None:
     """Says why JPEGs do not go through the kernel, and how to change that. None if they do."""
-    return library.why_not(_routines)
+    return library.why_not(_check)
 
 
 def status() -> str:
     """Says which way JPEGs go, and how to get the other."""
     if reason := why_not():
         return f"Python. {reason}"
-    instructions = "AVX2" if _routines().jaxshard_has_avx2() else "portable C"
+    instructions = "AVX2" if _has_avx2() else "portable C"
     return f"the compiled kernel, with {instructions}. {library.SWITCH}=0 turns it off."
 
 
@@ -105,26 +99,18 @@ def _array(kind: Any, values: Sequence[Any]) -> Any:
 
 
 class Crops:
-    """What a recipe makes of some files, with each record's own draws. Making it reads only their headers."""
+    """Holds what a recipe makes of some files, with each record's own draws. At first only headers are read."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        files: Sequence[bytes],
-        key: int,
-        epochs: Sequence[int],
-        numbers: Sequence[int],
-        *,
-        compiled: ctypes.CDLL | None = None,
+        self, recipe: Recipe, files: Sequence[bytes], key: int, epochs: Sequence[int], numbers: Sequence[int]
     ) -> None:
         assert len(files) == len(epochs) == len(numbers)
-        self._compiled = compiled or _routines()
         self.files = files  # The rows point into them.
         self.rows = np.zeros(len(files), _ROW)  # The size is 0 where the kernel does not take the file.
         self._address = self.rows.ctypes.data
         stored = _array(c_char_p, files), _array(c_size_t, list(map(len, files)))
         records = key, _array(c_uint64, epochs), _array(c_uint64, numbers)
-        self._compiled.jaxshard_plan_crops(ctypes.byref(recipe), *stored, *records, len(files), self._address)
+        _plan_crops(ctypes.byref(recipe), *stored, *records, len(files), self._address)
 
     def aim(self, some: slice, column: np.ndarray, places: np.ndarray) -> None:
         """Gives some crops the column's rows at `places`, if they have its shape. It must outlive their `run`."""
@@ -137,7 +123,7 @@ class Crops:
         """Writes some crops where they are aimed, and says which it could. `portable` forgoes AVX2, for tests."""
         start, stop, _ = some.indices(len(self.rows))
         done = (c_bool * (stop - start))()
-        self._compiled.jaxshard_crop(self._address + start * _ROW.itemsize, stop - start, portable, done)
+        _crop(self._address + start * _ROW.itemsize, stop - start, portable, done)
         return done[:]
 
     def arrays(self, *, portable: bool = False) -> list[np.ndarray | None]:

@@ -105,14 +105,4 @@ AVX2 int blend_columns_avx2(const uint8_t *line, const struct filter *filter, ui
                                 : blend_columns(line, filter, filter->pairs, out);
 }
 
-#else /* Other processors leave it all to the plain forms. */
-
-int blend_lines_avx2(const uint8_t *const *lines, const struct filter *filter, int y, int bytes, uint8_t *blended) {
-    return 0;
-}
-
-int blend_columns_avx2(const uint8_t *line, const struct filter *filter, uint8_t *out) {
-    return 0;
-}
-
 #endif

@@ -26,6 +26,11 @@ static inline struct pair *weights_of(const struct filter *filter, int pair, int
     return &filter->weights[(size_t)pair * (size_t)filter->outputs + (size_t)output];
 }
 
+#ifdef __x86_64__
 /* Each does as much as fills whole vectors, and says how far it got. jpeg_resize.c has their plain forms. */
 int blend_lines_avx2(const uint8_t *const *lines, const struct filter *filter, int y, int bytes, uint8_t *blended);
 int blend_columns_avx2(const uint8_t *line, const struct filter *filter, uint8_t *out);
+#else /* Other processors leave it all to the plain forms. */
+#define blend_lines_avx2(...) 0
+#define blend_columns_avx2(...) 0
+#endif

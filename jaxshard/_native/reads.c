@@ -81,13 +81,15 @@ static bool read_range(const struct files *files, int64_t offset, int64_t size, 
     return true;
 }
 
-/* Reads the ranges into `out`, end to end. Wherever `numbers` changes, the next of the files begins. */
+/* Reads the ranges end to end, into the `room` bytes of `out`. Wherever `numbers` changes, the next file begins. */
 EXPORTED bool jaxshard_read_ranges(const char *paths, int64_t count, const int64_t *numbers, const int64_t *offsets,
-                                   const int64_t *sizes, char *out) {
+                                   const int64_t *sizes, char *out, int64_t room) {
     struct files files = {.next = paths, .descriptor = -1};
     bool fine = true;
-    for (int64_t i = 0; fine && i < count; out += sizes[i++]) {
-        fine = enter(&files, numbers[i]) && read_range(&files, offsets[i], sizes[i], out);
+    for (int64_t i = 0, done = 0; fine && i < count; i++) {
+        fine = 0 <= sizes[i] && sizes[i] <= room - done && enter(&files, numbers[i]) &&
+               read_range(&files, offsets[i], sizes[i], out + done);
+        done += fine ? sizes[i] : 0;
     }
     return leave(&files) && fine;
 }

@@ -3,8 +3,6 @@
 `files` has the path and then the stamp of each file that `numbers` names, in ascending order of those.
 """
 
-import ctypes
-import functools
 import os
 from collections.abc import Iterable
 from ctypes import c_bool, c_char_p, c_int64, c_void_p
@@ -13,14 +11,8 @@ import numpy as np
 
 from jaxshard._native import byte_strings, library
 
-
-@functools.cache
-def _routines() -> ctypes.CDLL:
-    compiled = library.load()
-    compiled.jaxshard_read_ranges.argtypes = c_char_p, c_int64, *[c_void_p] * 4
-    compiled.jaxshard_read_members.argtypes = c_char_p, c_int64, *[c_void_p] * 5
-    compiled.jaxshard_read_ranges.restype = compiled.jaxshard_read_members.restype = c_bool
-    return compiled
+_read_ranges = library.routine("jaxshard_read_ranges", c_bool, c_char_p, c_int64, *[c_void_p] * 4, c_int64)
+_read_members = library.routine("jaxshard_read_members", c_bool, c_char_p, c_int64, *[c_void_p] * 5)
 
 
 def _joined(files: Iterable[str]) -> bytes:
@@ -30,9 +22,9 @@ def _joined(files: Iterable[str]) -> bytes:
 def ranges(files: Iterable[str], numbers: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> memoryview | None:
     """Returns the ranges, end to end. `numbers` ascends."""
     table = np.array([numbers, offsets, sizes], np.int64)
-    data = np.empty(sizes.sum(), np.uint8)
+    data = np.empty(max(sizes.sum(), 0), np.uint8)
     rows = (row.ctypes.data for row in table)
-    return data.data if _routines().jaxshard_read_ranges(_joined(files), len(sizes), *rows, data.ctypes.data) else None
+    return data.data if _read_ranges(_joined(files), len(sizes), *rows, data.ctypes.data, len(data)) else None
 
 
 def members(
@@ -51,6 +43,6 @@ def members(
     numbers, entries, addresses = (each.take(order, 0) for each in (numbers, entries, addresses))
     totals = np.zeros(2, np.int64)
     arrays = (each.ctypes.data for each in (numbers, entries, multipliers, addresses, totals))
-    if not _routines().jaxshard_read_members(_joined(files), len(order), *arrays):
+    if not _read_members(_joined(files), len(order), *arrays):
         return None
     return values, int(totals[0]), int(totals[1])

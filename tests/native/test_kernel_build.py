@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import jaxshard as js
 from jaxshard._cli.app import app
-from jaxshard._native import build, jpeg, library, reads
+from jaxshard._native import build, jpeg, library
 from support import ROOT, encoded, write_tar
 
 KERNEL = "jaxshard/_native"
@@ -98,16 +98,38 @@ def test_a_build_fails_only_if_the_kernel_is_insisted_on(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def compiles_after(lines, folder, *flags):
+    """Checks the C without making code, with these lines before each file. They precede its own macros."""
+    (folder / "first.h").write_text("\n".join(lines))
+    first = "-D_POSIX_C_SOURCE=200809L", "-include", str(folder / "first.h")
+    build.compile_to(folder / "unused", "-fsyntax-only", *first, *flags, jpeg=jpeg.why_not() is None)
+
+
+@pytest.mark.slow
+@needs_kernel
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there can the system's headers be read first.")
+def test_the_c_for_other_processors_compiles_without_warnings(tmp_path):
+    headers = ["errno", "fcntl", "math", "setjmp", "stdint", "stdio", "stdlib", "string", "sys/stat", "unistd"]
+    lines = [f"#include <{name}.h>" for name in headers]
+    compiles_after([*lines, "#undef __x86_64__"], tmp_path, "-Wall", "-Wextra", "-Werror")
+
+
+@pytest.mark.slow
+@needs_kernel
+def test_a_users_fast_math_does_not_reach_the_kernel(tmp_path, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-ffast-math")
+    compiles_after(["#ifdef __FAST_MATH__", "#error Boxes would differ from Python's.", "#endif"], tmp_path)
+
+
 @pytest.fixture
 def copy_of_kernel(tmp_path, monkeypatch):
     monkeypatch.setattr(build, "FOLDER", shutil.copytree(build.FOLDER, tmp_path / "kernel"))
-    library._loaded.cache_clear()
-    jpeg._routines.cache_clear()
-    reads._routines.cache_clear()
+    caches = library._loaded, library._found, jpeg._check
+    for cache in caches:
+        cache.cache_clear()
     yield build.FOLDER
-    library._loaded.cache_clear()
-    jpeg._routines.cache_clear()
-    reads._routines.cache_clear()
+    for cache in caches:
+        cache.cache_clear()
 
 
 @pytest.mark.parametrize("fault", ["changed C", "damaged library"])
@@ -154,7 +176,7 @@ def test_without_libjpegs_headers_records_still_have_a_kernel(copy_of_kernel, tm
     source = js.open(write_tar(tmp_path / "a.tar", [("0.txt", b"zero"), ("1.txt", b"one")]))
     monkeypatch.setattr("jaxshard._formats.framed.read_slabs", lambda *_: pytest.fail("It took the plain way."))
     assert source.__getitems__([1, 0]) == [{"txt": b"one"}, {"txt": b"zero"}]
-    assert reads._routines()._name == str(built)
+    assert library.load()._name == str(built)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import jaxshard as js
 from fuzz_records import check_seed, exact, plainly
 from jaxshard._formats import framed
 from jaxshard._formats.tfrecord import examples
-from jaxshard._native import byte_strings, library
+from jaxshard._native import byte_strings, library, reads
 from jaxshard._storage.local import Disk
 from servers import Faulty
 from support import assert_same, take, write_files, write_tar, write_tars
@@ -153,6 +153,14 @@ def test_made_bytes_are_held_by_their_column_alone():
 def test_bytes_that_memory_cannot_hold_are_an_error():
     with pytest.raises(MemoryError):
         byte_strings.blank(np.array([5, 2**62]))
+
+
+@pytest.mark.parametrize("sizes", [[4_000_000, -3_999_990], [8, -9], [2**62] * 4])
+def test_ranges_that_would_overrun_their_memory_are_left_to_python(tmp_path, sizes):
+    (path := tmp_path / "zeros").write_bytes(bytes(1 << 22))
+    files, zeros = [f"{path}\0{1 << 22} {path.stat().st_mtime_ns}"], np.zeros(len(sizes), np.int64)
+    assert reads.ranges(files, zeros, zeros, zeros + 5) == bytes(5 * len(sizes))
+    assert reads.ranges(files, zeros, zeros, np.array(sizes)) is None
 
 
 @pytest.mark.slow
