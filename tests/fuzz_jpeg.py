@@ -13,6 +13,7 @@ import struct
 import sys
 
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 import sanitized
@@ -55,8 +56,12 @@ def xmp(rng):
 def sound_file(rng):
     mode, options = list(KINDS.values())[rng.integers(len(KINDS))]
     sides = rng.integers(1, rng.choice([20, 200], 2))
-    picture = Image.fromarray(rng.integers(256, size=(*sides, 3), dtype=np.uint8)).convert(mode)
-    picture.save(stream := io.BytesIO(), "JPEG", quality=int(rng.integers(1, 80)), **options)
+    pixels = rng.integers(256, size=(*sides, 3), dtype=np.uint8)
+    quality = int(rng.integers(1, 80))
+    if rng.random() < 0.1:  # Pillow cannot write this sampling.
+        stream = io.BytesIO(simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="440"))
+    else:
+        Image.fromarray(pixels).convert(mode).save(stream := io.BytesIO(), "JPEG", quality=quality, **options)
     tags = [[exif, xmp][rng.integers(2)](rng) for _ in range(rng.integers(4))]
     return b"".join([b"\xff\xd8", *tags, stream.getvalue()[2:]])
 
@@ -106,12 +111,30 @@ def cropped(file, region, size, antialias=False, turn=orientation.AS_STORED, por
     return crops.arrays(portable=portable)[0]
 
 
+def any_recipe(rng):
+    """A crop of any kind. Its box may be far too large for a picture, or far too thin."""
+    size = tuple(rng.integers(1, 50, 2).tolist())
+    return jpeg.Recipe(
+        kind=int(rng.choice(list(jpeg.Kind))),
+        size=size,
+        shorter_side=int(rng.choice([0, max(size), max(size) + rng.integers(30)])),
+        antialias=rng.random() < 0.5,
+        upright=True,
+        scale=tuple(np.sort(rng.random(2) ** 4)),
+        ratio=tuple(np.sort(2 ** rng.uniform(-8, 8, 2))),
+        flip_probability=0.5,
+        most_pixels=MOST_PIXELS,
+    )
+
+
 def check(file, rng, is_sound):
     """Whether the kernel took the file."""
     height, width = stored_size(file)
     if not height:
         return False
     assert tuple(whole(file, True).rows["turn"][0]) == orientation.of_jpeg(file)
+    planned = jpeg.Crops(any_recipe(rng), [file], int(rng.integers(2**63)), [0], [0])
+    np.testing.assert_equal(planned.arrays(), planned.arrays(portable=True))
     top, bottom = np.sort(rng.choice(4 * height + 1, 2, replace=False)) / 4
     left, right = np.sort(rng.choice(4 * width + 1, 2, replace=False)) / 4
     box = top, left, bottom - top, right - left

@@ -190,6 +190,9 @@ def check_wrong_places(path, rng):
     entries[:, 2] = entries[:, 2] >> choose(rng, [0, 14]) << 16
     if found := reads.members(files, np.zeros(30, int), entries, scan.CHECK):
         assert found[0].tolist() == list(map(bytes, entries[:, 1].tolist()))
+    offsets, sizes = rng.integers(-choose(rng, [0, 0, 90_000]), choose(rng, [100_000, 200_000]), size=(2, 3))
+    joined = reads.ranges(files, np.zeros(3, int), offsets, sizes)
+    assert joined is None or (sizes.min() >= 0 and joined == bytes(sizes.sum()))
     data = rng.bytes(rng.integers(40))
     starts, sizes = rng.integers(25, size=(2, 3))
     assert byte_strings.cut(data, starts, sizes).tolist() == [data[a:][:n] for a, n in zip(starts, sizes, strict=True)]

@@ -1,12 +1,11 @@
 """Runs the kernel's routines for tables on random shapes, ids and offsets, under AddressSanitizer.
 
-python tests/fuzz_tables.py SECONDS
+python tests/fuzz_tables.py SECONDS [SEED]
 """
 
 import contextlib
 import itertools
 import sys
-import time
 
 import numpy as np
 import xxhash
@@ -47,8 +46,9 @@ def hash_once(rng):
 if __name__ == "__main__":
     sanitized.start()
     columns._POOLED_BYTES = sys.maxsize  # So that each array has guards of its own.
-    deadline = time.monotonic() + float(sys.argv[1])
-    for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count()):
+    rounds = 0
+    for seed in sanitized.seeds(float(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0):
         gather_once(np.random.default_rng(seed))
         hash_once(np.random.default_rng(seed))
-    print(f"{seed + 1:,} rounds, and no fault.")
+        rounds += 1
+    print(f"\nNo fault in {rounds:,} rounds.")

@@ -30,9 +30,9 @@ def start():
 
 
 def seeds(seconds, seed):
-    """Yields seeds from this one on, for so long, and shows the one that is being tried."""
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
+    """Yields seeds from this one on, for so many seconds of CPU, and shows the one that is being tried."""
+    end = time.process_time() + seconds
+    while time.process_time() < end:
         print(f"seed {seed}", end="\r", flush=True)
         yield seed
         seed += 1
