@@ -56,6 +56,7 @@ class Files(Stored):
         self.identity = blocks.identity
         self.specs = {field: blocks.specs[field] for field in self._fields}
         self.data_bytes = int(blocks.data_bytes[used].sum())
+        self.expansion = blocks.expansion
         self.origin = origin
         self.decode = format.decoder(self._fields)
 

@@ -35,6 +35,7 @@ class Blocks:
     settings: str = ""  # As in `Origin`.
     finer_blocks: str | None = None  # As in `Origin`.
     compressed: bool = False  # As in `Stored`.
+    expansion: float = 1  # As in `View`.
 
 
 class Mismatch(Exception):

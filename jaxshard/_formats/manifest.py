@@ -229,6 +229,7 @@ def to_manifest(view: Files, path: str, stores: Stores) -> Entry:
         "blocks_by_file": catalog.counts,
         "block_sizes": catalog.sizes,
         "block_bytes": blocks.data_bytes,
+        **({"expansion": blocks.expansion} if blocks.expansion != 1 else {}),
         "costs": [np.broadcast_to(cost, len(catalog.sizes)).astype(np.int64) for cost in blocks.costs],
         "shares": _shares(view),
         "identity": blocks.identity,
@@ -292,6 +293,7 @@ def from_manifest(entry: Entry, path: str, store: IndexStore, users_format: Form
         entry["remote"],
         entry["type_names"],
         collections.Counter(entry["skipped"]),
+        expansion=entry.get("expansion", 1),
     )
     remote = stores.store(root).remote if is_copy else entry["stored_remotely"]
     # Remote files are read by block, and local ones may be read by record.

@@ -13,7 +13,7 @@ of that type or, with no type, bytes.
 
 - `pins`: for each set of files: its format and settled options; the places of its data and indexes; each file's name,
   size, version and digest; each block's records and costs; the fields; the identity; and maybe whether they
-  are `compressed`.
+  are `compressed`, and their `expansion`.
 - `recipe`: the views and the mixture, with a config's keys.
 - `choices`: those of the recipe, as in a state. Each set of files has its own too. Version 1 has none.
 - `bundles`: the summaries and tables of the passes that the recipe needs.

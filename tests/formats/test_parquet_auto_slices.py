@@ -155,13 +155,9 @@ def test_small_data_keeps_its_row_groups_and_identity(tmp_path, small):
 
 
 @pytest.mark.parametrize(("total", "lanes"), [(20 << 30, 256), (1 << 40, 1024), (10**15, 2048), (10**16, 1024)])
-def test_slices_grow_with_the_data(tmp_path, monkeypatch, total, lanes):
-    path = documents(tmp_path / "data") / "0000.parquet"
-    [(handle, _)] = read_footers([DISK.stat(str(path))], None, [None])
-    footer = handle.parse()
-    monkeypatch.setattr(auto_slices, "_decoded_sizes", lambda *_: [total // 100])
+def test_slices_grow_with_the_data(total, lanes):
     files = [FileBlocks(np.array([(0, 0, 400, total // 400, -1)], BLOCK))] * 100  # Encoded, it is a quarter.
-    size = auto_slices.default_size(files, lambda _: footer)
+    size = auto_slices.default_size(files, 4)
     data = _default.Data(total, total // size)
     assert data.blocks <= 10_000_000
     assert _default.pick(data, [data]).lanes >= lanes

@@ -1,12 +1,12 @@
 """Cuts row groups into slices for `block_bytes="auto"`: from the footer, and at most one more request for each file.
 
-States and manifests pin only the size that `default_size` picks, so that function may change. What `task` gives for a
-file and a size decides a released order, and must never change. Other cuts need another kind of pinned value.
+States and manifests pin what `default_size` and `default_least` pick, so those may change. What `task` gives for a file
+and those two numbers decides a released order, and must never change. Other cuts need another kind of pinned value.
 
 A cut wastes bytes, since the slices on either side both need the pages that it splits, and the dictionaries. So slices
 end with pages of the largest leaf where those are cheap to find, and are made fewer where cuts would waste much.
 
-Index `cuts`, one for each Parquet file, its place, and the size of default slices.
+Index `cuts`, one for each Parquet file, its place, the size of default slices, and any `least`.
 - Table, by block: row group, first row, rows, bytes, number of its row group among those that are cut or -1 (i64). Then
   by block: share of the largest leaf (f32). Then by cut row group and leaf: split page, dictionary (i64), share of rows
   that use the dictionary (f32), is the largest (u8).
@@ -14,7 +14,7 @@ Index `cuts`, one for each Parquet file, its place, and the size of default slic
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +37,6 @@ from jaxshard.shuffle import _default
 LEAST_BYTES = 6 << 20
 _LANES = 2048  # Slices grow only once this many fit in what `shuffle=True` holds.
 _MOST_BLOCKS = 10_000_000
-_SAMPLED_FILES = 32
 
 _PAYOFF = 8  # A row group has at least this many times the bytes that all its cuts waste.
 _MOST_COMPRESSION = 16  # Data that shrinks more costs next to nothing to fetch, beside what decoding it costs.
@@ -46,9 +45,9 @@ _LOCATION_BYTES = 13  # About what an offset index takes for a page.
 _HEADER_BYTES = 16 << 10
 
 
-def may_cut(blocks: FileBlocks, size: int) -> np.ndarray:
-    """Returns whether each of a file's row groups has room for two slices, by the size that the footer gives it."""
-    return np.asarray((blocks.table["bytes"] >= 2 * size) & (blocks.table["rows"] > 1))
+def may_cut(blocks: FileBlocks, size: int, least: int | None = None) -> np.ndarray:
+    """Returns whether the footer gives each of a file's row groups `least` bytes, by default those of two slices."""
+    return np.asarray((blocks.table["bytes"] >= (least or 2 * size)) & (blocks.table["rows"] > 1))
 
 
 def _decoded_sizes(footer: Footer, group: int) -> list[int]:
@@ -57,22 +56,20 @@ def _decoded_sizes(footer: Footer, group: int) -> list[int]:
     return [slices.decoded_size(chunk.meta_data, column.length) for column, chunk in stored]
 
 
-def default_size(files: Sequence[FileBlocks], footer_of: Callable[[int], Footer]) -> int | None:
+def default_size(files: Sequence[FileBlocks], expansion: float) -> int | None:
     """Returns the size of slices for the files with these row groups, or None if those are best left whole."""
-    total = sum(int(blocks.table["bytes"].sum()) for blocks in files)
-    large = [number for number, blocks in enumerate(files) if may_cut(blocks, LEAST_BYTES).any()]
-    if total <= _default.SMALL_BYTES or not large:
+    encoded = sum(int(blocks.table["bytes"].sum()) for blocks in files)
+    total = int(encoded * expansion)
+    least = default_least(files, LEAST_BYTES, expansion)
+    if _default.is_small(encoded, total) or not any(may_cut(blocks, LEAST_BYTES, least).any() for blocks in files):
         return None
-    # Slices count decoded bytes, which dictionaries can make several times the footer's figure. A sample tells.
-    encoded = decoded = 0
-    for number in large[:: len(large) // _SAMPLED_FILES + 1]:
-        group = int(np.argmax(may_cut(files[number], LEAST_BYTES)))
-        footer = footer_of(number)
-        encoded += int(files[number].table["bytes"][group])
-        with blame(f"The footer of {footer.file.name}"):
-            decoded += sum(_decoded_sizes(footer, group))
-    total = total * decoded // encoded
     return max(LEAST_BYTES, _default.held_bytes(total) // _LANES, total // _MOST_BLOCKS)
+
+
+def default_least(files: Sequence[FileBlocks], size: int, expansion: float) -> int | None:
+    """Returns the `least` for `may_cut`, if some row groups have room for two slices only once they are decoded."""
+    least = max(int(2 * size / expansion), 1)
+    return least if any((may_cut(each, size, least) != may_cut(each, size)).any() for each in files) else None
 
 
 class _Leaf(NamedTuple):
@@ -236,14 +233,14 @@ def _shared(group: _Group, ends: _PageEnds | None) -> np.ndarray:
     return np.array(rows, SHARED)
 
 
-def _build(handle: FooterHandle, size: int) -> Index:
+def _build(handle: FooterHandle, size: int, least: int | None) -> Index:
     footer = handle.parse()
     shared: list[bytes] = []
     with blame(f"The footer of {handle.file.name}"):
         whole = FileBlocks.of_row_groups(footer)
         tables = list(whole.table[:, None])
         shares = [np.ones(1)] * len(tables)
-        groups = [_Group(footer, number, size) for number in np.flatnonzero(may_cut(whole, size)).tolist()]
+        groups = [_Group(footer, number, size) for number in np.flatnonzero(may_cut(whole, size, least)).tolist()]
         page_ends = _page_ends(footer, groups)
         for group in groups:
             bounds, of_largest = group.cut(page_ends.get(group.number))
@@ -262,8 +259,8 @@ def _build(handle: FooterHandle, size: int) -> Index:
     return Index(summary, b"".join(pieces))
 
 
-def task(handle: FooterHandle, size: int) -> IndexTask:
-    return handle.task("cuts", [size], functools.partial(_build, handle, size))
+def task(handle: FooterHandle, size: int, least: int | None) -> IndexTask:
+    return handle.task("cuts", [size, least] if least else [size], functools.partial(_build, handle, size, least))
 
 
 def blocks_of(index: CachedIndex, finder: PageFinder) -> FileBlocks:

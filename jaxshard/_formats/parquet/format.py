@@ -21,7 +21,7 @@ from jaxshard._formats.columnar.format import Columnar, ColumnarShard, Convert, 
 from jaxshard._formats.columnar.table import LiveFile, Table
 from jaxshard._formats.files import FileSource, open_files
 from jaxshard._formats.format import Blocks, not_stored, stored_as
-from jaxshard._formats.parquet import auto_slices, slices, where
+from jaxshard._formats.parquet import auto_slices, expansion, slices, where
 from jaxshard._formats.parquet.blocks import BLOCK, COSTS, WHOLE, FileBlocks
 from jaxshard._formats.parquet.footer import Footer
 from jaxshard._formats.parquet.footer_cache import FooterHandle, Footers, read_footers
@@ -39,7 +39,8 @@ T = TypeVar("T")
 # Beyond these, going through the statistics takes more than some seconds.
 _MOST_FOOTERS = 4096
 _MOST_CHUNKS = 500_000
-_ROW_GROUPS = "row groups"  # The choice of blocks is this, a size that the user gave, or `{"auto": size}`.
+# The choice of blocks is this, a size that the user gave, or `{"auto": size}`, maybe with `"least"`.
+_ROW_GROUPS = "row groups"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -92,9 +93,11 @@ class Parquet(Columnar[ParquetShard]):
     """The format has the options of `js.ParquetSource`, and the Delta or Iceberg tables that its files are in."""
 
     where: Any = stored_as(where.to_bytes, where.from_bytes)
-    given_blocks: int | str | None = not_stored()  # The choice of blocks, if the user made it. It settles these two.
+    given_blocks: int | str | None = not_stored()  # The choice of blocks, if the user made it. It settles the next 3.
     block_bytes: int | None = None
     auto_bytes: int | None = None
+    auto_least: int | None = None
+    expansion: float = not_stored(1)  # Of the row groups whose sizes are the footers'.
     tables: Sequence[Table] = stored_as(_tables_to_json, _tables_from_json, ())
 
     label = "ParquetSource"
@@ -134,17 +137,23 @@ class Parquet(Columnar[ParquetShard]):
 
     def settle(self, catalog: Catalog[ParquetShard]) -> Self:
         """Settles the fields, and how row groups are cut."""
+        settled = super().settle(catalog)
+        files = [shard.blocks for shard in catalog]
+        settled = dataclasses.replace(settled, expansion=expansion.estimate(files, lambda n: catalog[n].footer()))
 
         def default() -> Any:
-            size = auto_slices.default_size([shard.blocks for shard in catalog], lambda n: catalog[n].footer())
-            return {"auto": size} if size else _ROW_GROUPS
+            if not (size := auto_slices.default_size(files, settled.expansion)):
+                return _ROW_GROUPS
+            least = auto_slices.default_least(files, size, settled.expansion)
+            return {"auto": size, "least": least} if least else {"auto": size}
 
-        settled = super().settle(catalog)
         match chosen := choices.choose("parquet_blocks", self.given_blocks, default):
             case int(size) if size > 0:
                 return dataclasses.replace(settled, block_bytes=size)
             case {"auto": int(size), **others} if size > 0 and not others:
                 return dataclasses.replace(settled, auto_bytes=size)
+            case {"auto": int(size), "least": int(least), **others} if size > 0 and least > 0 and not others:
+                return dataclasses.replace(settled, auto_bytes=size, auto_least=least)
         if chosen != _ROW_GROUPS:
             raise UnknownChoice(f"The stored choice of blocks, {chosen!r}, is damaged or from a newer jaxshard.")
         return settled
@@ -163,7 +172,7 @@ class Parquet(Columnar[ParquetShard]):
         if self.block_bytes:
             shards = _sliced(shards, self.block_bytes, store)
         if self.auto_bytes:
-            shards = _sliced_lazily(shards, self.auto_bytes, store.for_files())
+            shards = _sliced_lazily(shards, self.auto_bytes, self.auto_least, store.for_files())
         return shards if self.where is None else self._filtered(shards, store)
 
     def _filtered(self, shards: list[ParquetShard], store: IndexStore) -> list[ParquetShard]:
@@ -195,7 +204,13 @@ class Parquet(Columnar[ParquetShard]):
             notes=notes,
             settings=", ".join(map(repr, sorted(self.types.items()))),
             finer_blocks=None if self.block_bytes or self.auto_bytes else 'block_bytes="4MiB"',
+            expansion=self._expansion_of(table),
         )
+
+    def _expansion_of(self, table: np.ndarray) -> float:
+        """Returns the expansion of all these blocks. The sizes of slices, and all with `block_bytes`, are decoded."""
+        encoded = 0 if self.block_bytes else int(table["bytes"][table["slice"] == WHOLE].sum())
+        return 1 + (self.expansion - 1) * encoded / max(int(table["bytes"].sum()), 1)
 
     def _costs(self, catalog: Catalog[ParquetShard], fields: Sequence[str]) -> Costs:
         as_opened = set(fields) == set(self.fields)
@@ -275,10 +290,10 @@ def _sliced(shards: list[ParquetShard], block_bytes: int, store: IndexStore) -> 
     return [cut.get(shard, shard) for shard in shards]
 
 
-def _sliced_lazily(shards: list[ParquetShard], size: int, store: IndexStore) -> list[ParquetShard]:
+def _sliced_lazily(shards: list[ParquetShard], size: int, least: int | None, store: IndexStore) -> list[ParquetShard]:
     """Cuts the row groups that are large enough, without finding their pages."""
-    large = [shard for shard in shards if auto_slices.may_cut(shard.blocks, size).any()]
-    tasks = [auto_slices.task(shard.handle, size) for shard in large]
+    large = [shard for shard in shards if auto_slices.may_cut(shard.blocks, size, least).any()]
+    tasks = [auto_slices.task(shard.handle, size, least) for shard in large]
     title = f"Cutting the row groups of {len(tasks):,} Parquet files"
     remote = _any_remote(large)
     indexes = runner.run(tasks, store, title, remote=remote, threads=REMOTE_THREADS if remote else 1)
