@@ -10,6 +10,7 @@ from typing import Any
 from jaxshard._common.errors import Error, log
 from jaxshard._formats.format import FileFormat
 from jaxshard._formats.splits import ALL, Splits, refuse_mixed
+from jaxshard._storage import compression
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
 
@@ -21,7 +22,7 @@ _DESCRIPTION = re.compile(
 _BOOKKEEPING = re.compile(r"/snapshot/snapshot-\d+$|/schema/schema-\d+$|/manifest/[^/]*$")  # Paimon's.
 _UNNAMED_SHARD = re.compile(r"[^.]*\d[^.]*")  # As Hive's `000000_0`.
 # What follows a format's suffix on a compressed file; and on an unfinished download, a second one, or a piece.
-_PACKED = re.compile(r"\.(gz|gzip|zlib|bz2|xz|zstd?|lz4|snappy|br|zip)$", re.IGNORECASE)
+COMPRESSED = re.compile(rf"{compression.ANY_SUFFIX}$", re.IGNORECASE)
 _PARTIAL = re.compile(r"\.(part(ial)?[-_]?\w{0,3}|crdownload|download|incomplete|aria2|tmp|\d+|a[a-z])$", re.IGNORECASE)
 
 
@@ -101,7 +102,7 @@ def _refuse_doubtful(
 def _may_be_data(format: FileFormat[Any], file: File, listed: set[str]) -> bool:
     """Tells whether a file that lacks the format's suffix is named like a shard all the same."""
     name = file.base_name
-    if packed := _PACKED.search(name):
+    if packed := COMPRESSED.search(name):
         is_unpacked_too = file.path.removesuffix(packed[0]) in listed
         return not is_unpacked_too and bool(format.suffix.search(name[: packed.start()]))
     if partial := _PARTIAL.search(name):

@@ -23,13 +23,13 @@ from jaxshard._indexes.index import Index
 from jaxshard._indexes.pieces import default_limit
 from jaxshard._indexes.runner import index_files
 from jaxshard._indexes.store import IndexStore
-from jaxshard._storage.compression import decompress, is_compressed, is_zlib
+from jaxshard._storage.compression import SUFFIX, TAR_SUFFIX, decompress, is_compressed
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
 from jaxshard._storage.remote import PIECE
 
-_PACKED = re.compile(r"\.(gz|gzip|zlib|zz|z|deflate|bz2|xz|zst|zstd|lz4)$", re.IGNORECASE)
-_PACKED_TAR = re.compile(r"\.(tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+_PACKED = re.compile(rf"{SUFFIX}$", re.IGNORECASE)
+_PACKED_TAR = re.compile(rf"{TAR_SUFFIX}$", re.IGNORECASE)
 
 
 def reads_copies_once() -> bool:
@@ -81,7 +81,7 @@ def _spare_copies(alike: Sequence[Sequence[File]], found: Listing, store: IndexS
 
 def _pieces(file: File) -> Iterator[bytes]:
     head = file.read(0, 16)
-    if _is_packed(file) and (is_compressed(head) or is_zlib(head)):
+    if _is_packed(file) and is_compressed(head):
         yield from decompress(file, None)
         return
     for offset in range(0, file.size, PIECE):

@@ -6,11 +6,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from jaxshard._common.errors import Error
-from jaxshard._storage.compression import decompress, is_compressed
+from jaxshard._storage.compression import SUFFIX, decompress, is_compressed
 from jaxshard._storage.file import File
 
-_SUFFIX = re.compile(r"(\.([ct])sv|\.txt)?(\.(gz|bz2|zst|lz4))?$", re.IGNORECASE)
+_SUFFIX = re.compile(rf"(\.([ct])sv|\.txt)?({SUFFIX})?$", re.IGNORECASE)
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
 _HEAD = 1 << 16
 _CRITEO = "[f'I{n}' for n in range(1, 14)] + [f'C{n}' for n in range(1, 27)]"
@@ -19,7 +21,7 @@ _CRITEO_ROW = re.compile(r"([01]\t)?(-?\d*\t){13}(([0-9a-f]{8})?\t){25}([0-9a-f]
 
 def _first_lines(file: File) -> str:
     head = file.read(0, _HEAD)
-    if is_compressed(head):
+    if is_compressed(head) and not head.startswith(b"x^"):  # That may be zlib, but is likelier a column's name.
         head = b""
         for piece in decompress(file, True):
             if len(head := head + piece) >= _HEAD:
@@ -58,6 +60,14 @@ def _criteo(source: str, target: str, has_label: bool) -> str:
     )
 
 
+def _pyarrow_unpacks(name: str) -> bool:
+    try:
+        pa.Codec.detect(name)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def refusal(files: Sequence[File]) -> Error | None:
     """Returns the error for the first file that is named as CSV; or for the largest, if its content is a table."""
     endings = ((file, _SUFFIX.search(file.base_name)) for file in files)
@@ -73,15 +83,19 @@ def refusal(files: Sequence[File]) -> Error | None:
         return None
     target = f"{file.base_name[: ending.start()]}.parquet"
     why = f"{file.name} is CSV, which states no types and cannot be read from the middle."
+    source = file.name
+    if ending[3] and not _pyarrow_unpacks(source):
+        source = source.removesuffix(ending[3])
+        why += " Unpack it first."
     if rows and all(_CRITEO_ROW.fullmatch(delimiter.join(row)) for row in rows):
-        line = _criteo(file.name, target, has_label=len(rows[0]) == 40)
+        line = _criteo(source, target, has_label=len(rows[0]) == 40)
         return Error(f"{why} It has Criteo's columns. Convert it once: {line}")
     has_header = _has_header(rows[0] if rows else text.splitlines()[:1])
     guess = "to hold the columns' names" if has_header else "to be data, with no header"
     quotes = "newlines_in_values=True" if quoted else "quote_char=False"
     return Error(
         f"{why} Its first row seems {guess}; if not, set autogenerate_column_names={has_header}. Convert it once: "
-        f"from pyarrow import csv, parquet; parquet.write_table(csv.read_csv({file.name!r}, "
+        f"from pyarrow import csv, parquet; parquet.write_table(csv.read_csv({source!r}, "
         f"csv.ReadOptions(autogenerate_column_names={not has_header}), "
         f"csv.ParseOptions(delimiter={delimiter!r}, {quotes})), {target!r}, row_group_size=10_000)"
     )

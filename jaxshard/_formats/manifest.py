@@ -29,6 +29,7 @@ from jaxshard._formats.tar.scan import UNIT
 from jaxshard._indexes import manifest
 from jaxshard._indexes.index import Index
 from jaxshard._indexes.store import IndexStore
+from jaxshard._storage import compression
 from jaxshard._storage.file import File, Meter
 from jaxshard._storage.listing import Listing
 from jaxshard._storage.second_try import with_second_try
@@ -40,7 +41,7 @@ from jaxshard._views.view import Costs, Origin
 OPEN_BYTES = 256 << 20  # For the shards that stay in memory.
 _SHARD_BYTES = 16 << 10  # What each takes for its objects, besides its `memory_bytes`.
 _SAMPLED_FILES = 8  # From which each field's share of the costs is taken.
-_COMPRESSED = re.compile(rb"\.t?(gz|bz2?|xz|zstd?|lz4)\0")
+_COMPRESSED = re.compile(rf"({compression.SUFFIX}|{compression.TAR_SUFFIX})\0".encode())
 # Threads that want the same file wait for one to open it. Being shared, the locks never have to be pickled.
 _LOCKS = [freed_in_child(threading.Lock()) for _ in range(1024)]
 

@@ -11,6 +11,7 @@ from typing import Any
 from jaxshard._common import arguments, choices, videos
 from jaxshard._common.errors import Error, StorageError, unknown
 from jaxshard._formats import delimited, tfds
+from jaxshard._formats.choice import COMPRESSED
 from jaxshard._formats.custom import CustomSource, Format
 from jaxshard._formats.folder import metadata
 from jaxshard._formats.folder.index import MEDIA_WEIGHT, is_media, listing_task
@@ -249,12 +250,21 @@ def _is_one_folder(found: Listing) -> bool:
     return len(found.typed) == 1 and found.typed[0].rstrip("/") == found.root and found.named[0].in_folder
 
 
+def _kind_of(name: str) -> str | None:
+    return next(iter(formats_among([name], media=0)), None)
+
+
 def _unknown(found: Listing) -> Error:
     for file, in_folder in found.named:
         if file.base_name.endswith(".manifest") and not in_folder:
             return Error(
                 f"{file.name} is damaged, is not jaxshard's manifest, or is not alone. Open one manifest at a time, "
                 "and mix the sources. If it holds JSON Lines, pass format='jsonl'."
+            )
+        if (suffix := COMPRESSED.search(file.base_name)) and (kind := _kind_of(file.base_name[: suffix.start()])):
+            return Error(
+                f"{file.name} is named as compressed, and {kind} files cannot be read from {suffix[0]}. Unpack it. "
+                f"If only its name says so, pass format={kind!r}."
             )
     if refusal := delimited.refusal([file for file, _ in found.named]):
         return refusal

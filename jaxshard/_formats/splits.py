@@ -19,6 +19,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from jaxshard._common.errors import Error, unknown
+from jaxshard._storage import compression
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Listing
 
@@ -38,7 +39,7 @@ _HOLDOUT = "holdout"
 _SPELLED_OUT = {"": " ", "Tr": " train ", "Ts": " test "}
 _GENERIC = re.compile(r"((data)?sets?|data|images?|imgs?|files|split)?")  # Words that name no class.
 _SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\..*")
-_PLAIN_NAME = re.compile(rf"({'|'.join(_KEYWORDS)})([-._ 0-9]|of)*(\.(\w+\.(gz|bz2|xz|zstd?|lz4)|\w+))?", re.IGNORECASE)
+_PLAIN_NAME = re.compile(rf"({'|'.join(_KEYWORDS)})([-._ 0-9]|of)*(\.(\w+{compression.SUFFIX}|\w+))?", re.IGNORECASE)
 _BOTH = " or "  # Joins the splits of a path that could mean several.
 
 

@@ -22,7 +22,13 @@ from jaxshard._common.threads import pause
 from jaxshard._storage.file import File, for_scanning
 from jaxshard._storage.remote import PIECE
 
+# Patterns for the ends of names: those of what is read here, those of any compression, and the short ones for tars.
+SUFFIX = r"\.(?:gz|gzip|bz2|xz|zst|zstd|lz4|zlib|zz|z|deflate)"
+ANY_SUFFIX = rf"(?:{SUFFIX}|\.(?:snappy|sz|br|lzo|lzma|lz|zip|7z))"
+TAR_SUFFIX = r"\.(?:tgz|tbz2?|txz|tzst)"
+
 GZIP, _BZIP2, _XZ, _ZSTD, _LZ4 = b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18"
+_ZLIB = b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"
 # zstd and lz4 allow frames that hold no data: a magic number, a length, and that many bytes. pzstd starts with one.
 _SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18(.{4})", re.DOTALL)
 _INPUT = 16 << 10
@@ -63,12 +69,7 @@ _FAILURES = (OSError, INFLATE_ERROR, lzma.LZMAError)
 
 
 def is_compressed(head: bytes) -> bool:
-    return head.startswith((*_DECOMPRESSORS, _ZSTD, _LZ4)) or bool(_SKIPPABLE_FRAME.match(head))
-
-
-def is_zlib(head: bytes) -> bool:
-    """Recognises zlib, for the formats that expect it. Its first bytes are too common for `is_compressed`."""
-    return head.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"))
+    return head.startswith((*_DECOMPRESSORS, _ZSTD, _LZ4, *_ZLIB)) or bool(_SKIPPABLE_FRAME.match(head))
 
 
 def _streams(file: File, stream: io.BufferedReader, magic: bytes) -> Iterator[bytes]:
@@ -273,7 +274,7 @@ def _content(file: File) -> Iterator[bytes]:
         return _zstd(file, lambda: _Joined(_frames(file, opened(), _ZSTD)))
     if head.startswith(_LZ4):
         return _by_arrow(_Joined(_frames(file, opened(), _LZ4)), "lz4")
-    if is_zlib(head):  # Arrow's gzip reads it too.
+    if head.startswith(_ZLIB):  # Arrow's gzip reads it too.
         return _by_arrow(opened(), "gzip")
     if len(head) < 8:
         raise EOFError

@@ -14,7 +14,7 @@ from jaxshard._storage.file import File, Unreadable
 from jaxshard._storage.remote import ListReply, Paged, Status, status_of
 from jaxshard._storage.routes import Route, split
 
-_UNPACKED_BY_US = re.compile(r"\.(tar|tgz|gz|jsonl?|jsonlines|ndjson)$", re.IGNORECASE)
+_UNPACKED_BY_US = re.compile(r"\.(tar|tgz|gz|gzip|jsonl?|jsonlines|ndjson)$", re.IGNORECASE)
 
 
 class _NoResponse(Exception):

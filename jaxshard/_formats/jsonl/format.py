@@ -43,7 +43,7 @@ from jaxshard._storage.listing import Paths, listing
 from jaxshard._storage.stores import Network, PathLike, Stores
 from jaxshard._views.view import Location
 
-_PACKED = r"(\.(gz|bz2|xz|zst|zstd|lz4))?$"
+_PACKED = rf"({compression.SUFFIX})?$"
 _SIDECAR = r"(.*[_.-])?(infos?|dict|features|state|stats|sizes|index|meta|metadata|manifest|config)\.json$"
 SURE_SUFFIX = re.compile(rf"\.(jsonl|jsonlines|ndjson){_PACKED}", re.IGNORECASE)  # `.json` may be anything.
 _JSON = re.compile(rf"\.json{_PACKED}", re.IGNORECASE)

@@ -14,6 +14,7 @@ from jaxshard._formats.columnar import schema
 from jaxshard._formats.columnar.table import Table
 from jaxshard._formats.parquet import footer_check, thrift
 from jaxshard._formats.parquet.fetched import Fetched
+from jaxshard._storage.compression import is_compressed
 from jaxshard._storage.file import File
 
 MAX_FOOTER = 256 << 20
@@ -34,6 +35,8 @@ def fetch_footer(file: File) -> bytes:
                 f"The folder of {file.name} is unfinished: js.write is at work on it, or was stopped. "
                 "Wait for it, or run the same write again to carry on."
             )
+        if is_compressed(file.read(0, 8)):
+            raise Error(f"{file.name} is compressed as a whole, and Parquet is read in place. Unpack it.")
         raise Error(f"{file.name} is cut short or is not a Parquet file. Fetch it again, or leave it out.")
     if size > MAX_FOOTER:
         raise Error(f"The footer of {file.name} has {size:,} bytes; the limit is {MAX_FOOTER:,}. Write smaller files.")

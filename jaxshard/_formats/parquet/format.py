@@ -102,6 +102,7 @@ class Parquet(Columnar[ParquetShard]):
 
     label = "ParquetSource"
     plural = "Parquet"
+    # A second suffix names the codec of the pages, as pandas's users write it. The file itself is not compressed.
     suffix = re.compile(r"\.(parquet|parq|pq)(-\d+-of-\d+|\.(gz|gzip|snappy|zst|zstd))?$", re.IGNORECASE)
 
     def open(self, files: Sequence[File], details: Sequence[Any], store: IndexStore) -> list[ParquetShard]:

@@ -27,7 +27,7 @@ from jaxshard._formats.tar.scan import UNIT
 from jaxshard._indexes.index import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._native import byte_strings, reads
-from jaxshard._storage.compression import is_compressed
+from jaxshard._storage.compression import SUFFIX, TAR_SUFFIX, is_compressed
 from jaxshard._storage.file import File, Meter
 from jaxshard._storage.listing import Paths, listing
 from jaxshard._storage.scattered import for_kernel
@@ -137,7 +137,7 @@ class Tar(Framed[TarShard]):
 
     label = "TarSource"
     plural = "tars"
-    suffix = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd|lz4))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+    suffix = re.compile(rf"(\.tar({SUFFIX})?|{TAR_SUFFIX})$", re.IGNORECASE)
     fields_are_files = True
     block_row = index.BLOCK
     shard_type = TarShard

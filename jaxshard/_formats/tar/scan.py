@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxshard._common.errors import Error
 from jaxshard._common.threads import pause
-from jaxshard._storage.compression import is_compressed
+from jaxshard._storage.compression import TAR_SUFFIX, is_compressed
 from jaxshard._storage.file import File
 from jaxshard._storage.remote import PIECE
 
@@ -48,7 +48,9 @@ Member = tuple[int, bytes, bytes, int, int, int, int]
 # Index files hold checks, so these multipliers must never change.
 CHECK = np.arange(1, 41, 2, dtype=np.uint64) ** np.uint64(7) * np.uint64(0x9E3779B97F4A7C15)
 
-_INNER = re.compile(rb"(?:\./+)*((?:.*/)?[^./][^/]*)\.(?:tar(?:\.\w+)?|tgz|tbz2?|txz|tzst)", re.IGNORECASE | re.DOTALL)
+_INNER = re.compile(
+    rf"(?:\./+)*((?:.*/)?[^./][^/]*)(?:\.tar(?:\.\w+)?|{TAR_SUFFIX})".encode(), re.IGNORECASE | re.DOTALL
+)
 
 
 def extent(size: Size) -> Size:

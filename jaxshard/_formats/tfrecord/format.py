@@ -28,6 +28,7 @@ from jaxshard._indexes.index import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._native import byte_strings, library
 from jaxshard._native import examples as native
+from jaxshard._storage.compression import SUFFIX
 from jaxshard._storage.file import File
 from jaxshard._storage.listing import Paths, listing
 from jaxshard._storage.stores import Network, PathLike, Stores
@@ -35,7 +36,6 @@ from jaxshard._views.view import Location
 
 _RESTART = 0x641F6454  # The four bytes that take a CRC-32C's state from 0 to where it starts.
 _SHARD = r"-\d+-of-\d+"
-_PACKED = r"\.(gz|gzip|zlib|zz|z|deflate|bz2|xz|zst|zstd|lz4)"
 _ROW_OBJECT = 120  # An array or a list, and the pointer to it.
 
 
@@ -129,7 +129,7 @@ class RawTfRecord(Framed[TfRecordShard]):
     label = "TfRecordSource"
     plural = "TFRecords"
     suffix = re.compile(
-        rf"\.(tfr|tfrecs?|tf_?records?|records?)({_SHARD}|-\d+|{_PACKED})*$|^[^.]*{_SHARD}({_PACKED})?$", re.IGNORECASE
+        rf"\.(tfr|tfrecs?|tf_?records?|records?)({_SHARD}|-\d+|{SUFFIX})*$|^[^.]*{_SHARD}({SUFFIX})?$", re.IGNORECASE
     )
     index_name = "tfrecord"
     block_row = index.BLOCK

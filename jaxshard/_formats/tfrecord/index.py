@@ -26,7 +26,7 @@ from jaxshard._common.threads import pause
 from jaxshard._formats.tfrecord import examples
 from jaxshard._formats.tfrecord.examples import KINDS, Lists
 from jaxshard._indexes.index import Index
-from jaxshard._storage.compression import is_compressed, is_zlib
+from jaxshard._storage.compression import is_compressed
 from jaxshard._storage.file import File
 from jaxshard._storage.remote import PIECE
 from jaxshard._views.view import BLOCK_BYTES
@@ -69,8 +69,7 @@ def build(file: File, surveyed: bool, growth: int) -> Index:
 
 def is_packed(file: File) -> bool:
     head = file.read(0, HEAD)
-    looks_packed = is_compressed(head) or is_zlib(head)  # So can a record's length.
-    return looks_packed and not starts_with_frame(head)
+    return is_compressed(head) and not starts_with_frame(head)  # A record's length can look like a signature.
 
 
 def _blocks(records: np.ndarray, block_bytes: int) -> np.ndarray:

@@ -12,13 +12,14 @@ import numpy as np
 
 from jaxshard._common.codecs import NPY_SIGNATURE, despite_other_threads
 from jaxshard._common.errors import Error
+from jaxshard._storage import compression
 from jaxshard._storage.file import File
 
 _LLMC_HEADER = 1024  # Bytes. Its first three int32s are a magic number, a version and the count of tokens.
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_MAGICS = {20240520, 20240801, 20240522}  # The last is of its questions for evaluation.
 HEAD = 4096
-_ARCHIVE = re.compile(r"\.(gz|bz2|xz|zst|zstd|lz4|zip|npz|pt|pth|pkl|safetensors)$", re.IGNORECASE)
+_ARCHIVE = re.compile(rf"({compression.ANY_SUFFIX}|\.(npz|pt|pth|pkl|safetensors))$", re.IGNORECASE)
 _ZIP_MAGIC = b"PK\x03\x04"
 _FAILED_DOWNLOAD = re.compile(rb"version https://git-lfs|\s*<(!doctype html|html[ >]|\?xml version)", re.IGNORECASE)
 
