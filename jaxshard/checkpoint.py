@@ -21,14 +21,19 @@ __all__ = ["Restore", "Save"]
 
 
 # By folder, the states that wait to be written. They are not in the handler, since Orbax may finalize with another.
+# A host that is not primary never writes them, and cannot tell that it is not, so only the latest are kept.
 _unwritten: dict[str, str] = {}
+_MOST_UNWRITTEN = 1024  # Far more than can be under way, since a checkpointer waits for its last save.
 
 
 class _Handler(ocp.AsyncCheckpointHandler):
     """Orbax does not tell a handler which hosts are primary, but calls `finalize` on just those, before it commits."""
 
     def save(self, directory: Any, args: "Save") -> None:
+        _unwritten.pop(str(directory), None)  # A save that is tried again counts as the latest.
         _unwritten[str(directory)] = json.dumps(args.iterator.get_state(), indent=1)
+        for folder in list(_unwritten)[:-_MOST_UNWRITTEN]:
+            _unwritten.pop(folder, None)
 
     async def async_save(self, directory: Any, args: "Save") -> None:
         """Only takes the state, so there is no commit to wait for. Orbax finalizes in the background."""
