@@ -100,8 +100,7 @@ def reweighted(start: Start, position: int, weights: Any) -> Start:
         position = grouped.round_at(position).stop if grouped else start.stream.after(position, section["steps_left"])
         if grouped and grouped.end is not None and position >= grouped.end:
             raise Error("Under js.Groups, new weights wait for the epoch's end, and the run ends there.")
-    saved = SavedMixture.read(plain["mixture"], plain["position"])
-    plain["mixture"] = steering.with_weights(start.job, saved, weights, position).to_json()
+    plain["mixture"] = steering.with_weights(start.job, _mixture_in(plain), weights, position).to_json()
     return resume(start.job, state)
 
 
@@ -151,15 +150,19 @@ def _resume_window(plain: Start, saved: SavedBuckets, position: int) -> Start:
 
 
 def _resume_groups(job: Job, saved: SavedGroups, restart: Collection[str]) -> Start:
-    here = None
     if saved.sources and (grouped := job.stream.grouped) and grouped.keyed_by_part:
         # Each source has given just the records before its cursor, so a changed mixture can begin a round here.
-        here = _from(_resume_plain(job, saved.as_plain(), restart))
+        _check_plain(job, saved.start, restart)
+        then, now = _mixture_in(saved.start), _mixture_in(saved.as_plain())
+        ours, names = _pinned_to_mixture(job, now, restart)
+        here = _from(_steered(job, ours, now.renamed(names), restart))
         if here.has_new_source or not saved.has_shares_of(here.stream):
             return here
-    start = _from(_resume_plain(job, saved.start, restart))
-    if here and not saved.has_records_of(start.stream):
-        return here
+        start = _from(_steered(job, ours, then.renamed(names), restart, quiet=True))
+        if not saved.has_records_of(start.stream):
+            return here
+    else:
+        start = _from(_resume_plain(job, saved.start, restart))
     return dataclasses.replace(start, stream=saved.resumed(start.stream, start.has_new_source), position=saved.position)
 
 
@@ -171,12 +174,16 @@ def _check_version(state: Any) -> None:
         raise Error("The state is damaged: there is no version 0.")
 
 
-def _resume_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) -> Start:
+def _check_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) -> None:
     _check_version(state)
-    position = get(state, "position", int)
     if (seed := get_seed(state)) != job.seed:
         raise Error(f"The state has another seed: {seed}, where this loader has {job.seed}. Pass seed={seed}.")
     steering.check_restart(job.mixture, restart)
+
+
+def _resume_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) -> Start:
+    _check_plain(job, state, restart)
+    position = get(state, "position", int)
     if job.mixture is None:
         if "mixture" in state:
             raise Error(
@@ -187,20 +194,33 @@ def _resume_plain(job: Job, state: Mapping[str, Any], restart: Collection[str]) 
         job = pinned(job, {None: single})
         single.check(job.parts[0])
         return Start(job, job.stream, position)
-    fresh = job
     if "data" in state:  # It is a single source's.
-        single = SavedSource.read(state, cursor=position, share=1, seed=seed)
+        single = SavedSource.read(state, cursor=position, share=1, seed=job.seed)
         holders = [part for part in job.parts if single.has_data_of(part)] or job.parts
-        job = pinned(job, {part.name: single for part in holders})
-        saved = steering.as_mixture(job, single, restart)
-    else:
-        saved = steering.with_new_names(job, SavedMixture.read(get(state, "mixture", Mapping), position), restart)
-        job = pinned(job, dict(saved.sources.items()), saved.layout)
+        ours = pinned(job, {part.name: single for part in holders})
+        return _steered(job, ours, steering.as_mixture(ours, single, restart), restart)
+    saved = _mixture_in(state)
+    ours, names = _pinned_to_mixture(job, saved, restart)
+    return _steered(job, ours, saved.renamed(names), restart)
+
+
+def _mixture_in(state: Mapping[str, Any]) -> SavedMixture:
+    return SavedMixture.read(get(state, "mixture", Mapping), get(state, "position", int))
+
+
+def _pinned_to_mixture(job: Job, saved: SavedMixture, restart: Collection[str]) -> tuple[Job, dict[str, str]]:
+    """Returns the job with what a mixture's state has pinned, and the new names of that state's sources."""
+    names = steering.new_names(job, saved, restart)
+    return pinned(job, dict(saved.renamed(names).sources.items()), saved.layout), names
+
+
+def _steered(fresh: Job, job: Job, saved: SavedMixture, restart: Collection[str], quiet: bool = False) -> Start:
+    """Returns where a mixture goes on. `job` is the `fresh` one with the state's pins."""
     assert job.mixture
-    stream, carried = steering.steer(job, job.mixture, saved, restart)
+    stream, carried = steering.steer(job, job.mixture, saved, restart, quiet)
     if steering.has_other_weights(job.mixture, stream, saved):
         check_same_records(fresh, job, "the weights have changed, maybe only since they come from its length")
-    return Start(job, stream, position, carried)
+    return Start(job, stream, saved.position, carried)
 
 
 def read_state_file(directory: Any) -> Any:

@@ -61,8 +61,10 @@ def as_mixture(job: Job, single: SavedSource, restart: Collection[str]) -> Saved
     return SavedMixture(single.cursor, 0, {names[0]: single})
 
 
-def steer(job: Job, mixture: MixtureSpec, saved: SavedMixture, restart: Collection[str]) -> tuple[Stream, SavedMixture]:
-    """Returns the stream from a state on, and what later states must go on holding."""
+def steer(
+    job: Job, mixture: MixtureSpec, saved: SavedMixture, restart: Collection[str], quiet: bool
+) -> tuple[Stream, SavedMixture]:
+    """Returns the stream from a state on, and what later states must go on holding. Unless `quiet`, it logs changes."""
     restarted = _restarted(job, saved, restart)
     sources = {name: source for name, source in saved.sources.items() if name not in restarted}
     cursors = {name: sources[name].cursor if name in sources else 0 for name in mixture.names}
@@ -75,7 +77,8 @@ def steer(job: Job, mixture: MixtureSpec, saved: SavedMixture, restart: Collecti
         rounded = _rounded_curriculum(mixture, saved)
         reweights, curriculum = _with_reweights(mixture, rounded or mixture.curriculum, saved)
     shares = _in_force(mixture, curriculum, saved.position)
-    _log_changes(saved, shares, job.layout, restart, restarted)
+    if not quiet:
+        _log_changes(saved, shares, job.layout, restart, restarted)
 
     # If nothing has changed, the sources go on taking turns as before. Otherwise a new phase starts here.
     same_epoch_end = not mixture.remaining or remaining == saved.remaining
@@ -126,8 +129,8 @@ def with_weights(job: Job, saved: SavedMixture, weights: Any, position: int) -> 
     return dataclasses.replace(saved, sources=sources, reweights=(reweight,))
 
 
-def with_new_names(job: Job, saved: SavedMixture, restart: Collection[str]) -> SavedMixture:
-    """Returns a state in which each source that has lost its name has that of a new one with its data, if any.
+def new_names(job: Job, saved: SavedMixture, restart: Collection[str]) -> dict[str, str]:
+    """Returns, for each of a state's sources that has lost its name, that of a new one with its data, if any.
 
     A source has lost its name if the mixture lacks that, or restarts it with other data.
     """
@@ -161,7 +164,7 @@ def with_new_names(job: Job, saved: SavedMixture, restart: Collection[str]) -> S
                 f"whether it is the same. If it is, keep the old name. If not, restore with restart=[{new!r}]."
             )
         log.warning("The source %r has the data of the state's %r, and goes on from there.", new, old)
-    return saved.renamed(names)
+    return names
 
 
 def has_other_weights(mixture: MixtureSpec, stream: Stream, saved: SavedMixture) -> bool:
