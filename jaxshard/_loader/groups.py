@@ -17,12 +17,11 @@ from jaxshard._loader import by_record, keys
 from jaxshard._loader.advice import MUCH_DATA
 from jaxshard._loader.buckets import Buckets, lengths_of
 from jaxshard._loader.grouping import Grouping, GroupingArgument, Padding, grouping_of
-from jaxshard._loader.job import Job, Part
+from jaxshard._loader.job import MAX_BATCH_SIZE, Job, Part
 from jaxshard._plan.grouped import KEYLESS, GroupedStream, PartKeys
 from jaxshard._views.functions import Function
 
 SOURCE = "__source__"
-_MOST_ROWS = 2**26
 
 
 class Groups(GroupingArgument):
@@ -119,21 +118,21 @@ def _teller(groups: Groups, part: Part, masking: bool) -> keys.Teller:
     return keys.ByFunction(view, part.label, groups.fields, function, str(groups.version))
 
 
-def _sizes(given: Any, found: Sequence[Any], default: int) -> tuple[int, ...]:
+def _sizes(groups: Groups, found: Sequence[Any], default: int) -> tuple[int, ...]:
     """Returns the rows in a step of each key."""
-    if callable(given):
+    if callable(given := groups.batch_sizes or {}):
         sizes = list(map(Function("Groups' batch_sizes", given), found))
     else:
-        given = given or {}
-        strange = [key for key in given if key not in found]
+        lengths = groups.by.lengths if isinstance(groups.by, Buckets) else ()  # They are keys even with no record.
+        strange = [key for key in given if key not in found and key not in lengths]
         if strange and (unsized := [key for key in found if key not in given]):
-            message = f"Groups' batch_sizes has {strange}, which no record has for its key, and lacks {unsized}"
-            if len(strange) == len(given):
-                raise Error(f"{message}. Use the records' keys.")
-            advise(f"{message}, which get batch_size={default}.")
+            raise Error(
+                f"Groups' batch_sizes has {strange}, which no record has for its key, and lacks {unsized}. If that is "
+                "no misspelling, leave out the first or give sizes to the second."
+            )
         sizes = [given.get(key, default) for key in found]
     pairs = zip(found, sizes, strict=True)
-    return tuple(arguments.whole(f"The batch size of the key {key!r}", size, 1, _MOST_ROWS) for key, size in pairs)
+    return tuple(arguments.whole(f"The batch size of the key {key!r}", size, 1, MAX_BATCH_SIZE) for key, size in pairs)
 
 
 class _Keying:
@@ -160,7 +159,7 @@ class _Keying:
         job.stream = GroupedStream(
             **{field.name: getattr(job.stream, field.name) for field in dataclasses.fields(job.stream)},
             keys=found,
-            sizes=_sizes(groups.batch_sizes, found, job.batch_size),
+            sizes=_sizes(groups, found, job.batch_size),
             parts=parts,
             identity=identity,
             keyed_by_part=identity == SOURCE,

@@ -25,6 +25,7 @@ from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._schedules import checked, order_of
 
 MAX_POSITION = 2**62
+MAX_BATCH_SIZE = 2**26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +141,7 @@ class Job:
         self._options = shuffle, seed, batch_size, epochs, pad
         self._arrangements: list[Callable[[Job], None]] = []
         self.seed = arguments.seed(seed)
-        self.batch_size = arguments.whole("batch_size", batch_size, 1, 2**26)
+        self.batch_size = arguments.whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
         mixture = mixture_of(source)
         self.mixture = mixture = mixture and mixture.sorted_by(pins.first_names)
         self.parts = _parts(source, mixture, shuffle, self.seed, pins)
