@@ -184,8 +184,8 @@ class _Bucketing:
 
     def advise(self, job: Job, readers: int) -> None:
         """Warns if the sort windows are too small to keep readers apart, or to keep lengths apart."""
-        stream = job.stream
-        assert isinstance(stream, BucketedStream)
+        stream = job.stream.sorting
+        assert stream
         lanes = min(stream.lanes, readers)
         if stream.bands < lanes and sum(part.footprint.block_bytes.sum() for part in job.parts) >= MUCH_DATA:
             needed = RECORDS_PER_BAND * floor_power(2 * lanes - 1) + job.batch_size

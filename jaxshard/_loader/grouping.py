@@ -1,7 +1,7 @@
 """The seam for `Loader(buckets=)`. A *grouping* gives each step one *key*, which decides the shapes of its batch.
 
-For `js.Buckets` the key is a length, and the planner's side of this seam is `Sorting`, in `_plan/stream.py`. For
-`js.Groups` that side is `Stream.grouped`, and each key has a `Collator` of its own.
+It plugs into the planner by replacing the job's `Stream` with a subclass. For `js.Buckets` the key is a length. For
+`js.Groups` each key has a `Collator` of its own.
 """
 
 import abc

@@ -12,10 +12,11 @@ from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error
 from jaxshard._loader.job import MAX_POSITION, Part
 from jaxshard._plan.mixture import LAYOUTS, SPREAD, EpochEnd, from_sizes
-from jaxshard._plan.stream import Sorting, Stream
+from jaxshard._plan.stream import Stream
 from jaxshard._views.view import View
 
 if TYPE_CHECKING:
+    from jaxshard._plan.bucketed import BucketedStream
     from jaxshard._plan.grouped import GroupedStream
 
 _MAX_SEED = 2**64 - 1
@@ -269,18 +270,18 @@ class SavedBuckets:
     batch_size: int
     lengths: list[int]
     window: int
-    origin: int  # As in `Sorting`.
+    origin: int  # As in `BucketedStream`.
     steps_left: int  # To the window's end.
     delivered: str  # The digest.
     start: Mapping[str, Any]  # The plain state at the window's start.
 
     @classmethod
-    def at(cls, sorting: Sorting, position: int, start: Mapping[str, Any]) -> "SavedBuckets":
+    def at(cls, sorting: "BucketedStream", position: int, start: Mapping[str, Any]) -> "SavedBuckets":
         first, steps = sorting.bounds(position)
         return cls(
             **sorting.settings,
             origin=sorting.origin,
-            steps_left=steps - (position - first) // sorting.settings["batch_size"],
+            steps_left=steps - (position - first) // sorting.batch_size,
             delivered=sorting.delivered(position),
             start=start,
         )
@@ -308,7 +309,7 @@ class SavedBuckets:
                 f"take or skip() the {self.steps_left:,} steps to the window's end, and get the state there."
             )
 
-    def _is_reached_by(self, sorting: Sorting, position: int) -> bool:
+    def _is_reached_by(self, sorting: "BucketedStream", position: int) -> bool:
         """Returns whether the sort window starts where the saved one did, and has delivered the same records."""
         first, _ = sorting.bounds(position)
         return first == self.start["position"] and sorting.delivered(position) == self.delivered

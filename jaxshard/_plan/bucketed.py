@@ -2,7 +2,7 @@
 
 A *sort window*, here the only kind of window, is some consecutive steps that lie wholly in one epoch. A step across an
 epoch's end is a window of its own. Records move only within their window, so every epoch keeps its own, and no window
-depends on where the run ends.
+depends on where the run ends. Inside a window, the records that were delivered are not those before the position.
 
 A batch's rows are cut into *bands*, and records move only within their band. So a host whose rows are whole bands
 gets the records, and reads the blocks, that it would without buckets. Released orders depend on these rules.
@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxshard._common.integers import floor_power, groups
 from jaxshard._common.lru import LruCache
-from jaxshard._plan.stream import Rows, Sorting, Stream
+from jaxshard._plan.stream import Rows, Stream
 from jaxshard.shuffle import _keyed
 
 # From a part's record ids, and their epochs, to their buckets, which count from 0.
@@ -70,15 +70,17 @@ class BucketedStream(Stream):
     origin: int = 0  # Where these windows began, if a run had others before.
 
     @property
-    def sorting(self) -> Sorting:
+    def sorting(self) -> "BucketedStream":
         return self
 
     @property
     def settings(self) -> dict[str, Any]:
+        """Returns the settings that a state stores by name."""
         return {"batch_size": self.batch_size, "lengths": list(self.lengths), "window": self.window}
 
     @property
     def facts(self) -> dict[str, Any]:
+        """Returns all that the hosts must agree on."""
         return self.settings | {"origin": self.origin, "records' lengths": self.identity}
 
     @property
@@ -102,6 +104,7 @@ class BucketedStream(Stream):
         return min(floor_power(affordable), self.lanes, self.batch_size)
 
     def bounds(self, position: int) -> tuple[int, int]:
+        """Returns the first position, and the count of steps, of the window at `position`."""
         within = (position - self.epoch_end) % self.epoch_length
         # The steps that lie wholly in this epoch: before this one, and from this one on.
         before = min(within, position - self.origin) // self.batch_size
@@ -117,10 +120,12 @@ class BucketedStream(Stream):
         return position - (before - first) * self.batch_size, stop - first
 
     def delivered(self, position: int) -> str:
+        """Returns a digest of the records that the window at `position` has given before it."""
         steps = (position - self.bounds(position)[0]) // self.batch_size
         return f"{self.window_at(position).digests[steps] if steps else 0:016x}"
 
     def resumed(self, origin: int, epoch_end: int, window_start: int | None) -> Stream:
+        """Returns the stream with a state's windows. If `window_start` is given, one starts there."""
         stream = dataclasses.replace(self, origin=origin, epoch_end=epoch_end)
         if window_start is not None and stream.bounds(window_start)[0] != window_start:
             stream = dataclasses.replace(stream, origin=window_start)
@@ -178,6 +183,7 @@ class BucketedStream(Stream):
         return BucketedRows(*map(np.concatenate, zip(*pieces, strict=True)))
 
     def typical_ids(self, part: int, rows: np.ndarray) -> np.ndarray:
+        """Returns the records of a part that these rows may get in a window in the middle of an epoch."""
         order = self.orders[part]
         share = self.largest_share(part)
         count = min(int(self.window_steps * self.batch_size * share) + 1, order.records)

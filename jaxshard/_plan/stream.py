@@ -6,7 +6,7 @@ A stream has one *part* for each source: one for a plain source, several for a m
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from jaxshard.shuffle._order import Order
 from jaxshard.shuffle._stratified import bit_reverse
 
 if TYPE_CHECKING:
+    from jaxshard._plan.bucketed import BucketedStream
     from jaxshard._plan.grouped import GroupedStream
 
 _SAMPLED_ROWS = 1 << 16
@@ -50,38 +51,6 @@ class Rows:
         return []
 
 
-class Sorting(Protocol):
-    """What the loader asks of a stream that moves records between steps, as `js.Buckets` does.
-
-    Records move only within a *sort window*, which is some consecutive steps. Inside one, the records that were
-    delivered are not those before the position.
-    """
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Returns the settings that a state stores by name. `"window"` is the most records in a sort window."""
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        """Returns all that the hosts must agree on."""
-
-    @property
-    def origin(self) -> int:
-        """Returns the position at which sort windows with these settings began."""
-
-    def bounds(self, position: int) -> tuple[int, int]:
-        """Returns the first position, and the count of steps, of the sort window at `position`."""
-
-    def delivered(self, position: int) -> str:
-        """Returns a digest of the records that the sort window at `position` has given before it."""
-
-    def resumed(self, origin: int, epoch_end: int, window_start: int | None) -> "Stream":
-        """Returns the stream with a state's sort windows. If `window_start` is given, one starts there."""
-
-    def typical_ids(self, part: int, rows: np.ndarray) -> np.ndarray:
-        """Returns the records of a part that these rows may get in a sort window in the middle of an epoch."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Stream:
     """A job's steps. Each takes the next `batch_size` positions, and sorts them by seat to make its rows."""
@@ -95,8 +64,8 @@ class Stream:
     first_draw: int = 0  # The draw that those parts have in their first epoch.
 
     @property
-    def sorting(self) -> Sorting | None:
-        """Returns None, unless a subclass moves records between steps."""
+    def sorting(self) -> "BucketedStream | None":
+        """Returns None, unless records move between the steps of a sort window, as under `js.Buckets`."""
         return None
 
     @property
