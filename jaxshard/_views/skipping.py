@@ -102,6 +102,10 @@ class Skipped:
         listed = "; ".join(f"{reason}: {count:,}" for reason, count in self.counts.items())
         if count == records or count > (share or 0) * max(records, _LEAST_RECORDS):
             first = "".join(f" The first: {each.error}" for each in [next(iter(self), None)] if each)
-            remedy = "" if count == records else f", which passes max_skipped={share}. Mend them or raise that share"
-            raise Error(f"The source has {listed} of {records:,}{remedy}.{first}")
-        log.warning("Skipped %s of %s. skipped_records() lists them.", listed, f"{records:,}")
+            if count == records:
+                raise Error(f"No record of the source is good ({listed}).{first}")
+            raise Error(
+                f"Skipping {count:,} of the {records:,} records ({listed}) would pass max_skipped={share}. "
+                f"Mend the data or raise that share.{first}"
+            )
+        log.warning("Skipped %s (%s). skipped_records() tells which.", f"{count:,} of the {records:,} records", listed)

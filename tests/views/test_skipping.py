@@ -70,7 +70,9 @@ def test_they_are_counted_by_reason_and_the_same_on_all_hosts(tmp_path, caplog, 
     def rows(name, **options):
         return pack(js.open(tmp_path / "a.jsonl", index_dir=tmp_path / name), on_error="skip", **options)
 
-    with pytest.raises(js.Error, match=r"has .* of 400, which passes max_skipped=0.01.*The first: .*line 101"):
+    with pytest.raises(
+        js.Error, match=r"Skipping 100 of the 400 records .* would pass max_skipped=0.01.*The first: .*line 101"
+    ):
         rows("one")
     one, other = rows("one", max_skipped=0.25), rows("other", max_skipped=0.25, keep_tokens=True)
     assert one.skipped == {
@@ -78,7 +80,7 @@ def test_they_are_counted_by_reason_and_the_same_on_all_hosts(tmp_path, caplog, 
         "records that cannot be tokenized": 2,
         "records with a null or missing field": 2,
     }
-    assert "Skipped records that cannot be read: 96" in caplog.text
+    assert "Skipped 100 of the 400 records (records that cannot be read: 96;" in caplog.text
     assert [each.record for each in one.skipped_records()] == [*range(100, 190), *range(390, 400)]
     assert list(one.skipped_records()) == list(other.skipped_records())
     assert repr(one) == repr(other)
@@ -100,7 +102,7 @@ def test_a_wrong_program_skips_nothing(tmp_path):
     with pytest.raises(js.Error, match=r"None of the first .*KeyError"):
         source.filter(lambda record: calls.append(1) or record["txt"], version=1, **options)
     assert len(calls) < 1100
-    with pytest.raises(js.Error, match=r"has records .*: 5 of 5\. .*KeyError"):
+    with pytest.raises(js.Error, match=r"No record of the source is good \(.*: 5\).*KeyError"):
         source.select(range(5)).filter(lambda record: record["txt"], version=1, **options)
     for wrong, words in [({"on_error": "mask"}, "'raise', 'skip'"), ({"max_skipped": 5}, "share from 0 to 1")]:
         with pytest.raises(js.Error, match=words):
