@@ -15,23 +15,14 @@ from jaxshard._common.arguments import show_size
 from jaxshard._common.columns import Columns, objects, records_of
 from jaxshard._common.errors import Error
 from jaxshard._common.progress import progress
-from jaxshard._common.threads import parallel
 from jaxshard._formats.files import Files
 from jaxshard._views.fetch import BlockCache, Request
 from jaxshard._views.footprint import Footprint, cached_bytes
 from jaxshard._views.packed.rows import PackedRows
 from jaxshard._views.view import View
-from jaxshard.analysis._sample import spread
+from jaxshard.analysis._sample import MOST_BYTES, fair_ids, read_pieces, spread
 
-_BYTES = 256 << 20  # To read, as a rule.
-_MOST_BYTES = 1 << 30  # Where blocks are so large that `_BYTES` would hold only a few.
-_FEWEST_BLOCKS = 4
-_MOST_BLOCKS = 64
-_RECORDS = 1 << 20
-_DECODED_RECORDS = 1 << 16  # Where each takes Python's time.
-_SINGLE_READS = 4096
-_REMOTE_READS = 512
-_THREADS = 8
+_SIZED_BLOCKS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,26 +86,25 @@ def _may_hold_lists(view: View, field: str) -> bool:
 
 def _count_by_reading(view: View, fields: Sequence[str], counts: Counts) -> None:
     block_bytes = _block_bytes(view)
-    if block_bytes > _MOST_BYTES:
+    if block_bytes > MOST_BYTES:
         remedy = f" Open the files with {view.origin.finer_blocks}." if view.origin.finer_blocks else ""
         counts.notes.append(f"No record was counted, since reading one takes {show_size(block_bytes)}.{remedy}")
         return
-    ids = _ids_to_read(view, block_bytes)
-    pieces = np.split(ids, np.flatnonzero(np.diff(view.blocks_of(ids))) + 1)
-    cache = None if isinstance(view, Files) else BlockCache(_BYTES)  # A view's own blocks may share stored ones.
+    footprint = Footprint(view)
+    pieces = fair_ids(footprint)
     with progress("Counting", len(pieces)) as advance:
 
-        def tally(piece: np.ndarray) -> _Tally:
+        def tally(piece: np.ndarray, cache: BlockCache | None) -> _Tally:
             found = _tally(view, fields, piece, cache)
             advance(1)
             return found
 
-        tallies = parallel(tally, pieces, int(np.clip(_BYTES // max(block_bytes, 1), 1, _THREADS)))
+        tallies = read_pieces(footprint, tally, pieces)
 
     records = sum(each.records for each in tallies)
     exact = records == view.records
-    if records < len(ids):
-        counts.notes.append(f"{len(ids) - records:,} records could not be read for counting. --verify tells why.")
+    if unread := sum(map(len, pieces)) - records:
+        counts.notes.append(f"{unread:,} records could not be read for counting. --verify tells why.")
     if not records:
         return
     counts.sample = None if exact else SampleSize(records, sum(bool(each.records) for each in tallies))
@@ -130,26 +120,8 @@ def _count_by_reading(view: View, fields: Sequence[str], counts: Counts) -> None
 
 def _block_bytes(view: View) -> int:
     """Returns the most memory that the stored blocks under one of the view's take, or 0 if records are read singly."""
-    blocks = view.blocks_of(spread(view.records, _MOST_BLOCKS))
+    blocks = view.blocks_of(spread(view.records, _SIZED_BLOCKS))
     return max(int(cached_bytes(Footprint(view).under(block)).sum()) for block in blocks[:, None])
-
-
-def _ids_to_read(view: View, block_bytes: int) -> np.ndarray:
-    """Returns all the ids, if reading them is quick. Otherwise each record has about the same chance."""
-    footprint = Footprint(view)
-    most = _DECODED_RECORDS if view.decode else _RECORDS
-    most = min(most, max(int(_BYTES / max(view.record_bytes, 1)), _FEWEST_BLOCKS))
-    if any(stored.remote and not stored.reads_blocks for stored in footprint.used):
-        most = min(most, _REMOTE_READS)
-    if view.records <= most and footprint.block_bytes.sum() <= _BYTES:
-        return np.arange(view.records)
-    if not block_bytes:
-        return spread(view.records, min(most, _SINGLE_READS))
-    places = np.clip(_BYTES // block_bytes, min(_FEWEST_BLOCKS, _MOST_BYTES // block_bytes), _MOST_BLOCKS)
-    blocks, hits = np.unique(view.blocks_of(spread(view.records, int(places))), return_counts=True)
-    per_hit = max(most // int(hits.sum()), 1)
-    rows = [spread(view.block_sizes[block], per_hit * n) for block, n in zip(blocks, hits, strict=True)]
-    return np.concatenate([start + each for start, each in zip(view.block_starts[blocks], rows, strict=True)])
 
 
 def _tally(view: View, fields: Sequence[str], ids: np.ndarray, cache: BlockCache | None) -> _Tally:

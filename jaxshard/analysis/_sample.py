@@ -1,13 +1,15 @@
 """Reads as much of a source as takes a few seconds: some fields of many records, or all of a few records."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxshard._common.columns import Columns, objects
+from jaxshard._common.errors import Error
 from jaxshard._common.integers import distinct, floor_power, ranges
 from jaxshard._common.threads import parallel
 from jaxshard._loader.job import Job, Part
@@ -18,11 +20,12 @@ from jaxshard._views.footprint import BlockSet, Footprint, cached_bytes, union
 from jaxshard._views.view import Stored, View
 from jaxshard.shuffle import Global
 
+T = TypeVar("T")
 Record = dict[str, Any]
 
 READ_BYTES = 256 << 20
 _UNPACKED = 4  # A sample's blocks may take this many times its bytes once they are read, one after another.
-_MOST_BYTES = 1 << 30  # Of a block that is read only to show a record.
+MOST_BYTES = 1 << 30  # Of a block that is read only to show or count records.
 _RECORDS = 1 << 21
 _SINGLE_READS = 1 << 17
 _REMOTE_SINGLE_READS = 1 << 10
@@ -32,6 +35,7 @@ _FEWEST_BLOCKS = 4
 _ENOUGH_BLOCKS = 64  # Fewer records are taken from each block, rather than reading fewer blocks than this.
 _OF_A_BLOCK = 256  # Records, unless a lane gives a batch so many that they would repeat.
 _RUNS = 16  # Of consecutive records, in a block that is not taken whole.
+_PLACES = 256  # From which `fair_ids` takes records.
 _SECONDS = 4  # For records that are made one at a time, as by a user's own code.
 _TIMED_RECORDS = 8
 _PIECES = 64
@@ -97,19 +101,40 @@ def sample(
     sizes = view.block_sizes[blocks]
     counts = sizes if sizes.sum() <= most_records else np.minimum(sizes, max(most_records // len(blocks), of_a_block))
 
-    cache = None if isinstance(view, Stored) else BlockCache(READ_BYTES)  # A view's own blocks may share stored ones.
-    pieces = np.array_split(np.arange(len(blocks)), min(len(blocks), _PIECES))
-    threads = _REMOTE_THREADS if footprint.remote else _THREADS if footprint.reads_blocks else 1
-    threads = int(np.clip(_UNPACKED * READ_BYTES // footprint.block_bytes.max(initial=1), 1, threads))
-
-    def read(piece: np.ndarray) -> tuple[int, Columns]:
+    def read(piece: np.ndarray, cache: BlockCache | None) -> tuple[int, Columns]:
         ids = first + np.concatenate([_ids_in(view, blocks[place], counts[place]) for place in piece.tolist()])
         return len(ids), keep(_columns(Request(view, ids), fields, cache))
 
-    found = parallel(read, pieces, threads)
+    found = read_pieces(footprint, read, np.array_split(np.arange(len(blocks)), min(len(blocks), _PIECES)))
     names = dict.fromkeys(name for _, columns in found for name in columns)
     joined = {name: _joined([each.get(name, np.full(count, None)) for count, each in found]) for name in names}
     return Sample(view, blocks, counts, joined)
+
+
+def fair_ids(footprint: Footprint) -> list[np.ndarray]:
+    """Returns, block by block, all of a view's ids if they are quick to read. Otherwise each has about the same chance.
+
+    `sample` takes as many from a small block as from a large one, which would skew a count.
+    """
+    view = footprint.view
+    most_blocks, most_records = _limits(footprint, READ_BYTES, 2)  # Half as many, as Python counts each value.
+    blocks, counts = np.arange(len(view.block_sizes)), view.block_sizes
+    if len(blocks) > most_blocks or view.records > most_records:
+        most_places = most_blocks if len(blocks) > most_blocks else _PLACES
+        places = spread(view.records, min(most_places, _PLACES, most_records))
+        blocks, hits = np.unique(view.blocks_of(places), return_counts=True)
+        counts = np.minimum(view.block_sizes[blocks], hits * (most_records // len(places)))
+    return [_ids_in(view, block, count) for block, count in zip(blocks.tolist(), counts.tolist(), strict=True)]
+
+
+def read_pieces(
+    footprint: Footprint, read: Callable[[np.ndarray, BlockCache | None], T], pieces: Sequence[np.ndarray]
+) -> list[T]:
+    """Calls `read` on each piece of a sample, in as many threads as help and as its blocks leave room for."""
+    cache = None if isinstance(footprint.view, Stored) else BlockCache(READ_BYTES)  # Its blocks may share stored ones.
+    threads = _REMOTE_THREADS if footprint.remote else _THREADS if footprint.reads_blocks else 1
+    threads = int(np.clip(_UNPACKED * READ_BYTES // footprint.block_bytes.max(initial=1), 1, threads))
+    return parallel(lambda piece: read(piece, cache), pieces, threads)
 
 
 def _limits(footprint: Footprint, read_bytes: int, parts: int) -> tuple[int, int]:
@@ -140,8 +165,10 @@ def _cost(blocks: BlockSet) -> float:
 
 def _seconds_a_record(view: View) -> float:
     """Returns how long `decode` takes, which only trying can tell."""
-    records = Request(view, np.arange(min(view.records, _TIMED_RECORDS + 1))).each_record()
-    times = [time.perf_counter() for _ in records]
+    times = []
+    with contextlib.suppress(Error):  # What a bad record means is for the sample's reader to say.
+        for _ in Request(view, np.arange(min(view.records, _TIMED_RECORDS + 1))).each_record():
+            times.append(time.perf_counter())
     return max(float(np.median(np.diff(times))) if times[1:] else 0, 1e-9)
 
 
@@ -185,7 +212,7 @@ def as_record(value: Any) -> Record:
 def affordable(requests: Sequence[Request], most_bytes: int) -> int:
     """Returns how many of the requests, from the first, need blocks that are quick to read."""
     blocks: BlockSet = {}
-    limit = _MOST_BYTES
+    limit = MOST_BYTES
     for count, request in enumerate(requests):
         blocks = union([blocks, *({stored: np.sort(numbers)} for stored, numbers in request.blocks)])
         if (size := int(cached_bytes(blocks).sum())) > limit:
