@@ -12,10 +12,11 @@ from jaxshard._common.errors import Error, StorageError
 from jaxshard._formats import opening, recipe
 from jaxshard._formats.custom import Format
 from jaxshard._formats.files import Files
-from jaxshard._formats.folder.index import is_media
+from jaxshard._formats.folder.records import is_media
 from jaxshard._formats.lerobot.source import LeRobotSource
 from jaxshard._formats.manifest import common_folder, identity_of, sources_in, to_manifest
 from jaxshard._indexes import manifest as manifest_file
+from jaxshard._indexes import places
 from jaxshard._indexes.index import Index
 from jaxshard._storage.file import File, Missing
 from jaxshard._storage.folders import temporary
@@ -48,7 +49,7 @@ def prepare(config_or_paths: Paths, manifest: PathLike, *, executor: Any = None,
     """
     path = absolute(manifest)
     opening.check_manifest_name(path)
-    default_index_dir = functools.partial(manifest_file.default_index_dir, path)
+    default_index_dir = functools.partial(places.default_index_dir, path)
     if opening.is_user_source(config_or_paths):
         raise Error("js.prepare takes paths or a config, not a source. Apply views to the source that it returns.")
     if not opening.is_config(config_or_paths):
@@ -77,8 +78,8 @@ class _Preparation:
         self._storage_options = options.get("storage_options")
         self._format = options["format"] if isinstance(options.get("format"), Format) else None
         self._stores = Stores(self._storage_options, self._network)
-        manifest_file.check_no_secret(path)
-        manifest_file.check_no_secret(absolute(options["index_dir"]))
+        places.check_no_secret(path)
+        places.check_no_secret(absolute(options["index_dir"]))
         self._existing()
 
     def _existing(self) -> File | None:

@@ -26,7 +26,7 @@ from jaxshard._formats.files import Files, FileSource
 from jaxshard._formats.format import Blocks, FileFormat, from_stored, to_stored
 from jaxshard._formats.registry import FORMATS
 from jaxshard._formats.tar.scan import UNIT
-from jaxshard._indexes import manifest
+from jaxshard._indexes import manifest, places
 from jaxshard._indexes.index import Index
 from jaxshard._indexes.store import IndexStore
 from jaxshard._storage import compression
@@ -216,15 +216,15 @@ def to_manifest(view: Files, path: str, stores: Stores) -> Entry:
     """Returns what the manifest at `path` stores of some opened files."""
     format, catalog, blocks, origin = view.format, view.catalog, view.blocks, view.origin
     for file in catalog.files:
-        manifest.check_no_secret(file.path)
+        places.check_no_secret(file.path)
     root, first_file = _root_and_first_file(view)
-    manifest.mark_indexes(catalog.store.name, stores)
+    places.mark_indexes(catalog.store.name, stores)
     return {
         "format": next((name for name, each in FORMATS.items() if type(format) is each.format), "custom"),
         "options": to_stored(format.for_manifest(catalog)),
-        "root": manifest.Place.of(root, path, stores),
+        "root": places.Place.of(root, path, stores),
         "first_file": first_file,
-        "indexes": manifest.Place.of(catalog.store.name, path, stores),
+        "indexes": places.Place.of(catalog.store.name, path, stores),
         "files": _listing(list(catalog), root),
         "versions": digest(*origin.stamps(with_places=True)) if origin.versioned else None,
         "blocks_by_file": catalog.counts,
@@ -282,7 +282,7 @@ def _with_compression(blocks: Blocks, entry: Entry, remote: bool) -> Blocks:
 def from_manifest(entry: Entry, path: str, store: IndexStore, users_format: Format | None) -> Files:
     """Returns the view of the files, none of which is opened. `store` caches the passes over it."""
     stores = store.stores
-    root, is_copy = manifest.find_data(manifest.Place(*entry["root"]), entry["first_file"], path, stores)
+    root, is_copy = places.find_data(places.Place(*entry["root"]), entry["first_file"], path, stores)
     format = _format_of(entry, users_format)
     catalog = _ManifestCatalog(format, _Listing(entry["files"], root, is_copy, stores), entry, store.for_files())
     blocks = Blocks(
@@ -335,11 +335,11 @@ def sources_in(
     """Returns the files that the recipe starts from. Passes over them look in `bundles` first, and add to it."""
 
     @functools.cache
-    def store(place: manifest.Place) -> IndexStore:
-        return IndexStore(index_dir or manifest.find_indexes(place, path, stores), stores, bundles, portable=True)
+    def store(place: places.Place) -> IndexStore:
+        return IndexStore(index_dir or places.find_indexes(place, path, stores), stores, bundles, portable=True)
 
     def source(entry: Entry) -> FileSource:
-        files = FileSource(from_manifest(entry, path, store(manifest.Place(*entry["indexes"])), format))
+        files = FileSource(from_manifest(entry, path, store(places.Place(*entry["indexes"])), format))
         choices.set_making(files, choices.Making.fixed(entry["choices"]))
         return files
 

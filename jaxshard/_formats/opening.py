@@ -14,7 +14,8 @@ from jaxshard._formats import delimited, tfds
 from jaxshard._formats.choice import COMPRESSED
 from jaxshard._formats.custom import CustomSource, Format
 from jaxshard._formats.folder import metadata
-from jaxshard._formats.folder.index import MEDIA_WEIGHT, is_media, listing_task
+from jaxshard._formats.folder.index import listing_task
+from jaxshard._formats.folder.records import MEDIA_WEIGHT, is_media
 from jaxshard._formats.lerobot import meta
 from jaxshard._formats.manifest import open_manifest
 from jaxshard._formats.registry import FORMATS, PLAIN, SIGNS, STRONG, suffixes

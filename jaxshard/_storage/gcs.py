@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxshard._storage import http
+from jaxshard._storage.client_errors import Status, status_of
 from jaxshard._storage.file import File, Unreadable
-from jaxshard._storage.remote import ListReply, Paged, Status, status_of
+from jaxshard._storage.object_store import ListReply, ObjectStore
 from jaxshard._storage.routes import Route, split
 
 _UNPACKED_BY_US = re.compile(r"\.(tar|tgz|gz|gzip|jsonl?|jsonlines|ndjson)$", re.IGNORECASE)
@@ -35,7 +36,7 @@ async def _leave_retries_to_us(request: Any, send: Any) -> Any:
     return response
 
 
-class Gcs(Paged):
+class Gcs(ObjectStore):
     """Each read names the generation that it expects."""
 
     def __init__(self, *arguments: Any) -> None:

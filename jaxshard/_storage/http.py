@@ -13,8 +13,9 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from jaxshard._common.errors import Error, StorageError, advise
+from jaxshard._storage.client_errors import Status
 from jaxshard._storage.file import File, redact
-from jaxshard._storage.remote import Remote, Status
+from jaxshard._storage.remote import Remote
 from jaxshard._storage.routes import Route, split
 
 _MOST_REDIRECTS = 10

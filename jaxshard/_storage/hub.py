@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from jaxshard._common.lru import LruCache
+from jaxshard._storage.client_errors import Status
 from jaxshard._storage.file import Children, File, Missing, redact
 from jaxshard._storage.http import Http, same_server
-from jaxshard._storage.remote import Remote, Status
+from jaxshard._storage.remote import Remote
 
 V = TypeVar("V")
 

@@ -1,27 +1,23 @@
-"""What all remote stores share: an fsspec client, what its errors mean, retries, reads in pieces and the disk cache."""
+"""What all remote stores share: an fsspec client, retries, reads in pieces and the disk cache."""
 
 import asyncio
 import contextlib
 import dataclasses
-import email.utils
-import functools
 import glob
 import itertools
 import os
 import random
-import re
-import time
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error, StorageError, log, missing_extra
 from jaxshard._common.threads import parallel, pause, result
 from jaxshard._storage import second_try
+from jaxshard._storage.client_errors import lacks_credentials, requested_wait, status_of
 from jaxshard._storage.disk_cache import DiskCache
 from jaxshard._storage.file import Children, File, Meter, Missing, Store, Unreadable, redact
 from jaxshard._storage.routes import Route, Routes, split
-from jaxshard._storage.walk import WILDCARD, Entry, FolderListing, Walker
 
 T = TypeVar("T")
 _Span = tuple[int, int]  # Start and stop.
@@ -33,73 +29,6 @@ _NOTABLE_WAIT = 10
 _FIRST_CREDENTIAL_RETRIES = 2  # Until credentials have worked once, it is likelier that there are none.
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
 _VERSIONS = ("generation", "ETag", "etag", "blob_id", "xet_hash", "mtime", "last_modified", "LastModified", "created")
-_RATE_LIMIT = re.compile(r"\br=0\s*;\s*t=(\d+)")  # No requests remain, for so many seconds.
-# The names of botocore's and google-auth's errors, and S3's codes, for credentials that are not to be had or are old.
-_CREDENTIAL_ERROR = re.compile(r"Credential|(Metadata|Token)RetrievalError|RefreshError")
-_EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired")
-
-
-class Status(Exception):
-    """An HTTP status that is not a success."""
-
-    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
-        super().__init__(f"HTTP {status}")
-        self.status = status
-        self.headers = headers
-
-
-def _requested_wait(error: BaseException) -> float:
-    """Returns the seconds that the server asks for, in `Retry-After` or in the hub's `RateLimit`."""
-    headers = {name.lower(): value for name, value in _headers(error).items()}
-    retry_after = headers.get("retry-after", "")
-    if retry_after.isdecimal():
-        return float(retry_after)
-    if then := _moment(retry_after):
-        now = _moment(headers.get("date", "")) or time.time()  # The server's clock may differ from ours.
-        return then - now
-    return max(map(float, _RATE_LIMIT.findall(headers.get("ratelimit", ""))), default=0)
-
-
-def _moment(date: str) -> float | None:
-    with contextlib.suppress(ValueError, OverflowError):
-        if parsed := email.utils.parsedate_tz(date):
-            return email.utils.mktime_tz(parsed)
-    return None
-
-
-def _headers(error: BaseException) -> Mapping[str, str]:
-    response = getattr(error, "response", error)
-    if isinstance(response, dict):  # botocore
-        return response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
-    return getattr(response, "headers", None) or (_headers(error.__cause__) if error.__cause__ else {})
-
-
-def lacks_credentials(error: BaseException) -> bool:
-    """Tells whether the client could not get credentials, or has ones that have expired. Both can pass."""
-    response = getattr(error, "response", None)
-    if isinstance(response, dict) and response.get("Error", {}).get("Code") in _EXPIRED_CODES:
-        return True
-    if _CREDENTIAL_ERROR.search(type(error).__name__):
-        return True
-    return error.__cause__ is not None and lacks_credentials(error.__cause__)
-
-
-def status_of(error: BaseException) -> int | None:
-    """Returns the HTTP status that an error stands for, in each client's way of saying it."""
-    if "aiohttp.http_exceptions" in (type(error).__module__, type(error.__cause__).__module__):
-        return None  # aiohttp calls a garbled or cut response a 400.
-    if isinstance(error, FileNotFoundError):
-        return 404
-    if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
-        return 403
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        return 408 if response.get("Error", {}).get("Code") == "RequestTimeout" else status
-    for status in (getattr(response, "status_code", None), getattr(error, "status", None), getattr(error, "code", 0)):
-        if isinstance(status, int) and 400 <= status < 600:
-            return status
-    return status_of(error.__cause__) if error.__cause__ else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,7 +129,7 @@ class Remote(Store):
             except Error:
                 raise
             except Exception as error:
-                wait = min(_requested_wait(error), _LONGEST_WAIT)
+                wait = min(requested_wait(error), _LONGEST_WAIT)
                 failure = _Failure(self._describe(error), status_of(error), wait, self._lacks_credentials(error))
             name = redact(path)
             if failure.credentials:
@@ -356,41 +285,3 @@ def _spans(offset: int, size: int) -> list[_Span]:
     """Returns the pieces in which a range is asked for."""
     stop = offset + size
     return [(start, min(start + PIECE, stop)) for start in range(offset, stop, PIECE)]
-
-
-class ListReply(NamedTuple):
-    """The answer to one request for a listing. Its keys do not include the bucket."""
-
-    folders: Sequence[str]
-    objects: Sequence[Mapping[str, Any]]  # Each has a `name`, a `size` and whatever tells its version.
-    next_token: str | None
-
-
-class Paged(Walker, Remote):
-    """A store that lists a part at a time. Each part has its own retries, so a long listing outlasts a flaky store."""
-
-    def _ask(self, bucket: str, prefix: str, delimiter: str, token: str | None) -> ListReply:
-        """Makes one request for the keys that start with `prefix`. With a delimiter, deeper ones come as folders."""
-        raise NotImplementedError
-
-    def list_folder(self, path: str, part: str | None) -> FolderListing:
-        return self._list(path, WILDCARD.split(part or "")[0], delimiter="/").matching(part)
-
-    def _files_below(self, top: str) -> list[File | str]:
-        return self._files_in(self._list(top, "", delimiter=""))  # One flat listing takes far fewer requests.
-
-    def _list(self, path: str, start: str, delimiter: str) -> FolderListing:
-        """Lists what a folder holds under the names that begin with `start`."""
-        bucket, _, key = path.partition("://")[2].partition("/")
-        key = f"{key.rstrip('/')}/" if key else ""
-        folder = FolderListing(f"{self._protocol}://{bucket}/{key}", [], [], [])
-        token = None
-        while True:
-            reply = self._retried(path, functools.partial(self._ask, bucket, key + start, delimiter, token))
-            folder.folders.extend(name[len(key) : -1] for name in reply.folders)
-            for info in reply.objects:
-                if not info["name"].endswith("/"):  # Consoles mark a folder with an object of its name.
-                    file = self._file({**info, "name": f"{bucket}/{info['name']}"})
-                    folder.files.append(Entry(info["name"][len(key) :], file.size, file.version))
-            if not (token := reply.next_token):
-                return folder

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxshard._storage.file import File
 from jaxshard._storage.http import web_page_error
-from jaxshard._storage.remote import ListReply, Paged
+from jaxshard._storage.object_store import ListReply, ObjectStore
 from jaxshard._storage.routes import Route, base_of, split
 
 _SIGNATURE = re.compile(r"AWS4-HMAC-SHA256 Credential=(?P<key>.+)/\d{8}/(?P<region>[^/]+)/s3/aws4_request,")
@@ -24,7 +24,7 @@ def _note(request: Any, **_: Any) -> None:
     _sent.set(request)
 
 
-class S3(Paged):
+class S3(ObjectStore):
     """Each read names the ETag that it expects."""
 
     def _settings(self) -> dict[str, Any]:

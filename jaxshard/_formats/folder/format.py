@@ -24,8 +24,9 @@ from jaxshard._formats.choice import Choice
 from jaxshard._formats.columnar import schema, values
 from jaxshard._formats.files import FileSource, open_files
 from jaxshard._formats.folder import index, metadata
-from jaxshard._formats.folder.index import FEW, LOOSE, UNLISTED, files_unchanged, is_image
 from jaxshard._formats.folder.labels import Labels, find_split, labels_of
+from jaxshard._formats.folder.records import FEW, LOOSE, UNLISTED, counts_by_folder, is_image
+from jaxshard._formats.folder.tree import files_unchanged
 from jaxshard._formats.format import Blocks, FileFormat, not_stored, stored_as
 from jaxshard._indexes import runner
 from jaxshard._indexes.index import Index
@@ -62,7 +63,7 @@ class FolderShard(Shard):
     def counts(self) -> Mapping[str, int]:
         """Returns the records in each folder that has any. An older index has them only in its pages."""
         entries = (entry for block in range(len(self.sizes)) for entry in self.entries(block))
-        return self.index.summary.get("counts") or index.counts_by_folder(name for name, _, _ in entries)
+        return self.index.summary.get("counts") or counts_by_folder(name for name, _, _ in entries)
 
     def _file(self, entry: list[Any]) -> File:
         name, size, version = entry

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from jaxshard._common.errors import Error, StorageError
 from jaxshard._formats import splits
-from jaxshard._formats.folder.index import is_hidden, split_folders
+from jaxshard._formats.folder.records import split_folders
+from jaxshard._formats.folder.tree import is_hidden
 from jaxshard._formats.splits import ALL
 from jaxshard._storage.file import File
 from jaxshard._storage.local import DISK

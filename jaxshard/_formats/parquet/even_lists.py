@@ -25,7 +25,7 @@ _CODECS = {"UNCOMPRESSED": 0, "SNAPPY": 1, "GZIP": 2, "BROTLI": 4, "ZSTD": 6}  #
 _TYPES = {"INT32", "INT64", "FLOAT", "DOUBLE"}
 _REQUIRED = 0
 
-_Page = tuple[thrift.PageHeader, memoryview]
+_HeaderAndBody = tuple[thrift.PageHeader, memoryview]
 
 
 class _Uneven(Exception):
@@ -51,7 +51,7 @@ def _levels(values: int, length: int, deepest: int) -> list[bytes]:
     return [(first_eight + _repeat(1, length - 8)) * rows, _repeat(deepest, values)]
 
 
-def _pages(data: memoryview, chunk: Any) -> Iterator[_Page]:
+def _pages(data: memoryview, chunk: Any) -> Iterator[_HeaderAndBody]:
     while data:
         reader = thrift.Reader(bytes(data[:_HEADER_BYTES]))
         header = thrift.read_page_header(reader, chunk.total_uncompressed_size, chunk.num_values)
@@ -78,7 +78,7 @@ def _decompressed(stored: memoryview, size: int, codec: str) -> memoryview:
     raise _Uneven
 
 
-def _without_levels(header: thrift.PageHeader, stored: memoryview, levels: list[bytes], codec: str) -> _Page:
+def _without_levels(header: thrift.PageHeader, stored: memoryview, levels: list[bytes], codec: str) -> _HeaderAndBody:
     """Cuts off a page's levels. Version 1 compresses them with the values, and version 2 puts them before."""
     details: Any = header.details
     size = header.uncompressed_page_size
@@ -107,7 +107,7 @@ def _without_levels(header: thrift.PageHeader, stored: memoryview, levels: list[
     return thrift.PageHeader(type=thrift.DATA_PAGE_V2, data_page_header_v2=flat, **sizes), body
 
 
-def _flat_pages(pages: list[_Page], chunk: Any, length: int, deepest: int) -> Iterator[bytes | memoryview]:
+def _flat_pages(pages: list[_HeaderAndBody], chunk: Any, length: int, deepest: int) -> Iterator[bytes | memoryview]:
     """Yields the headers and bodies of the same pages, without levels."""
     values = 0
     for header, body in pages:
@@ -121,7 +121,7 @@ def _flat_pages(pages: list[_Page], chunk: Any, length: int, deepest: int) -> It
         raise _Uneven
 
 
-def _flat_writer(pages: list[_Page], created_by: str) -> bytes | None:
+def _flat_writer(pages: list[_HeaderAndBody], created_by: str) -> bytes | None:
     """Returns the writer that the flat file names.
 
     Arrow before 3.0 marked compressed pages of version 2 as uncompressed, and pyarrow makes up for that by the writer's

@@ -91,13 +91,13 @@ def from_offset_index(data: bytes, metadata: thrift.ColumnMetaData, rows: int) -
     return ChunkPages(start, offsets, first_rows, np.zeros(len(sizes), bool), dictionary_pages, metadata.codec)
 
 
-class _Page(NamedTuple):
+class _PlacedHeader(NamedTuple):
     start: int
     stop: int
     header: thrift.PageHeader
 
 
-def _walk(file: File, metadata: thrift.ColumnMetaData) -> Iterator[_Page]:
+def _walk(file: File, metadata: thrift.ColumnMetaData) -> Iterator[_PlacedHeader]:
     """Yields a chunk's pages, up to the one with its last value."""
     offset = window_start = start_of(metadata)
     end = min(offset + metadata.total_compressed_size + _OLD_WRITERS_EXCESS, file.size)
@@ -118,7 +118,7 @@ def _walk(file: File, metadata: thrift.ColumnMetaData) -> Iterator[_Page]:
         stop = window_start + reader.position + header.compressed_page_size
         if stop > end:
             raise ValueError("a page ends outside its column")
-        yield _Page(offset, stop, header)
+        yield _PlacedHeader(offset, stop, header)
         values += header.num_values if header.is_data else 0
         # Among large pages, a window serves only one header.
         header_size = stop - offset - header.compressed_page_size
@@ -133,7 +133,7 @@ def _is_one_value(row: pa.Array) -> bool:
     return len(row) == 1
 
 
-def _count_rows(footer: Footer, leaf: int, codec: int, dictionary: bytes, page: _Page) -> tuple[int, bool]:
+def _count_rows(footer: Footer, leaf: int, codec: int, dictionary: bytes, page: _PlacedHeader) -> tuple[int, bool]:
     """Returns how many rows start in a page of a list, and whether it starts inside one. Only reading it tells.
 
     It is decoded after a made-up start of a row, to which its first values then belong, or not.

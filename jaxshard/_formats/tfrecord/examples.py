@@ -47,7 +47,7 @@ _MESSAGES = {
     "MergedPart": ["MergedEntries entries"],
     "MergedExamples": ["MergedPart context", "MergedPart feature_lists"],
     # Reads Features as each one's list, by kind.
-    "Lists": [f"repeated {field}" for field in _LISTS],
+    "FeaturesByKind": [f"repeated {field}" for field in _LISTS],
 }
 
 _ELEMENTS = {"bytes_list": pa.binary(), "float_list": pa.float32(), "int64_list": pa.int64()}
@@ -89,7 +89,7 @@ BytesList = _message("BytesList")
 SequenceExample = _message("SequenceExample")
 Feature = _message("Feature")
 MergedExamples = _message("MergedExamples")
-Lists = _message("Lists")
+FeaturesByKind = _message("FeaturesByKind")
 
 
 PARTS = ("context", "feature_lists")

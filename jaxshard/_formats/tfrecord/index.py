@@ -24,7 +24,7 @@ from jaxshard._common.errors import Error
 from jaxshard._common.integers import run_starts
 from jaxshard._common.threads import pause
 from jaxshard._formats.tfrecord import examples
-from jaxshard._formats.tfrecord.examples import KINDS, Lists
+from jaxshard._formats.tfrecord.examples import KINDS, FeaturesByKind
 from jaxshard._indexes.index import Index
 from jaxshard._storage.compression import is_compressed
 from jaxshard._storage.file import File
@@ -232,7 +232,7 @@ def _kind_number(feature: bytes) -> int:
 
 def _add_features(tally: dict[str, Any], records: list[int], features: list[bytes]) -> None:
     """`records` has the number of each Feature's record."""
-    lists = Lists.FromString(b"".join(features))
+    lists = FeaturesByKind.FromString(b"".join(features))
     counts = [0] if b"" in features else []
     for number, kind in enumerate(KINDS, 1):
         if not (ours := [len(each.value) for each in getattr(lists, kind)]):
