@@ -89,7 +89,7 @@ def test_a_missing_member_of_a_tar_is_a_null(run, tmp_path):
 def test_large_data_is_sampled_throughout_and_says_so(run, tmp_path, monkeypatch):
     tags = [None if n >= 15_000 else [0] * (1 + n // 5000) for n in range(20_000)]
     pq.write_table(pa.table({"id": np.arange(20_000), "tags": tags}), tmp_path / "a.parquet", row_group_size=100)
-    monkeypatch.setattr("jaxshard._cli.counts._RECORDS", 1000)
+    monkeypatch.setattr("jaxshard.analysis._sample._RECORDS", 1000)
     facts = facts_of(run, "a.parquet")
     assert facts["nulls"]["id"] == {"count": 0, "among": 20_000, "exact": True}
     assert facts["sample"]["records"] == facts["nulls"]["tags"]["among"] <= 1000
