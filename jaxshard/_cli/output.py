@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxshard._common.errors import Error, advise, require, unknown
-from jaxshard.analysis._page import Page, as_text
+from jaxshard.analysis._page import Elements, as_text
 
 _NO_GLYPH = "missing from"  # In Matplotlib's warning, which comes once for each character.
 
@@ -17,7 +17,7 @@ _NO_GLYPH = "missing from"  # In Matplotlib's warning, which comes once for each
 @dataclasses.dataclass(frozen=True)
 class Result:
     data: Any  # Or a function that returns it, where that takes time.
-    page: Page
+    page: Elements
     failure: str | None = None  # Makes the exit status 1.
 
 

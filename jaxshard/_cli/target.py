@@ -13,12 +13,12 @@ from jaxshard._common.errors import Error, require
 from jaxshard._config import build, schema
 from jaxshard._config.prepare import prepare
 from jaxshard._formats import opening
-from jaxshard._formats.recipe import VIEWS
 from jaxshard._formats.splits import ALL
 from jaxshard._loader.grouping import grouping_of
 from jaxshard._loader.job import Job
 from jaxshard._storage.file import redact
 from jaxshard._views.mixture import mixture_of
+from jaxshard._views.recipe import VIEWS
 from jaxshard._views.source import view_of
 from jaxshard._views.view import View
 

@@ -16,9 +16,10 @@ from jaxshard import shuffle
 from jaxshard._common.arguments import choice
 from jaxshard._common.errors import Error, unknown
 from jaxshard._config import schema
+from jaxshard._config.early import counting_early
 from jaxshard._formats import opening
-from jaxshard._formats.recipe import VIEWS, Recipe, blame_key, counting_early, follow
 from jaxshard._storage.stores import PathLike, is_url
+from jaxshard._views.recipe import VIEWS, Recipe, blame_key, follow
 from jaxshard._views.source import Source
 
 _TFDS_NAME = re.compile(r"\w+(/[\w.=,-]+)?(/[\d.]+|:[\d.*]+)?")

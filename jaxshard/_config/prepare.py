@@ -9,7 +9,7 @@ from typing import Any
 from jaxshard._common import arguments, choices
 from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error, StorageError
-from jaxshard._formats import opening, recipe
+from jaxshard._formats import opening
 from jaxshard._formats.custom import Format
 from jaxshard._formats.files import Files
 from jaxshard._formats.folder.records import is_media
@@ -23,6 +23,7 @@ from jaxshard._storage.folders import temporary
 from jaxshard._storage.listing import Paths
 from jaxshard._storage.remote import Remote
 from jaxshard._storage.stores import PathLike, Stores, absolute, network_among
+from jaxshard._views import recipe
 from jaxshard._views.source import Source, view_of
 
 

@@ -19,7 +19,6 @@ from jaxshard._common.digest import digest
 from jaxshard._common.errors import Error, MissingExtra, StorageError, blame
 from jaxshard._common.forks import freed_in_child
 from jaxshard._common.lru import LruCache
-from jaxshard._formats import recipe
 from jaxshard._formats.catalog import Catalog, Shard
 from jaxshard._formats.custom import Custom, Format, given_again
 from jaxshard._formats.files import Files, FileSource
@@ -34,6 +33,7 @@ from jaxshard._storage.file import File, Meter
 from jaxshard._storage.listing import Listing
 from jaxshard._storage.second_try import with_second_try
 from jaxshard._storage.stores import Network, PathLike, Stores
+from jaxshard._views import recipe
 from jaxshard._views.mixture import mixture_of
 from jaxshard._views.source import view_of
 from jaxshard._views.view import Costs, Origin

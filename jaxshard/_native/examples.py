@@ -23,7 +23,7 @@ class _Feature(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("name_size", c_int64), ("kind", c_int64))
 
 
-class Lists(NamedTuple):
+class FeatureValues(NamedTuple):
     """One feature of some records."""
 
     values: np.ndarray  # Those of all the records, end to end.
@@ -55,7 +55,7 @@ class Records:
         assert checksums.shape == self._spans.shape[1:]
         return bool(_check_records(*self._arguments, checksums.ctypes.data))
 
-    def features(self, kinds: Mapping[str, int]) -> dict[str, Lists] | None:
+    def features(self, kinds: Mapping[str, int]) -> dict[str, FeatureValues] | None:
         """Parses the features with these names, or returns None if a record is unusual.
 
         A kind is the number of its list in a Feature.
@@ -78,5 +78,5 @@ class Records:
         for (name, kind), out, counts, tally in zip(ordered, outs, lists[:, :, 2], tallies, strict=True):
             _, present, least, most = tally
             values = byte_strings.cut(self._data.data, *out.T) if kind == _BYTES else out
-            parsed[name] = Lists(values, counts, present, least if least == most else None)
+            parsed[name] = FeatureValues(values, counts, present, least if least == most else None)
         return parsed

@@ -15,7 +15,7 @@ from jaxshard._plan.mixture import by_host
 from jaxshard._views.footprint import cached_bytes, union
 from jaxshard.analysis._forecast import Forecast, first_host, forecast_of
 from jaxshard.analysis._labels import Labels, classes_of
-from jaxshard.analysis._page import Page, Report, Table
+from jaxshard.analysis._page import Elements, Report, Table
 from jaxshard.analysis._quality import Judge, Measured, Mixing, Quality, checked_cluster
 from jaxshard.analysis._study import job_of, name_of
 from jaxshard.shuffle import Block, Buffer, Global, Schedule, Sliding, Stratified
@@ -197,7 +197,7 @@ class Comparison(Report):
 
     rows: list[tuple[Quality, Forecast]]
 
-    def _page(self) -> Page:
+    def _page(self) -> Elements:
         caption = "Lower distances mix better. The cache is one host's, and reads are all hosts' over reading once."
         return [caption, _table(self.rows)]
 
@@ -212,7 +212,7 @@ class Recommendation(Report):
     quality: Quality | None
     forecast: Forecast | None
 
-    def _page(self) -> Page:
+    def _page(self) -> Elements:
         return [self.advice, *([_table([(self.quality, self.forecast)])] if self.quality and self.forecast else [])]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from jaxshard._common import arguments
 from jaxshard._common.errors import Error
 from jaxshard._loader.state import resume
-from jaxshard.analysis._page import Page, Report
+from jaxshard.analysis._page import Elements, Report
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -15,7 +15,7 @@ class Consumption(Report):
     records: dict[str, int]
     epochs: dict[str, float]
 
-    def _page(self) -> Page:
+    def _page(self) -> Elements:
         rows = [[name, f"{count:,}", f"{self.epochs[name]:.3f}"] for name, count in self.records.items()]
         return [f"Given by position {self.position:,}", [["source", "records", "epochs"], *rows]]
 

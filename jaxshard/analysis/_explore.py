@@ -15,7 +15,7 @@ from jaxshard._loader.job import Job
 from jaxshard.analysis._choice import Trial, Trials
 from jaxshard.analysis._distance import Check, shown
 from jaxshard.analysis._labels import STRETCHES, Classes, classes_of, seldom_repeat
-from jaxshard.analysis._page import Code, Drawn, Element, Lead, Page, Report, save_page
+from jaxshard.analysis._page import Code, Drawn, Element, Elements, Lead, Report, save_page
 from jaxshard.analysis._plots import as_image, draw_trials
 from jaxshard.analysis._preview import first_batch, headline
 from jaxshard.analysis._quality import Judge, checked_cluster
@@ -66,7 +66,7 @@ class Findings:
         """Tells whether the figures suppose sorted data, though it looks shuffled."""
         return self.label is None and bool(self.stored.shuffled)
 
-    def page(self) -> Page:
+    def page(self) -> Elements:
         job, hosts = self.subject.job, self.trials.judge.hosts
         cluster = f"Batches of {job.batch_size:,} on {hosts:,} host{'s' * (hosts > 1)}."
         verdict = {True: "Yes.", False: "No.", None: "That cannot be told."}[self.stored.shuffled]
@@ -288,10 +288,10 @@ class Exploration(Report):
         self.mixes_well = findings.chosen.mixing.batch.passed
 
     @functools.cached_property
-    def _elements(self) -> Page:
+    def _elements(self) -> Elements:
         return self._findings.page()
 
-    def _page(self) -> Page:
+    def _page(self) -> Elements:
         return self._elements
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -24,7 +24,7 @@ from jaxshard._plan import mixture
 from jaxshard._plan.stream import equal_share
 from jaxshard._views.footprint import BlockSet, cached_bytes, union
 from jaxshard._views.view import Stored
-from jaxshard.analysis._page import Page, Report
+from jaxshard.analysis._page import Elements, Report
 from jaxshard.analysis._study import STEP_COST, job_of, name_of
 from jaxshard.shuffle import Block, Global, Sequential
 from jaxshard.shuffle._order import Order
@@ -287,7 +287,7 @@ class Forecast(Report):
     fits: bool  # Whether `memory` holds the open blocks. If not, the peaks are what holding them would take.
     sampled: bool
 
-    def _page(self) -> Page:
+    def _page(self) -> Elements:
         rows = [
             ["", "forecast"],
             ["peak cache on a host", f"{show_size(self.peak_cache_bytes)} in {self.peak_blocks:,} blocks"],

@@ -69,10 +69,10 @@ class Drawn:
 
 
 Element = str | Lead | Code | Image | Gallery | Drawn | Table
-Page = Sequence[Element]
+Elements = Sequence[Element]
 
 
-def as_text(elements: Page) -> str:
+def as_text(elements: Elements) -> str:
     return "\n\n".join(filter(None, map(_text, elements)))
 
 
@@ -91,7 +91,7 @@ def _text(element: Element) -> str:
     return text.table(element)
 
 
-def as_html(elements: Page) -> str:
+def as_html(elements: Elements) -> str:
     # Without these classes, a notebook would typeset whatever lies between two dollar signs.
     return f'<div class="jaxshard tex2jax_ignore mathjax_ignore">{"".join(map(_html, elements))}</div>'
 
@@ -166,7 +166,7 @@ def check_page_file(path: str | os.PathLike[str]) -> None:
         raise Error(f"{path} exists, and is not an earlier report. Give a new name, or remove that file.")
 
 
-def save_page(elements: Page, path: str | os.PathLike[str]) -> None:
+def save_page(elements: Elements, path: str | os.PathLike[str]) -> None:
     page = _FILE_START + _FILE_HEAD + as_html(elements)
     try:
         check_page_file(path)
@@ -178,7 +178,7 @@ def save_page(elements: Page, path: str | os.PathLike[str]) -> None:
 class Report:
     """Prints its page in a terminal, and draws it in a notebook."""
 
-    def _page(self) -> Page:
+    def _page(self) -> Elements:
         raise NotImplementedError
 
     def __repr__(self) -> str:

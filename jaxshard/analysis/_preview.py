@@ -20,7 +20,7 @@ from jaxshard._views.mixture import MixtureSpec, mixture_of
 from jaxshard._views.source import Source, view_of
 from jaxshard._views.view import View
 from jaxshard.analysis._labels import Quantity, class_names
-from jaxshard.analysis._page import Drawn, Element, Gallery, Lead, Page, Table, as_html
+from jaxshard.analysis._page import Drawn, Element, Elements, Gallery, Lead, Table, as_html
 from jaxshard.analysis._sample import READ_BYTES, Record, affordable, as_record, evenly, rows_to_show
 from jaxshard.analysis._sheet import Names, caption, caption_fields, flat, image_fields
 from jaxshard.analysis._study import BlockSizes, name_of
@@ -189,7 +189,7 @@ def names_by_row(job: Job, parts: np.ndarray, transforms: Sequence[Any] = ()) ->
     return [by_part[part] for part in parts.tolist()]
 
 
-def first_batch(job: Job, label: str | None, title: str) -> Page:
+def first_batch(job: Job, label: str | None, title: str) -> Elements:
     """Returns some rows of a job's first batch, as they are stored."""
     if isinstance(job.parts[0].view, BlockSizes):
         return []
@@ -215,7 +215,7 @@ def _batch(
     good: np.ndarray,
     names: Sequence[Names],
     label: str | None,
-) -> Page:
+) -> Elements:
     """Returns these rows of a batch as thumbnails over their captions if they have images, and otherwise as a table."""
     records = list(map(flat, records))
 
@@ -236,9 +236,9 @@ def _batch(
         for place in evenly(len(records), _LINES)
     ]
     some_fields = f", and {len(columns)} of its {len(fields):,} fields" if fields[_MOST_COLUMNS:] else ""
-    plain: Page = [lead(len(lines), some_fields), [["row", *map(_cut, columns)], *lines]]
+    plain: Elements = [lead(len(lines), some_fields), [["row", *map(_cut, columns)], *lines]]
 
-    def draw() -> Page:
+    def draw() -> Elements:
         if not (images := image_fields(records, good)):
             return plain
         captioned = caption_fields(records, label)

@@ -12,7 +12,7 @@ from jaxshard._loader.job import Job
 from jaxshard._plan.stream import Rows, check_divides
 from jaxshard.analysis._distance import Check, RandomRows, distances, tallies
 from jaxshard.analysis._labels import Classes, Labels, classes_of
-from jaxshard.analysis._page import Page, Report
+from jaxshard.analysis._page import Elements, Report
 from jaxshard.analysis._study import job_of, name_of, places_of, rows_of, sampled_steps
 from jaxshard.shuffle import Global
 
@@ -39,7 +39,7 @@ class Quality(Report, Mixing):
     true_shuffle: Mixing
     sampled: bool
 
-    def _page(self) -> Page:
+    def _page(self) -> Elements:
         rows = [["", "this schedule", "true shuffle"]]
         for field in dataclasses.fields(Mixing):
             digits = 1 if "per" in field.name else 3

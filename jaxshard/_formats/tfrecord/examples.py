@@ -213,7 +213,7 @@ class Field:
         present = self._present(found) if self.part == "context" else objects(map(self._steps, found), len(found))
         return present if len(rows) == count else self._spread(present, rows, count)
 
-    def column_of_lists(self, lists: native.Lists) -> np.ndarray | None:
+    def column_of_lists(self, lists: native.FeatureValues) -> np.ndarray | None:
         """Returns the column from what the kernel has parsed, or None if that does not have this field's length."""
         if self.length is not None and lists.present and lists.length != self.length:
             return None

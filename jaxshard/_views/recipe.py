@@ -10,10 +10,8 @@ from typing import Any
 
 from jaxshard._common import arguments
 from jaxshard._common.errors import Error, advise, require
-from jaxshard._formats.jsonl import counting
 from jaxshard._views.mixture import Mixture
-from jaxshard._views.packed.early import Early
-from jaxshard._views.packed.hugging_face import default_end_token, turn_off_limits
+from jaxshard._views.packed.hugging_face import turn_off_limits
 from jaxshard._views.packed.source import NoEndToken, Packed
 from jaxshard._views.source import Source
 
@@ -50,7 +48,7 @@ def _subset(source: Source, shares: dict[str, float], take: str, seed: int = 0) 
 
 def _pack(source: Source, tokenizer: dict[str, Any] | None = None, **options: Any) -> Source:
     """Packs a source. A stored config must keep opening, so a doubt about its end token gives only a warning."""
-    pack = functools.partial(Packed, source, tokenize=_tokenizer(**tokenizer).encode if tokenizer else None)
+    pack = functools.partial(Packed, source, tokenize=tokenizer_of(**tokenizer).encode if tokenizer else None)
     try:
         return pack(**options)
     except NoEndToken as doubt:
@@ -62,30 +60,8 @@ def _weighted(source: Source, field: str, length: int | None = None) -> Source:
     return source.weighted(source.column(field), length=length)
 
 
-def counting_early(recipes: Sequence[Recipe]) -> contextlib.AbstractContextManager[None]:
-    """Has the files that are indexed inside it counted in the same pass, for those of their recipes that pack them."""
-    packs = [each["pack"] for each in recipes if "pack" in each and not each.keys() & {"join", "windows"}]
-    packs = [pack for pack in packs if not pack.get("aligned") and not pack.get("keep_tokens")]
-    return counting.wanting([functools.partial(_early, pack) for pack in packs])
-
-
-def _early(pack: dict[str, Any]) -> Early | None:
-    """Returns None for options that `Packed` will refuse."""
-    with contextlib.suppress(Error):
-        encode = _tokenizer(**pack["tokenizer"]).encode if "tokenizer" in pack else None
-        end = pack["end_token"] if "end_token" in pack else default_end_token(encode)
-        return Early(
-            pack["field"],
-            None if end is None or end is False else arguments.whole("end_token", end, 0, 2**31 - 1),
-            arguments.whole("length", pack["length"]) if pack.get("overflow") == "truncate" else None,
-            encode,
-            keeps="keep_tokens" not in pack,
-        )
-    return None
-
-
 @functools.lru_cache(2)
-def _tokenizer(name: str, json: bytes) -> Any:
+def tokenizer_of(name: str, json: bytes) -> Any:
     tokenizers = require("tokenizers", "text", "A config's tokenizer")
     try:
         tokenizer = tokenizers.Tokenizer.from_str(json.decode())
