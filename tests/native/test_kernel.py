@@ -434,6 +434,7 @@ def test_sources_of_ones_own_mixtures_and_ragged_fields(tmp_path, made):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_a_rows_pixels_depend_on_no_neighbour_thread_or_host(tmp_path, made):
     files = photos(24)
     files[2] = noise(0, 50, 60, format="PNG")

@@ -62,6 +62,7 @@ def test_the_laws_hold(shuffle):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_packed_sources_on_hosts_and_workers_that_get_none_of_one(tmp_path):
     pq.write_table(pa.table({"t": [[n] * 3 for n in range(1, 201)]}), tmp_path / "t.parquet", row_group_size=20)
     rows = js.Packed(js.open(tmp_path / "t.parquet"), "t", length=6)

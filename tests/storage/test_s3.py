@@ -19,6 +19,7 @@ KINDS = {
 }
 
 
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_saved_on_local_files_resumes_on_remote_ones(tmp_path, s3, kind):
     options, upload = s3

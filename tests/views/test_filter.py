@@ -208,6 +208,7 @@ def test_a_damaged_page_is_made_again(folder, cache):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_remote_tars_are_filtered_for_worker_processes(tmp_path, cache):
     write_tars(tmp_path, [20, 20])
     with Faulty(tmp_path) as server:

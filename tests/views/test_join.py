@@ -40,6 +40,7 @@ def open_downloads(folder, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_tars_get_their_tables_fields(downloads):
     images, table = open_downloads(downloads)
     joined = images.join(table, on="__key__", other_on="key")

@@ -97,6 +97,7 @@ class Doubled(js.ParquetSource):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_a_subclass_is_honoured_everywhere_and_its_reads_are_planned(tmp_path):
     source = Doubled(write_parquet(tmp_path, [200]))
     assert [record["id"] for record in source] == list(range(0, 400, 2))

@@ -105,6 +105,7 @@ def weighted(source):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.parametrize("mixed", [False, True])
 def test_ids_name_the_record_that_was_drawn(source, weighted, mixed):
     data = js.Mixture({"b": source.select(range(5)), "w": weighted, "a": source.select([8])}) if mixed else weighted

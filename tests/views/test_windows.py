@@ -204,6 +204,7 @@ def test_blocks_are_read_about_once_and_shared(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_workers_mixtures_and_resuming(sources):
     offsets = {"action": [0, 1, 2], "image": [-1, 0]}
     parts = {name: sources[name].windows(offsets, within="episode") for name in ("parquet", "own")}
