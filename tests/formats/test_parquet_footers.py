@@ -136,3 +136,19 @@ def test_a_flipped_bit_loses_no_row_and_never_ends_the_process(tmp_path, sample,
     damaged[at] ^= 1 << data.draw(st.integers(0, 7))
     found = fuzz_parquet.check_footer(bytes(damaged), tmp_path, block_bytes)
     assert found is None or len(found) == 12
+
+
+@pytest.mark.parametrize("table", [IDS, IDS.append_column("other", IDS["id"])], ids=["last", "first"])
+@pytest.mark.parametrize(
+    "start",
+    [b"\x19\x35\x00\x06\x10", b"\x19\x18\x02id", b"\x19\x2c\x15\x04"],
+    ids=["encodings", "path", "encoding_stats"],
+)
+def test_a_list_of_the_wrong_type_hides_no_fault(tmp_path, table, start):
+    """With the column made required, its statistics would end the process."""
+    data = edited(
+        tmp_path, written(table, row_group_size=60), b"\x25\x02\x18\x02id", b"\x25\x00\x18\x02id"
+    ).read_bytes()
+    for kind in range(1, 14):
+        with pytest.raises(js.Error, match=r"footer of .*a\.parquet"):
+            js.open(edited(tmp_path, data, start, bytes([start[0], start[1] & 0xF0 | kind]) + start[2:]))

@@ -2,6 +2,9 @@
 
 pyarrow parses a footer safely, but `RowGroupMetaData.column` and `ColumnChunkMetaData.statistics` let C++ exceptions
 through, which end the process. So what the first would throw on is found here, and the second is never called.
+
+pyarrow ignores the type that a list states, whereas the Thrift library skips the list by it. If that type is damaged,
+the library loses its place and would miss faults. It then lacks a field that pyarrow requires, or counts other rows.
 """
 
 from collections.abc import Iterable
@@ -35,7 +38,12 @@ class _SizeStatistics(_Lean):
 
 
 class _ColumnMetaData(_Lean):
-    FIELDS: ClassVar[thrift.Fields] = {1: ("type", TType.I32), 16: ("size_statistics", _SizeStatistics)}
+    FIELDS: ClassVar[thrift.Fields] = {
+        1: ("type", TType.I32),
+        4: ("codec", TType.I32),
+        9: ("data_page_offset", TType.I64),
+        16: ("size_statistics", _SizeStatistics),
+    }
 
 
 class _ColumnChunk(thrift.Struct, TFrozenBase):
@@ -49,7 +57,7 @@ class _ColumnChunk(thrift.Struct, TFrozenBase):
     def __init__(self, meta_data: _ColumnMetaData | None = None, crypto_metadata: _Lean | None = None) -> None:
         if crypto_metadata is not None:
             outline = _ENCRYPTED
-        elif meta_data is None:
+        elif meta_data is None or meta_data.codec is None or meta_data.data_page_offset is None:
             outline = None, 0, 0, False
         elif (sizes := meta_data.size_statistics) is None:
             outline = meta_data.type, 0, 0, False
@@ -81,6 +89,8 @@ def _fault(name: str, column: Any, outlines: Iterable[_Outline]) -> str | None:
                 "Leave it out with fields=."
             )
         kind, repetitions, definitions, counts_bytes = outline
+        if kind is None:
+            return _damaged(name, f"a row group does not describe {column.path!r}")
         if kind != thrift.TYPES.index(column.physical_type):
             return _damaged(name, f"the schema and a row group disagree about the type of {column.path!r}")
         if (
@@ -96,8 +106,11 @@ def _faults(name: str, data: bytes, metadata: Any) -> dict[int, str]:
     if not metadata.num_row_groups:  # fastparquet gives an empty list no type, which the Thrift library refuses.
         return {}
     leaves = metadata.num_columns
+    groups = thrift.Reader(data).read(_FileMetaData).row_groups or ()
+    if [group.num_rows for group in groups] != [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]:
+        raise Error(_damaged(name, "its row groups can be read in two ways"))
     by_group = []
-    for number, group in enumerate(thrift.Reader(data).read(_FileMetaData).row_groups):
+    for number, group in enumerate(groups):
         if group.num_rows:  # The chunks of the others are never asked for.
             if (count := len(group.columns)) != leaves:
                 raise Error(_damaged(name, f"row group {number} has {count:,} columns where the schema has {leaves:,}"))
