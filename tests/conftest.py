@@ -20,6 +20,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     NO_ALBUMENTATIONS_UPDATE="1",
     MPLBACKEND="Agg",
+    OPENBLAS_NUM_THREADS="1",  # Its threads spin, and the other cores have tests of their own.
 )
 for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):  # Each overrides NO_GCE_CHECK.
     os.environ.pop(name, None)
@@ -36,8 +37,21 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Later collections then pass over the objects of all the libraries that the tests import.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Importing makes millions of objects, and hardly any garbage.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # Later collections then pass over the objects of all the libraries that the tests import.
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_what_outlives_a_file():
+    """Above all the libraries that a test imports, or each full collection would go through them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -59,6 +73,24 @@ def warm_python():
 
     with contextlib.closing(warm.Python()) as python:
         yield python
+
+
+@pytest.fixture
+def warm_workers(monkeypatch):
+    """Has the loader, Grain and pools fork their workers from a server, for a test of what those make."""
+    import forked
+
+    started = []
+
+    def start(*arguments):
+        started.append(worker := forked.Worker(*arguments))
+        return worker, worker.connection
+
+    monkeypatch.setattr("jaxshard._loader.workers._start_worker", start)
+    monkeypatch.setattr("multiprocessing.get_context", forked.context)
+    yield
+    for worker in started:
+        worker.kill()
 
 
 @pytest.fixture

@@ -159,6 +159,7 @@ def reweighted(loader, state, weights):
         return batches.get_state()
 
 
+@pytest.mark.usefixtures("warm_workers")
 @settings(max_examples=min(settings().max_examples, 50))
 @given(st.data())
 def test_the_laws(formats, data):

@@ -1,8 +1,8 @@
 """Python processes that start with the large libraries already imported, which saves each of them some seconds.
 
-A server imports those libraries, never jaxshard, and forks once for each command. Each child is a real process with its
-own environment, folder, JAX backend and exit. The children share a hash seed, and cannot tell if a library is imported
-needlessly or too late: a test of such things needs `subprocess`.
+A server imports those libraries and jaxshard's loader, and forks once for each command. Each child is a real process
+with its own environment, folder, JAX backend and exit. The children share a hash seed, and cannot tell if a library is
+imported needlessly or too late: a test of such things needs `subprocess`.
 """
 
 import contextlib
@@ -18,7 +18,8 @@ import tempfile
 import types
 from pathlib import Path
 
-LIBRARIES = ["jax", "grain", "orbax.checkpoint", "optax", "flax.nnx"]
+LIBRARIES = ["jax", "grain", "orbax.checkpoint", "optax", "flax.nnx", "pyarrow.parquet", "pandas", "hypothesis"]
+LIBRARIES += ["jaxshard._loader.loader", "jaxshard._formats.opening"]
 
 
 class Python:
@@ -69,9 +70,11 @@ class Python:
 
 def serve():
     """Returns in each child, with its job."""
+    gc.disable()
     for name in LIBRARIES:
         importlib.import_module(name)
     gc.freeze()  # The children's collections then pass over the libraries' objects.
+    gc.enable()
     for line in sys.stdin:
         children = []
         for job in json.loads(line):

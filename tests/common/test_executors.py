@@ -120,6 +120,7 @@ def test_the_command_takes_a_scheduler(tmp_path, dask):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_a_pool_whose_worker_dies_loses_only_the_work_in_hand(tmp_path):
     folder = write_parquet(tmp_path / "rows", [100])
 

@@ -41,6 +41,7 @@ def write_config(folder, words=WORDS):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.parametrize("processes", [0, 1])
 def test_documents_are_neither_cut_nor_padded(tmp_path, processes):
     batches = take(js.Loader.from_config(write_config(tmp_path), processes=processes))

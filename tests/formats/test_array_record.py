@@ -73,6 +73,7 @@ def test_tfds_gives_what_its_own_reader_gives(prepared, split):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_tfds_in_a_loader(prepared):
     from PIL import Image
 

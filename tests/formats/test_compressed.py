@@ -162,6 +162,7 @@ def test_indexing_reads_a_local_gzip_file_once(tmp_path, cache, monkeypatch):
     assert 1 <= sum(sizes) / packed.stat().st_size < 1.1
 
 
+@pytest.mark.usefixtures("warm_workers")
 def test_a_copy_in_an_object_store_serves_all_hosts(tmp_path, cache, s3, caplog):
     options, upload = s3
     plain, packed = both(tmp_path, "a.jsonl", lines(5), zstandard.compress)

@@ -349,6 +349,7 @@ def test_a_state_knows_the_episodes_and_the_videos_but_not_their_place(tmp_path,
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.parametrize("version", [2, 3])
 def test_batches_are_the_same_over_a_faulty_server_on_any_hosts_and_workers(tmp_path, server, small_blocks, version):
     write_robot(tmp_path / "robot-1.0", LENGTHS, version, BOTH, "open h264")

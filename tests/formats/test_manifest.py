@@ -469,6 +469,7 @@ def test_a_config_is_pinned_with_its_views_and_its_tokenizer(tmp_path, forbid_wo
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_worker_processes_read_it(tmp_path):
     source = js.prepare(write_tars(tmp_path / "tars", [9, 11]), tmp_path / "m")
     options = {"batch_size": 4, "shuffle": True}

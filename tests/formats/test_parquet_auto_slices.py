@@ -189,6 +189,7 @@ def test_opening_takes_one_more_request_a_file_and_pages_are_found_once(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_where_manifests_and_writes(tmp_path, small, monkeypatch):
     monkeypatch.setattr(footer_cache, "HELD_BYTES", 0)
     monkeypatch.setattr(footer_cache, "PART_BYTES", 1)

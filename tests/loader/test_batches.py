@@ -200,6 +200,7 @@ def spoilt_tar(folder, bad, count=40):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.parametrize("processes", [0, 2])
 def test_bad_records_become_masked_rows_of_zeros(tmp_path, caplog, processes):
     source = spoilt_tar(tmp_path, {0, 5, 6, 7, 39})

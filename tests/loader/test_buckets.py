@@ -139,6 +139,7 @@ def test_without_a_shuffle_like_records_stay_in_storage_order():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_workers_devices_read_and_batch_transforms(source):
     def every_other(rows):
         return {"id": rows["id"], "half": {"x": rows["x"][:, ::2], "mask": rows["x_mask"][:, ::2]}}

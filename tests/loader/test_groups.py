@@ -392,6 +392,7 @@ def nearest(record):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_aspect_buckets_of_jpegs_go_through_the_kernel(tmp_path, monkeypatch):
     members = []
     for number in range(30):

@@ -236,6 +236,7 @@ def test_many_places_are_found_as_few_are():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_worker_processes_hold_excerpts_too(source):
     options = {"batch_size": 64, "shuffle": True, "sharding": host(0, 1)}
     batches, stats, [warning] = run(source, memory=TOTAL // 2, processes=2, **options)

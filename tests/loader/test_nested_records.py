@@ -53,6 +53,7 @@ def test_each_leaf_is_stacked_to_the_last_padded_batch(by_columns):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.parametrize("nested", [True, None])
 def test_hosts_and_workers_give_the_same_trees(nested):
     made = collections.namedtuple("Made", ["noise", "pair"])  # Workers cannot import it.

@@ -155,6 +155,7 @@ def test_a_pickled_source_still_tells_its_choices():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_workers_read_the_source_as_it_was_made_again():
     old = js.Loader(Cut(block=70), batch_size=10, shuffle=Stratified(4))
     new = js.Loader(Cut(), batch_size=10, shuffle=True, processes=2)

@@ -36,6 +36,7 @@ def test_shards_take_the_schedules_positions_in_turn(tmp_path, schedule):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.filterwarnings("ignore")  # Grain's workers leave pipes and shared memory to the garbage collector.
 def test_workers_and_grains_checkpoints(tmp_path):
     source = js.open(write_parquet(tmp_path, [60]), fields=["id"])
@@ -96,6 +97,7 @@ def test_each_host_gets_the_loaders_rows(table, schedule, hosts, rows, epochs, s
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.filterwarnings("ignore")  # Grain's workers leave pipes and shared memory to the garbage collector.
 def test_workers_give_the_loaders_rows_and_resume_even_in_an_incomplete_turn(table):
     options = {"batch_size": 14, "shuffle": Stratified(4), "num_epochs": 1}

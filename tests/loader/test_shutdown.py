@@ -36,7 +36,7 @@ def our_threads():
 
 
 def workers(parent=None):
-    return [child for child in psutil.Process(parent).children() if "jaxshard._loader" in " ".join(child.cmdline())]
+    return [child for child in psutil.Process(parent).children() if "import serve" in " ".join(child.cmdline())]
 
 
 @pytest.mark.slow
@@ -66,8 +66,10 @@ def test_a_closed_iterator_keeps_its_state_and_refuses_to_go_on():
 
 
 SCRIPT = """
-import sys, time
+import signal, sys, time
 import jaxshard as js
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job begins with it ignored.
 
 def slow(record):
     if record["id"] >= 4:

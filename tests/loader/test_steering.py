@@ -83,6 +83,7 @@ def test_a_single_source_carries_on_in_its_own_order_inside_a_mixture(shuffle):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_workers_carry_on_in_that_order_too_and_skip():
     state = state_after(js.Loader(OLD, batch_size=10, shuffle=True), 6)
     sources = {"old": OLD, "new": NEW}

@@ -3,8 +3,6 @@
 import dataclasses
 import inspect
 import re
-import subprocess
-import sys
 
 import pytest
 import typer
@@ -95,9 +93,10 @@ def test_the_manual_has_every_option_and_config_key():
         ("matplotlib", "plot", "js.analysis.plot_order([4, 4])"),
     ],
 )
-def test_a_missing_extra_gives_the_command_to_type(tmp_path, module, extra, use):
+def test_a_missing_extra_gives_the_command_to_type(warm_python, tmp_path, module, extra, use):
     if extra == "tfds":
         write_tfds(tmp_path)
-    code = f"import sys; sys.modules[{module!r}] = None; import jaxshard as js; {use}"
-    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    forget = "[sys.modules.pop(name) for name in list(sys.modules) if name.startswith('jaxshard')]"
+    code = f"import sys; {forget}; sys.modules[{module!r}] = None; import jaxshard as js; {use}"
+    done = warm_python.run("-c", code, cwd=tmp_path)
     assert f"pip install 'jaxshard[{extra}]'" in done.stderr.splitlines()[-1]

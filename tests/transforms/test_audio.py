@@ -302,6 +302,7 @@ def test_mixed_files_become_one_batch_and_a_broken_one_is_masked(tmp_path, kind)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_sounds_are_the_same_on_any_hosts_and_workers_and_after_a_restore(tmp_path):
     write_tar(tmp_path / "a.tar", [(f"{n}.wav", file) for n, file in enumerate(mixed_files())])
     transforms = (

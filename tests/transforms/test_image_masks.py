@@ -126,6 +126,7 @@ def test_bad_names_of_masks():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_masks_in_a_loader(tmp_path):
     members = []
     for n in range(12):

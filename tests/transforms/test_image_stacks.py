@@ -152,6 +152,7 @@ def test_a_bad_item_is_named_and_channels_that_come_first_are_no_stack():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_lists_are_the_same_on_any_hosts_and_workers_and_after_a_restore(lists):
     transforms = [image.RandomResizedCrop("images", 8), image.RandomFlip("images"), js.Pad("images", 4)]
     options = {"batch_size": 4, "shuffle": True, "epochs": 2, "transforms": transforms}

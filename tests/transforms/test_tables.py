@@ -205,6 +205,7 @@ def test_every_way_gives_the_same_values(tables, data):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 @pytest.mark.filterwarnings("ignore:The order needs", "ignore:The blocks in use")
 def test_workers_restores_and_little_memory_change_nothing(tables):
     sources, rows = tables

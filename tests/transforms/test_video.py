@@ -234,6 +234,7 @@ def test_a_config_takes_clips_with_one_crop_for_all_their_frames(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_clips_are_the_same_on_any_hosts_and_workers_and_after_a_resume(tmp_path):
     source = js.open(write_tar(tmp_path / "a.tar", [(f"{n}.mp4", data) for n, data in enumerate(six_videos())]))
     options = {"batch_size": 2, "shuffle": True, "epochs": 4, "transforms": js.video.RandomClip("mp4", 3, stride=2)}

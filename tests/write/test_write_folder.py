@@ -119,6 +119,7 @@ def test_the_files_are_the_same_whatever_the_parallelism(source, tmp_path, shuff
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_workers")
 def test_worker_processes_write_the_same_files(source, tmp_path):
     with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
         js.write(source, tmp_path / "processes", shuffle=True, executor=processes)
