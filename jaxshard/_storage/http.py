@@ -25,6 +25,8 @@ _PAGE_NAME = re.compile(r"\.(x?html?|xml|svg)$", re.IGNORECASE)
 _NOT_FOR_URLS = re.compile(r"[^A-Za-z0-9\-._~:/?@!$&'()*+,;=%]|%(?![0-9A-Fa-f]{2})")
 # The options whose whole effect shows in a request's headers, so that obstore can repeat it.
 _PLAIN_OPTIONS = {"headers", "auth", "cookies", "trust_env", "requote_redirect_url"}
+# Any other header that the user gives may be a key, so it does not follow a redirect to another server.
+_NO_SECRET = re.compile(r"range|accept(-.*)?|user-agent|referer", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,17 +102,17 @@ def same_server(one: Any, other: Any) -> bool:
 
 
 def request(session: Any, method: str, url: str, options: Mapping[str, Any]) -> Any:
-    """Calls `session.request`, but sends URLs as they are given and lets an Authorization header win over `.netrc`."""
+    """Calls `session.request`, but sends URLs as they are given, and keys only to the server that `url` names."""
     target = _as_given(url)
     headers = dict(options.get("headers", {}))
-    # aiohttp refuses this header for a host that .netrc names, so it goes on after that check.
-    authorization = {name: headers.pop(name) for name in list(headers) if name.lower() == "authorization"}
+    # aiohttp refuses an Authorization header for a host that .netrc names, so keys go on after that check.
+    keys = {name: headers.pop(name) for name in list(headers) if not _NO_SECRET.fullmatch(name)}
 
     async def prepare(hop: Any, send: Any) -> Any:
         if _NOT_FOR_URLS.search(hop.url.raw_path_qs):  # A careless server's redirect.
             hop.url = _as_given(str(hop.url))
-        if authorization and same_server(hop.url, target):
-            hop.headers.update(authorization)
+        if keys and same_server(hop.url, target):
+            hop.headers.update(keys)
         return await send(hop)
 
     middlewares = [prepare, *options.get("middlewares", ())]

@@ -73,7 +73,22 @@ def test_headers_from_fsspecs_own_config(server, monkeypatch):
     assert seen == {"Bearer token"}
 
 
-def test_a_header_does_not_follow_a_redirect_to_another_server(tmp_path, server):
+@pytest.mark.parametrize(("name", "follows"), [("X-Api-Key", False), ("private-token", False), ("User-Agent", True)])
+def test_only_headers_that_hold_no_key_follow_a_redirect_to_another_server(tmp_path, server, name, follows):
+    ours, theirs = set(), set()
+
+    def pass_on(request):
+        ours.add(request.headers.get(name))
+        return 302, b"", {"Location": f"{other.url}/000.tar"}
+
+    with Faulty(tmp_path) as other:
+        server.intercept = pass_on
+        other.intercept = lambda request: theirs.add(request.headers.get(name))
+        assert js.open(f"{server.url}/hop.tar", storage_options={"headers": {name: "word"}})[2]
+    assert (ours, theirs) == ({"word"}, {"word" if follows else None})
+
+
+def test_authorization_does_not_follow_a_redirect_to_another_server(tmp_path, server):
     with Faulty(tmp_path) as other:
         redirect(server, f"{other.url}/000.tar")
         ours, theirs = authorizations(server), authorizations(other)
