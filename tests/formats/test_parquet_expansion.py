@@ -99,3 +99,13 @@ def test_least_only_decides_which_row_groups_get_the_released_cuts():
     assert sizes(auto=4000, least=first.total_byte_size) == released
     assert sizes(auto=4000, least=first.total_byte_size + 1)[:2] == [first.num_rows, 20]
     assert sizes(auto=4000, least=second.total_byte_size + 1) == [first.num_rows, second.num_rows]
+
+
+@pytest.mark.parametrize("name", ["pyarrow-even-pages.parquet", "least.manifest"])
+def test_a_stored_run_with_least_continues(name):
+    expected = json.loads((RELEASED / "least.json").read_text())
+    source = js.open(RELEASED / name)
+    assert column(take(js.Loader(source, batch_size=4, shuffle=True), 3, expected["state"])) == expected["ids"]
+    if name.endswith("manifest"):
+        assert source.block_sizes.tolist() == expected["block_sizes"]
+        assert view_of(source).expansion == expected["expansion"] > 1
