@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import importlib.metadata
 import itertools
 import json
 import os
@@ -24,6 +25,9 @@ os.environ.update(
 )
 for name in ("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"):  # Each overrides NO_GCE_CHECK.
     os.environ.pop(name, None)
+if importlib.metadata.version("jaxlib").startswith(("0.8.", "0.9.", "0.10.")):  # Later ones abort at this flag.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")  # It halves the time to compile.
+sys.modules["rfc3987_syntax"] = None  # jsonschema, and so nbformat, takes seconds to import this if it is there.
 
 hypothesis.settings.register_profile("full", max_examples=80, deadline=None, derandomize=True, database=None)
 hypothesis.settings.register_profile("quick", hypothesis.settings.get_profile("full"), max_examples=10)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import io
 import itertools
 import re
@@ -60,15 +61,18 @@ def spans(counts):
     return itertools.pairwise([0, *itertools.accumulate(counts)])
 
 
+@functools.lru_cache(64)
+def _numbered_tar(start, stop, payload):
+    return tar_bytes(
+        member
+        for i in range(start, stop)
+        for member in ((f"{i:06d}.cls", b"%d" % i), (f"{i:06d}.bin", i.to_bytes(payload, "little")))
+    )
+
+
 def write_tars(folder, counts, payload=8):
-    for shard, (start, stop) in enumerate(spans(counts)):
-        members = [
-            member
-            for i in range(start, stop)
-            for member in ((f"{i:06d}.cls", b"%d" % i), (f"{i:06d}.bin", i.to_bytes(payload, "little")))
-        ]
-        write_tar(folder / f"{shard:03d}.tar", members)
-    return folder
+    tars = {f"{shard:03d}.tar": _numbered_tar(*span, payload) for shard, span in enumerate(spans(counts))}
+    return write_files(folder, tars)
 
 
 def write_parquet(folder, counts, group=10, width=3):

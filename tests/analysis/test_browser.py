@@ -24,6 +24,9 @@ NAME = "$x^2$ <img src=x>"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
+# Without a package that it does not need, and that takes seconds to import.
+LAB = "import sys; sys.modules['rfc3987_syntax'] = None; from jupyterlab.labapp import main; main()"
+
 
 @contextlib.contextmanager
 def jupyterlab(folder):
@@ -38,7 +41,7 @@ def jupyterlab(folder):
     options += ["--ServerApp.jpserver_extensions=jupyter_lsp=False", "--ServerApp.terminals_enabled=False"]
     homes = {f"JUPYTER_{kind}_DIR": str(folder / ".jupyter") for kind in ("CONFIG", "DATA", "RUNTIME")}
     environment = os.environ | homes | {"JUPYTER_TOKEN": token, "IPYTHONDIR": str(folder / ".ipython")}
-    server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=environment)
+    server = subprocess.Popen([sys.executable, "-c", LAB, *options], cwd=folder, env=environment)
 
     def is_up():
         assert server.poll() is None

@@ -34,10 +34,11 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/pieces"
 
 @functools.cache
 def texts(megabytes):
-    prose = " ".join(map(str, np.random.default_rng(0).zipf(1.1, 250_000 * megabytes) % 50_000))
+    prose = " ".join(map(str, (np.random.default_rng(0).zipf(1.1, 250_000 * megabytes) % 50_000).tolist()))
     return [prose[at : at + 2000] for at in range(0, megabytes * 1_000_000, 2000)]
 
 
+@functools.cache
 def lines(megabytes):
     return "".join(json.dumps({"text": text}) + "\n" for text in texts(megabytes)).encode()
 

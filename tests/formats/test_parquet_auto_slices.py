@@ -20,7 +20,7 @@ from jaxshard._views.source import view_of
 from jaxshard.shuffle import _default
 from parquet_files import PUBLIC, documents, every_type, same
 from servers import Faulty, Flip
-from support import ROOT, column, job, state_after, take
+from support import ROOT, column, job, spans, state_after, take
 from writers import WRITERS, duckdb_connection
 
 FIXTURES = ROOT / "tests/fixtures/slices"
@@ -121,7 +121,9 @@ def test_even_lists_take_the_short_cut_and_fixed_ones_need_no_counting(tmp_path,
 def test_the_writers_defaults_waste_little_and_costs_tell_it(tmp_path, writer, length):
     rng = np.random.default_rng(0)
     rows = 40_000_000 // length
-    texts = [rng.bytes(size).hex() for size in rng.integers(length // 4, 3 * length // 4, rows)]
+    sizes = rng.integers(length // 4, 3 * length // 4, rows).tolist()
+    noise = rng.bytes(sum(sizes))
+    texts = [noise[start:stop].hex() for start, stop in spans(sizes)]
     path = tmp_path / "a.parquet"
     WRITERS[writer](pa.table({"id": np.arange(rows), "text": texts}), path)
     source = pinned(auto_slices.LEAST_BYTES, path)

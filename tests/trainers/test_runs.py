@@ -41,6 +41,7 @@ def run_hosts(python, trainer, folder, name, hosts, steps):
     address = f"127.0.0.1:{free_port()}"
     path = os.pathsep.join([str(ROOT), str(ROOT / "examples/trainers")])
     environment = os.environ | OFFLINE | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": path}
+    environment.pop("XLA_FLAGS", None)  # They suit the tests' JAX, and each trainer has another.
     logs = [folder / f"{name}-{index}-of-{hosts}.log" for index in range(hosts)]
     with contextlib.ExitStack() as stack:
         processes = []
