@@ -48,14 +48,24 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()  # Later collections then pass over the objects of all the libraries that the tests import.
+        gc.set_threshold(20_000)
         gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _freeze_what_outlives_a_file():
     """Above all the libraries that a test imports, or each full collection would go through them."""
+    yield
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _collect_under_the_tests_own_filters(request):
+    """Some libraries leave files to the collector, whose warnings must not fail a later test."""
+    yield
+    if request.node.get_closest_marker("filterwarnings"):
+        gc.collect()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -74,6 +74,7 @@ def serve():
     for name in LIBRARIES:
         importlib.import_module(name)
     gc.freeze()  # The children's collections then pass over the libraries' objects.
+    gc.set_threshold(20_000)
     gc.enable()
     for line in sys.stdin:
         children = []

@@ -1,5 +1,6 @@
 """ArrayRecord and TFDS data sets, written by their own libraries and held against their own readers."""
 
+import gc
 import io
 import pickle
 import resource
@@ -120,6 +121,7 @@ def test_many_files_are_opened_once_each_if_descriptors_allow(tmp_path, monkeypa
 
 def test_the_soft_limit_on_descriptors_is_raised(tmp_path, recwarn):
     write_array_records(tmp_path, [1] * 150)
+    gc.collect()  # Earlier tests' sources hold their files until then.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (200, hard))
