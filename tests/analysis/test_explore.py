@@ -114,6 +114,7 @@ def test_the_distance_of_random_rows(shares):
     assert random.worth(random.distance(300), 1000) in (300, 301)
 
 
+@pytest.mark.slow
 def test_far_more_classes_than_rows_do_not_hide_a_bad_mix():
     """Every distance is then near 1, and within 1% of a true shuffle's."""
     source = source_of(laid_out("sorted", 5000, 100_000), 500)
@@ -239,6 +240,7 @@ def test_chance_is_not_taken_for_an_order():
             assert report.stored_shuffled and report.mixes_well
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "column",
     [

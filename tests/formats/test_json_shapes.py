@@ -36,6 +36,7 @@ def first_ids(source, **options):
         return next(batches)["id"].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "place"), [("jsonl", "line 701"), ("json", "record 700")])
 @pytest.mark.parametrize("case", CASES)
 def test_a_late_record_is_refused_at_the_start(tmp_path, case, suffix, place):

@@ -82,6 +82,7 @@ KINDS = [None, True, 1, 2**53, -(2**53) - 1, 2**63, 0.5, "a", "long " * 60, {}, 
 KINDS += [math.nan, [-math.inf]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_array", [False, True])
 def test_every_kind_is_noticed_after_every_other(tmp_path, is_array):
     for number, first in enumerate(KINDS):

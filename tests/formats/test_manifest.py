@@ -73,6 +73,7 @@ def assert_same_records(source, expected):
     np.testing.assert_equal(list(source), list(expected))
 
 
+@pytest.mark.slow
 def test_it_opens_with_no_data_at_hand_and_has_the_same_state(data, forbid_work):
     direct = data.open()
     state = state_after(js.Loader(direct, **data.options(shuffle=True)), 3)
@@ -412,6 +413,7 @@ def test_a_slice_of_a_tfds_split(tmp_path):
     assert_same_records(pickle.loads(pickle.dumps(source)), js.open(folder, **options))
 
 
+@pytest.mark.slow
 def test_passes_over_it_are_found_in_one_index(tmp_path, forbid_work):
     js.prepare(write_parquet(tmp_path / "job/rows", [200, 200]), tmp_path / "job/m")
 
@@ -492,6 +494,7 @@ def test_threads_open_different_files_at_once(tmp_path, monkeypatch):
         assert [record["cls"] for record in pool.map(source.__getitem__, [1, 5])] == [b"1", b"5"]
 
 
+@pytest.mark.slow
 def test_more_files_than_stay_open_are_read_all_the_same(data, monkeypatch):
     monkeypatch.setattr("jaxshard._formats.manifest.OPEN_BYTES", 1)
     monkeypatch.setattr("jaxshard._formats.catalog.PAGE_BYTES", 100)
@@ -499,6 +502,7 @@ def test_more_files_than_stay_open_are_read_all_the_same(data, monkeypatch):
     assert_same(take(js.Loader(js.open(prepared(data)), **options)), take(js.Loader(data.open(), **options)))
 
 
+@pytest.mark.slow
 def test_the_blocks_of_vast_data_grow_and_an_older_run_keeps_its_own(data, monkeypatch):
     options = data.options(shuffle=Stratified(2))
     before = data.open()

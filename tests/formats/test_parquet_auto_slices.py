@@ -144,6 +144,7 @@ def test_data_that_compresses_to_nearly_nothing_is_cut_all_the_same(tmp_path):
     assert pinned(10**6, tmp_path / "a.parquet").block_sizes.tolist() == [200] * 10
 
 
+@pytest.mark.slow
 def test_small_data_keeps_its_row_groups_and_identity(tmp_path, small):
     folder = documents(tmp_path / "data")
     one = folder / "0000.parquet"
@@ -246,6 +247,7 @@ def test_an_offset_index_that_arrives_damaged_is_fetched_again(tmp_path, cache, 
         same(source, pq.read_table(path).to_pylist())
 
 
+@pytest.mark.slow
 def test_a_state_pins_the_blocks(tmp_path, small, monkeypatch):
     folder = documents(tmp_path / "data")
     run = {"batch_size": 8, "shuffle": js.shuffle.Stratified(4)}

@@ -75,6 +75,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_run_goes_on_in_its_order_after_a_default_has_moved(monkeypatch, name):
     options = {"batch_size": 12, "shuffle": True, "seed": 3}
@@ -189,6 +190,7 @@ CANNOT_FOLLOW = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxshard._common.errors.Advice")
 @pytest.mark.parametrize("name", CANNOT_FOLLOW)
 def test_a_program_that_cannot_follow_is_told_the_old_settings(name):

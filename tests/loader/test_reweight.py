@@ -117,6 +117,7 @@ def test_new_weights_do_not_read_the_open_blocks_again(tmp_path):
         assert batches.stats().blocks_read < 2 * 8  # It would be 80.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "weights", "message"),
     [

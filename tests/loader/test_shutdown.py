@@ -167,6 +167,7 @@ def test_a_worker_that_misbehaves_gives_an_error_and_no_gap(how, words):
     assert shared is None or not [name for name in set(os.listdir("/dev/shm")) - shared if name.startswith("psm")]
 
 
+@pytest.mark.slow
 def test_the_same_iterator_carries_on_after_a_worker_is_killed():
     with iter(js.Loader(numbers(100_000), batch_size=10, processes=2)) as batches:
         seen = [next(batches)]
@@ -216,6 +217,7 @@ def ctrl_c():
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["__next__", "start_prefetch", "read"])
 @pytest.mark.parametrize(
     ("processes", "owner", "name", "calls"),
@@ -240,6 +242,7 @@ def test_ctrl_c_during_the_start_leaves_nothing(ctrl_c, monkeypatch, call, proce
         assert processes or next(batches)["id"].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_the_close_leaves_nothing(ctrl_c, monkeypatch):
     gc.collect()
     batches = iter(js.Loader(numbers(1000), batch_size=4, processes=2))

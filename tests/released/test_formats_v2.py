@@ -137,6 +137,7 @@ def assert_goes_on(root, name, loader=None):
     return loader
 
 
+@pytest.mark.slow
 @runs
 def test_a_stored_run_continues_on_its_stored_indexes_and_builds_none(v2, name):
     stored = stored_indexes(v2)

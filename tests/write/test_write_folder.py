@@ -451,6 +451,7 @@ def test_the_record_count_is_checked(source, tmp_path):
         js.write(source, out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["flipped", "emptied", "swapped"])
 def test_a_damaged_spill_is_never_used(source, tmp_path, damage):
     out = leave_unfinished(source, tmp_path / "out", 3, shuffle=True)
@@ -527,6 +528,7 @@ def test_an_object_store(source, tmp_path, s3, monkeypatch):
         js.write(source, "s3://no-bucket/out", **settings)
 
 
+@pytest.mark.slow
 def test_another_file_system(source, tmp_path):
     written = js.write(source, f"local://{tmp_path}/out", shuffle=True)
     assert sorted(record["id"] for record in written) == list(range(200))
