@@ -458,6 +458,7 @@ def outcome(loader):
         return str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["4:2:0", "progressive", "restarts"])
 def test_a_bad_file_gets_pythons_answer(made, kind):
     """The crop is far above the end of the file."""

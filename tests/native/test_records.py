@@ -62,6 +62,7 @@ def test_scattered_records_are_read_by_the_kernel(folder, monkeypatch):
     assert exact(source.__getitems__(IDS)) == exact(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["touched", "cut", "removed"])
 def test_a_file_that_has_changed_is_named_and_none_stays_open(folder, change):
     source = opened(folder)

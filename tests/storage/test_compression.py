@@ -74,6 +74,7 @@ def numbers_in(folder, data, **options):
     return js.open(path, **options).column("n").tolist()
 
 
+@pytest.mark.slow
 @ANY_CODEC
 def test_padding_and_stray_bytes_after_a_stream(tmp_path, caplog, pack):
     assert numbers_in(tmp_path, pack(FIRST) + bytes(40_000) + pack(SECOND) + bytes(4)) == list(range(9050))

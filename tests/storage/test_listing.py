@@ -148,6 +148,7 @@ def test_a_listing_that_fails_is_tried_again_or_raises(server, waits, protocol, 
     assert not faults
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["d/*/*.tar", "d"])
 @pytest.mark.parametrize("protocol", ["s3", "gs"])
 def test_each_page_of_a_listing_has_its_own_retries(server, waits, protocol, pattern):

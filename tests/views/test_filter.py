@@ -157,6 +157,7 @@ def test_an_own_source_is_filtered_again_unless_it_has_a_fingerprint(cache):
         assert calls == [{"id": n} for n in range(60)] * passes
 
 
+@pytest.mark.slow
 def test_filters_and_subsets_stack_across_pages(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(subset, "_PAGE_RECORDS", 11)
     source = js.open(write_parquet(tmp_path, [150, 250], group=70))

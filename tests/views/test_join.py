@@ -105,6 +105,7 @@ def test_integers_match_by_value_whatever_their_type():
     assert list(signed.join(unsigned, on="k", missing="skip")) == [{"k": 3, "y": 2}]
 
 
+@pytest.mark.slow
 def test_joins_stack_with_each_other_and_under_packed(tmp_path, cache):
     ids = np.arange(60)
     source = parquet(tmp_path / "a.parquet", id=ids, author=ids % 7)

@@ -195,6 +195,7 @@ COLUMNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", COLUMNS)
 def test_a_column_has_every_value_whether_or_not_it_is_kept(field, tmp_path, cache):
     table = pa.table(COLUMNS)

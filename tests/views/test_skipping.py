@@ -41,6 +41,7 @@ def is_long(record):
     return len(record["text"].encode()) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [0, 200])
 @pytest.mark.parametrize("kind", BAD)
 def test_a_bad_line_is_named_or_left_out(tmp_path, cache, kind, place):
