@@ -12,7 +12,8 @@ TRAINERS_PYTHON ?= python3.12
 # Compiling all of the test environment takes minutes, so Python compiles what it imports, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-pytest = PATH="$$PATH:$(abspath $(S3))/bin" $(1)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+# A third process uses the time in which tests wait for servers and children.
+pytest = PATH="$$PATH:$(abspath $(S3))/bin" $(1)/bin/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 .PHONY: bench demo docs gpu-check quick test test-lowest test-trainers trial check kernel s3-server
 

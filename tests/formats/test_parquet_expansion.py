@@ -23,7 +23,8 @@ def repeated(folder, rows, files, values=200):
     """Links to one file, whose one row group has 16 columns of 8 bytes a row, with that many values each."""
     folder.mkdir()
     numbers = np.random.default_rng(0).integers(values, size=(16, rows))
-    pq.write_table(pa.table({f"c{n}": each for n, each in enumerate(numbers)}), folder / "000.parquet", rows)
+    table = pa.table({f"c{n}": each for n, each in enumerate(numbers)})
+    pq.write_table(table, folder / "000.parquet", rows, data_page_size=20_000)  # Old pyarrow would write one page.
     for number in range(1, files):
         os.link(folder / "000.parquet", folder / f"{number:03}.parquet")
     return folder
