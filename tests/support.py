@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import itertools
+import os
 import re
 import resource
 import socket
@@ -271,3 +272,12 @@ def restored_ids(loader, state, steps):
     start = resume(job_behind(loader), state)
     rows = start.stream.rows(start.position, steps, np.arange(start.job.batch_size))
     return np.where(rows.real, start.job.ids(rows), -1).reshape(steps, -1).tolist()
+
+
+def descriptors():
+    """The open ones, each with its file. A count would not do: what earlier tests left may close at any time."""
+    found = set()
+    for number in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            found.add((number, os.fstat(number).st_ino))
+    return found

@@ -21,6 +21,7 @@ from support import (
     Noise,
     assert_same,
     column,
+    descriptors,
     eventually,
     job,
     numbers,
@@ -267,7 +268,7 @@ def test_a_second_ctrl_c_is_not_held_back(ctrl_c):
 def test_too_few_descriptors_are_an_error_that_leaves_no_worker(spare):
     source = js.ArraySource({"x": np.zeros((16, 1 << 17), np.uint8)})  # Its batches come through shared memory.
     gc.collect()
-    opened = psutil.Process().num_fds()
+    opened = descriptors()
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     with iter(js.Loader(source, batch_size=2, processes=2)) as batches:
         free = [os.open(os.devnull, os.O_RDONLY) for _ in range(spare + 1)]
@@ -280,7 +281,7 @@ def test_too_few_descriptors_are_an_error_that_leaves_no_worker(spare):
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         assert workers() == []
-        assert spare > 13 or psutil.Process().num_fds() == opened
+        assert spare > 13 or descriptors() <= opened
 
 
 def test_a_transform_that_cannot_be_pickled():

@@ -9,7 +9,6 @@ import wave
 import av
 import datasets
 import numpy as np
-import psutil
 import pyarrow as pa
 import pytest
 
@@ -18,7 +17,7 @@ from jaxshard._transforms import sound_files, sounds
 from jaxshard.audio import Resample
 from servers import Faulty
 from sounds import Pipe, by_ffmpeg, by_soundfile, tone
-from support import assert_same, job, state_after, take, write_files, write_tar
+from support import assert_same, descriptors, job, state_after, take, write_files, write_tar
 
 TONE = tone(20_000, 16_000)
 WRITERS = {
@@ -78,11 +77,11 @@ def test_integers_are_scaled_exactly_and_a_sound_may_be_empty():
 def test_a_file_that_is_cut_anywhere_is_refused(name, capfd):
     file = FILES[name]
     starts = [at for at in range(len(file)) if file.startswith((b"OggS", b"\xff\xf3", b"\xff\xf8"), at)]
-    descriptors = psutil.Process().num_fds()
+    opened = descriptors()
     for stop in {*range(0, 60, 3), *starts[:40], *range(60, len(file), len(file) // 20), len(file) - 1}:
         with pytest.raises(js.Error, match=r"'wav' cannot be decoded: The (?!.*Error)"):
             decoded(file[:stop])
-    assert psutil.Process().num_fds() == descriptors
+    assert descriptors() <= opened
     assert not capfd.readouterr().err
 
 
