@@ -4,10 +4,13 @@ import gc
 import io
 import threading
 import types
+from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
+import jaxshard as js
 from jaxshard._common import codecs
 from jaxshard._formats.tokens import headers
 
@@ -53,3 +56,14 @@ def test_a_file_of_tokens_is_indexed_though_another_thread_parses_in_the_middle_
         with another_thread_parsing():
             header = headers.parse(file, data[: headers.HEAD])
         assert header == ("<u2", len(data) - 6 * width, width)
+
+
+@pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_an_arrow_file_is_indexed_without_ast(tmp_path, cache, writer):
+    table = pa.table({"x": range(5)})
+    with writer(tmp_path / "a.arrow", table.schema) as file:
+        file.write(table)
+    js.open(tmp_path / "a.arrow", index_dir=tmp_path / "first")[0]  # Imports may parse.
+    with mock.patch("ast.parse", wraps=ast.parse) as parse:
+        assert js.open(tmp_path / "a.arrow")[4] == {"x": 4}
+    parse.assert_not_called()

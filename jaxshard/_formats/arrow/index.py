@@ -33,6 +33,8 @@ _SCHEMA, _DICTIONARY_BATCH, _RECORD_BATCH = 1, 2, 3
 _MAGIC = b"ARROW1"
 _MARKER = b"\xff\xff\xff\xff"  # Before a message's length, since Arrow 0.15.
 _FOOTER_ENTRY = np.dtype([("offset", "<i8"), ("metadata", "<i4"), ("padding", "<i4"), ("body", "<i8")])
+# NumPy would parse a text such as "<2i8" with `ast`, which in Python 3.11 fails if another thread parses meanwhile.
+_NODE, _BUFFER = np.dtype(("<i8", 2)), np.dtype(("<u8", 2))
 _SMALL_BODY = 256 << 10  # After one of these, a remote stream is read through rather than stepped over.
 # The numbers of fields in Arrow's .fbs files.
 _MESSAGE_VERSION, _MESSAGE_HEADER_TYPE, _MESSAGE_HEADER, _MESSAGE_BODY_LENGTH = range(4)
@@ -312,10 +314,10 @@ class _Shape:
 
 
 def _arrays_of(batch: _FlatTable, shape: _Shape, rows: int, version: int) -> np.ndarray:
-    lengths, nulls = batch.array(_NODES, "<2i8").T
+    lengths, nulls = batch.array(_NODES, _NODE).T
     counts = shape.buffers + shape.old_bitmaps * (version < _V5)
     counts[shape.views] += batch.array(_VARIADIC_BUFFER_COUNTS, "<u8").astype(np.uint32)
-    buffers = len(batch.array(_BUFFERS, "<2u8"))
+    buffers = len(batch.array(_BUFFERS, _BUFFER))
     if len(lengths) != len(counts) or buffers != counts.sum() or (lengths[shape.columns] != rows).any():
         raise ValueError("it does not match the schema")
     arrays = np.empty(len(counts), ARRAY)
@@ -327,7 +329,7 @@ def _arrays_of(batch: _FlatTable, shape: _Shape, rows: int, version: int) -> np.
 
 def _buffers_of(batch: _FlatTable, message: _Message) -> np.ndarray:
     """Returns a batch's buffers. A compressed one has its stored size for now."""
-    offsets, sizes = batch.array(_BUFFERS, "<2u8").T
+    offsets, sizes = batch.array(_BUFFERS, _BUFFER).T
     if ((offsets > message.body_size) | (sizes > message.body_size - offsets)).any():
         raise ValueError("a buffer lies outside it")
     buffers = np.zeros(len(sizes), BUFFER)
