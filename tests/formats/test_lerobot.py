@@ -15,6 +15,7 @@ from jaxshard._common import videos
 from jaxshard._formats.lerobot import packets
 from jaxshard._formats.lerobot import source as lerobot
 from jaxshard._views import field_decode
+from jaxshard._views.source import view_of
 from robots import FPS, TASKS, TOP, WRIST, write_robot
 from servers import Faulty
 from support import ROOT, assert_same, column, encoded, job, state_after, take, write_files
@@ -453,3 +454,12 @@ def test_a_config_and_the_command(tmp_path, run):
     [facts] = run("inspect", "robot", "--verify", "--json")["sources"]
     assert (facts["records"], facts["files"], facts["fields"][TOP]) == (37, 4, "picture from video")
     assert [record["index"] for record in run("show", "a.yaml", "--step", "1", "--json")["records"]] == [22, 23]
+
+
+def test_the_tables_dictionaries_do_not_count_against_the_videos(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxshard._formats.parquet.expansion.estimate", lambda *_: 10)
+    root = write_robot(tmp_path / "robot")
+    view, table = view_of(js.open(root)), view_of(js.open(root / "data"))
+    video_bytes = view.data_bytes - table.data_bytes
+    assert video_bytes > 0
+    assert view.data_bytes * view.expansion == pytest.approx(10 * table.data_bytes + video_bytes)

@@ -242,9 +242,9 @@ class Frames(Recorded):
         cameras = self._cameras.values()
         numbers = meta.episodes[chosen].astype("<i8").tobytes()
         self.identity = digest(table.identity, "lerobot", _VERSION, numbers, [each.identity for each in cameras])
-        self.data_bytes = table.data_bytes * self.records // table.records + sum(
-            each.data_bytes or 0 for each in cameras
-        )
+        table_bytes = table.data_bytes * self.records // table.records
+        self.data_bytes = table_bytes + sum(each.data_bytes or 0 for each in cameras)
+        self.expansion = 1 + (table.expansion - 1) * table_bytes / max(self.data_bytes, 1)  # Videos stay encoded.
         self.origin = dataclasses.replace(
             table.origin,
             files=[*table.origin.files, *(file for each in footage.values() for file in each.files)],
